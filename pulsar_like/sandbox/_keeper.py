@@ -104,7 +104,8 @@ def _watch(master: int, owner: int, signalled: list[int]) -> bool:
 
 
 def _shut_down(master: int) -> None:
-    os.kill(master, signal.SIGQUIT)
+    # SIGTERM evicts the jobs. After SIGQUIT, a pool restarted here would show them as running until their leases end.
+    os.kill(master, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE
     while not _has_ended(master) and time.monotonic() < deadline:
         time.sleep(0.02)
