@@ -1,0 +1,44 @@
+"""Run jobs on HTCondor: the true outcome, no job lost or started twice, the same answer in every host."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .htcondor import (
+    ConfigurationError,
+    JobSpec,
+    JobStatus,
+    PulsarLikeError,
+    ScheddError,
+    StoreError,
+    __version__,
+    explain,
+)
+
+if TYPE_CHECKING:
+    from .jobs import Client, Job, JobExists, NoSuchJob, Result
+    from .managers import ManagerInterface, build_managers
+
+__all__ = [
+    "Client",
+    "ConfigurationError",
+    "Job",
+    "JobExists",
+    "JobSpec",
+    "JobStatus",
+    "ManagerInterface",
+    "NoSuchJob",
+    "PulsarLikeError",
+    "Result",
+    "ScheddError",
+    "StoreError",
+    "__version__",
+    "build_managers",
+    "explain",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # A host's adapter needs the shared module alone, and should not pay for the rest.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".managers" if "manager" in name.lower() else ".jobs", __name__), name)

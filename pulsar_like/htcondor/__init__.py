@@ -1,0 +1,112 @@
+"""pulsar_like's shared module: all that it knows of HTCondor, and nothing of any application.
+
+Applications may keep a copy of this package under any name. MIT licence: see LICENSE beside this file. Two rules:
+
+1. It keeps to Python 3.7 syntax, the standard library and relative imports.
+2. Change it upstream, in pulsar_like, then mirror it byte for byte with `pulsar-like vendor`. Never edit a copy.
+"""
+
+from .destination import Destination
+from .engine import Engine
+from .errors import (
+    AccessDenied,
+    ConfigurationError,
+    PulsarLikeError,
+    ScheddError,
+    ScheddUnreachable,
+    StoreError,
+    StoreUnavailable,
+    SubmitRejected,
+)
+from .explain import explain, summarize
+from .file_ledger import FileLedger
+from .holds import (
+    HOLD_REASON_EXECUTE_DURATION,
+    HOLD_REASON_JOB_DURATION,
+    HOLD_REASON_JOB_POLICY,
+    HOLD_REASON_OUT_OF_RESOURCES,
+    HOLD_REASON_SPOOLING,
+    HOLD_REASON_STARTD_POLICY,
+    HOLD_REASON_SUBMITTED_ON_HOLD,
+    HOLD_REASON_SYSTEM_POLICY,
+    HOLD_REASON_USER,
+)
+from .ledger import Attempt, Ledger, MemoryLedger
+from .spec import JobSpec
+from .status import (
+    CANCELLED,
+    COMPLETE,
+    FAILED,
+    FAILURE_DISK,
+    FAILURE_EXECUTABLE,
+    FAILURE_EXIT_CODE,
+    FAILURE_FILES,
+    FAILURE_HOLD,
+    FAILURE_KILLED,
+    FAILURE_MEMORY,
+    FAILURE_REMOVED,
+    FAILURE_SUBMIT,
+    FAILURE_UNKNOWN,
+    FAILURE_WALLTIME,
+    HELD,
+    LOST,
+    QUEUED,
+    RUNNING,
+    SUBMITTING,
+    JobStatus,
+    Usage,
+)
+from .summary import EventLogSummary
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CANCELLED",
+    "COMPLETE",
+    "FAILED",
+    "FAILURE_DISK",
+    "FAILURE_EXECUTABLE",
+    "FAILURE_EXIT_CODE",
+    "FAILURE_FILES",
+    "FAILURE_HOLD",
+    "FAILURE_KILLED",
+    "FAILURE_MEMORY",
+    "FAILURE_REMOVED",
+    "FAILURE_SUBMIT",
+    "FAILURE_UNKNOWN",
+    "FAILURE_WALLTIME",
+    "HELD",
+    "HOLD_REASON_EXECUTE_DURATION",
+    "HOLD_REASON_JOB_DURATION",
+    "HOLD_REASON_JOB_POLICY",
+    "HOLD_REASON_OUT_OF_RESOURCES",
+    "HOLD_REASON_SPOOLING",
+    "HOLD_REASON_STARTD_POLICY",
+    "HOLD_REASON_SUBMITTED_ON_HOLD",
+    "HOLD_REASON_SYSTEM_POLICY",
+    "HOLD_REASON_USER",
+    "LOST",
+    "QUEUED",
+    "RUNNING",
+    "SUBMITTING",
+    "AccessDenied",
+    "Attempt",
+    "ConfigurationError",
+    "Destination",
+    "Engine",
+    "EventLogSummary",
+    "FileLedger",
+    "JobSpec",
+    "JobStatus",
+    "Ledger",
+    "MemoryLedger",
+    "PulsarLikeError",
+    "ScheddError",
+    "ScheddUnreachable",
+    "StoreError",
+    "StoreUnavailable",
+    "SubmitRejected",
+    "Usage",
+    "explain",
+    "summarize",
+]

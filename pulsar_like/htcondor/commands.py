@@ -1,0 +1,85 @@
+"""HTCondor's submit commands: which exist, which are ours to set, and how their values are written."""
+
+from __future__ import annotations
+
+import re
+
+from .values import parse_boolean, parse_count, parse_size
+
+BOOLEAN_COMMANDS = frozenset(
+    """copy_to_spool docker_override_entrypoint encrypt_execute_directory nice_user noop_job preserve_relative_paths
+    run_as_owner skip_filechecks stream_error stream_input stream_output transfer_container transfer_error
+    transfer_executable transfer_input transfer_output use_scitokens use_x509userproxy want_graceful_removal
+    want_io_proxy""".split()
+)
+EXPRESSION_COMMANDS = frozenset(
+    """leave_in_queue on_exit_hold on_exit_hold_reason on_exit_hold_subcode on_exit_remove periodic_hold
+    periodic_hold_reason periodic_hold_subcode periodic_release periodic_remove periodic_vacate rank require_gpus
+    requirements retry_until""".split()
+)
+#: Commands that no destination may give, and why.
+RESERVED = {
+    **dict.fromkeys(("executable", "arguments", "args"), "it comes from the job's command"),
+    **dict.fromkeys(("initialdir", "iwd", "output", "error", "stdout", "stderr"), "it comes from the job"),
+    **dict.fromkeys(("log", "user_log", "log_xml"), "the event log is how the job is followed"),
+    **dict.fromkeys(("event_notes", "event_user_notes", "event_notes_attrs"), "the notes carry the job's tag"),
+    **dict.fromkeys(("max_idle", "max_materialize"), "a batch is queued whole; use max_in_flight"),
+    **dict.fromkeys(("queue", "include", "use", "if", "elif", "else", "endif", "warning"), "it is a keyword"),
+    "hold": "jobs are submitted on hold, and released once their id is recorded",
+}
+#: Not all that HTCondor has: other keys pass through too. These are spared a warning, and suggested for misspellings.
+KNOWN_COMMANDS = frozenset(
+    """accounting_group accounting_group_user allowed_execute_duration allowed_job_duration batch_name
+    checkpoint_exit_code concurrency_limits container_image container_service_names container_target_dir coresize
+    cuda_version deferral_time deferral_window description docker_image docker_network_type docker_pull_policy
+    email_attributes environment getenv gpus_maximum_capability gpus_minimum_capability gpus_minimum_memory
+    gpus_minimum_runtime grid_resource image_size input job_ad_information_attrs job_lease_duration job_machine_attrs
+    job_max_vacate_time keep_claim_idle kill_sig machine_count max_job_retirement_time max_retries
+    max_transfer_input_mb max_transfer_output_mb next_job_start_delay notification notify_user output_destination
+    priority remote_initialdir request_cpus request_disk request_gpus request_memory scitokens_file
+    should_transfer_files stack_size success_exit_code transfer_checkpoint_files transfer_input_files
+    transfer_output_files transfer_output_remaps transfer_plugins universe use_oauth_services when_to_transfer_output
+    x509userproxy""".split()
+).union(BOOLEAN_COMMANDS, EXPRESSION_COMMANDS)
+
+# An attribute would silently replace what the submission protocol relies on.
+_RESERVED_ATTRIBUTE = re.compile(
+    r"(?i)PulsarLike\w*|JobStatus|HoldReason\w*|Periodic(Hold\w*|Release|Remove)|UserLog|Arguments|Environment|Cmd|Iwd"
+)
+_EXPRESSION = re.compile(r"(?i)[(*+?]|\w\s*/\s*\d|^(my|target)\.")
+
+
+def check_command(key: str) -> None:
+    if not re.fullmatch(r"(\+[A-Za-z_]\w*|[A-Za-z_][\w.]*)", key) or not key.isascii():
+        raise ValueError("not the name of a setting, a submit command or a +Attribute")
+    if key in RESERVED:
+        raise ValueError(f"cannot be set here: {RESERVED[key]}")
+    if key[0] == "+" and _RESERVED_ATTRIBUTE.fullmatch(key[1:]):
+        raise ValueError("cannot be set as an attribute: use the submit command, if it has one")
+
+
+def command_value(key: str, value: object) -> str:
+    """The value as submit-file text, or "" if it asks for nothing."""
+    if isinstance(value, (list, tuple)) and key.endswith(("_files", "_attrs", "_limits", "getenv")):
+        value = ", ".join(map(str, value))
+    if not isinstance(value, (str, int, float)):
+        raise ValueError("expected a single value")
+    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    if key in EXPRESSION_COMMANDS:
+        text = " ".join(line.strip() for line in text.split("\n"))
+    if re.search("[\n\r\0\ud800-\udfff]", text):
+        raise ValueError("a submit command cannot hold a line break, a NUL or bytes that are not UTF-8")
+    if key in ("request_memory", "request_disk", "request_cpus", "request_gpus") and not _EXPRESSION.search(text):
+        if key in ("request_cpus", "request_gpus"):
+            return str(parse_count(text) or "")
+        return str(parse_size(text, "m" if key == "request_memory" else "k"))
+    if key in BOOLEAN_COMMANDS and "(" not in text:
+        return str(parse_boolean(text)).lower()
+    # YAML reads an unquoted YES or NO as a boolean, and HTCondor wants its own word for each.
+    yes, no = {"should_transfer_files": ("YES", "NO"), "notification": ("Always", "Never")}.get(key, ("true", "false"))
+    if key in ("should_transfer_files", "notification", "getenv"):
+        try:
+            return yes if parse_boolean(text) else no
+        except ValueError:
+            pass
+    return text

@@ -1,0 +1,121 @@
+"""From a job and its destination to the text of a submit description."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import Mapping, Sequence
+
+from .destination import Destination
+from .errors import ConfigurationError
+from .expressions import policy_commands
+from .quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_paths
+from .spec import JobSpec
+
+TAG_ATTRIBUTE = "PulsarLikeTag"
+JOB_ATTRIBUTE = "PulsarLikeJob"
+OWNER_ATTRIBUTE = "PulsarLikeOwner"
+#: Separates the fields of item data, so a job that holds it cannot be part of a batch.
+SEPARATOR = "\x1f"
+
+
+class ProgramNotFound(ConfigurationError):
+    """The job's program is not on this machine, and would have had to be."""
+
+
+def find_program(name: str, destination: Destination) -> str:
+    """A bare name as found on this process's PATH. In a container the name is the image's to find."""
+    if "/" in name or destination["docker_image"] or destination["container_image"]:
+        return name
+    found = shutil.which(name)
+    if not found:
+        raise ProgramNotFound(f"The program {name!r} was not found on PATH.")
+    return os.path.abspath(found)
+
+
+class Describer:
+    """Turns the jobs of one destination into submit commands."""
+
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
+        commands = {"notification": "Never", **destination.commands, **policy_commands(destination)}
+        self._base = {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
+        self._programs: dict[tuple[str, str], dict[str, str]] = {}
+
+    def shared_commands(self, spec: JobSpec) -> dict[str, str]:
+        """The commands that depend on the program alone. Jobs that get the same object can share a cluster."""
+        name, cwd = spec.command[0], spec.cwd or ""
+        key = (name, cwd if "/" in name and name[0] != "/" else "")
+        if key not in self._programs:
+            # A script beside the job travels with it. An installed program would not work away from its libraries.
+            transfer = self._base.get("transfer_executable", "true" if key[1] else "false")
+            path = find_program(name, self.destination)
+            if "/" in path:
+                path = os.path.normpath(os.path.join(cwd, path)) if key[1] else path
+                # condor_submit would refuse it and the bindings would not; this way both give the same answer.
+                if transfer == "true" and not os.path.isfile(path):
+                    raise ProgramNotFound(f"The program {path!r} does not exist.")
+            self._programs[key] = dict(self._base, executable=quote_path(path), transfer_executable=transfer)
+        return self._programs[key]
+
+    def own_commands(self, spec: JobSpec) -> dict[str, str]:
+        """The commands that can differ between the jobs of a cluster. `spec` is normalized."""
+        commands = {"initialdir": quote_path(spec.cwd or ""), "My.Arguments": quote_arguments(spec.command[1:])}
+        if spec.stdout:
+            commands["output"] = quote_path(spec.stdout)
+        if spec.stderr:
+            commands["error"] = quote_path(spec.stderr)
+        if spec.env:
+            commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
+        if spec.inputs or spec.outputs or self.destination["spool"]:
+            commands.update(self._transfers(spec))
+        return commands
+
+    def _transfers(self, spec: JobSpec) -> dict[str, str]:
+        if self._base.get("should_transfer_files", "").upper() == "NO":
+            return {}
+        commands = {"should_transfer_files": self._base.get("should_transfer_files", "YES")}
+        shared = tuple(self.destination["shared_paths"])
+        inputs = [path for path in spec.inputs if not (path[:1] == "/" and os.path.normpath(path).startswith(shared))]
+        for key, paths, what in (
+            ("transfer_input_files", inputs, "The input file"),
+            ("transfer_output_files", spec.outputs, "The output file"),
+        ):
+            if paths:
+                commands[key] = ", ".join(filter(None, (self._base.get(key), *quote_paths(paths, what))))
+        for path in spec.outputs:
+            if path[0] == "/" or ".." in path.split("/"):
+                raise ConfigurationError(f"The output file {path!r} must be named from the job's directory, inside it")
+        nested = [path for path in (*inputs, *spec.outputs) if "/" in path.rstrip("/") and path[0] != "/"]
+        if nested and "preserve_relative_paths" not in self._base:
+            for path in nested:
+                if ".." in path.split("/"):
+                    raise ConfigurationError(f"The input file {path!r} leaves the job's directory: give its full path")
+            commands["preserve_relative_paths"] = "true"
+        return commands
+
+
+def tag_commands(tag: str, owner: str, log: str | None) -> dict[str, str]:
+    """What makes a cluster findable, and keeps it from running until its id is recorded.
+
+    A cluster without a log is spooled, which has a hold of its own.
+    """
+    commands = {f"My.{TAG_ATTRIBUTE}": f'"{tag}"', f"My.{OWNER_ATTRIBUTE}": f'"{owner}"'}
+    if log:
+        # Which of the two notes reaches the log depends on the version and on batch_name.
+        commands.update(hold="true", log=quote_path(log), submit_event_notes=tag, submit_event_user_notes=tag)
+    return commands
+
+
+def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:
+    """The description of one cluster with a proc for each of `jobs`, which all have the same keys and no empty value."""
+    first = jobs[0]
+    varying = [key for key, value in first.items() if any(job[key] != value for job in jobs)]
+    commands = {**shared, **first, **{key: f"$(pl_{column})" for column, key in enumerate(varying)}}
+    lines = [f"{key} = {value}" for key, value in commands.items()]
+    if not varying:
+        return "\n".join((*lines, f"queue {len(jobs)}\n"))
+    # A row is dropped if it starts with # or ) and continued if it ends in a backslash, hence the constant columns.
+    lines.append(f"queue pl_first,{','.join(f'pl_{column}' for column in range(len(varying)))},pl_last from (")
+    lines.extend(SEPARATOR.join(("x", *[job[key] for key in varying], "x")) for job in jobs)
+    return "\n".join((*lines, ")\n"))

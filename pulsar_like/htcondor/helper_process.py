@@ -1,0 +1,41 @@
+"""The helper's end of the pipe: one JSON line in for each call of the bindings client, and one line out."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, BinaryIO
+
+from .bindings import BindingsClient
+from .errors import PulsarLikeError
+
+
+def _reply(replies: BinaryIO, kind: str, value: Any) -> None:
+    replies.write(json.dumps([kind, value]).encode() + b"\n")
+    replies.flush()
+
+
+def main(collector: str | None, schedd: str | None) -> None:
+    # The bindings print to stdout now and then.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    try:
+        import htcondor2
+    except ImportError as error:
+        problem = f"HTCondor's Python bindings cannot be imported ({error}). Install the htcondor package, or use"
+        _reply(replies, "ConfigurationError", f"{problem} queued_condor, which needs only the command-line tools.")
+        return
+    if htcondor2.version().split()[1].startswith("24.0."):
+        _reply(replies, "ConfigurationError", "The 24.0.x bindings cannot submit: install another htcondor release.")
+        return
+    _reply(replies, "ok", None)
+    client = BindingsClient(htcondor2, collector, schedd)
+    for line in sys.stdin.buffer:
+        method, *arguments = json.loads(line)
+        try:
+            _reply(replies, "ok", getattr(client, method)(*arguments))
+        except PulsarLikeError as error:
+            _reply(replies, type(error).__name__, str(error))
+        except Exception as error:
+            _reply(replies, "ScheddError", f"The bindings failed in {method}: {error!r}")

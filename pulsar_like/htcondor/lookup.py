@@ -1,0 +1,154 @@
+"""Finding, releasing and removing our jobs on one schedd. Ids repeat, so every constraint names the tag too."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Iterable, NamedTuple, Sequence
+
+from .description import JOB_ATTRIBUTE, TAG_ATTRIBUTE
+from .holds import GATES
+from .ledger import Attempt
+from .quoting import quote_string
+from .schedd import Ad, ScheddClient
+from .summary import AD_ATTRIBUTES
+
+#: What `gate` and `never_released` read.
+GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
+# Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
+_MOST_TAGS = 200
+_CLUSTERS_PER_CALL = 400
+# History is in the order of leaving the queue, by the schedd's clock.
+_HISTORY_SLACK = 3600
+
+
+class Tagging(NamedTuple):
+    """The attributes that say whose a job ad is."""
+
+    tag: str = TAG_ATTRIBUTE
+    #: Holds the job id. None where a job is a whole cluster.
+    job: str | None = JOB_ATTRIBUTE
+    #: A constraint that all our jobs meet.
+    scope: str = "true"
+
+
+def gate(ad: Ad) -> int | None:
+    """The hold on which a new cluster waits, if it still does."""
+    code = ad.get("HoldReasonCode")
+    return code if ad.get("JobStatus") == 5 and code in GATES else None
+
+
+def never_released(ad: Ad) -> bool:
+    """Removed while it waited at the gate, so it cannot have run."""
+    code = ad.get("HoldReasonCode") or ad.get("LastHoldReasonCode")
+    return ad.get("JobStatus") == 3 and ad.get("LastJobStatus") == 5 and code in GATES
+
+
+class Lookup:
+    def __init__(self, client: ScheddClient, tagging: Tagging = Tagging()) -> None:  # noqa: B008
+        self.client = client
+        self.tagging = tagging
+
+    def queued(self, attempts: Sequence[Attempt], attributes: Sequence[str] = GATE_ATTRIBUTES) -> dict[str, list[Ad]]:
+        """By job id, the ads in the queue that carry each attempt's tag: its own cluster's, and any stray's."""
+        if not attempts:
+            return {}
+        return self._sorted(attempts, self.client.query(self._constraint(attempts), self._projection(attributes)))
+
+    def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
+        """The same from history, in one scan that stops before the oldest attempt began."""
+        if not attempts:
+            return {}
+        oldest = int(min(attempt.began for attempt in attempts)) - _HISTORY_SLACK
+        # A spooled job leaves the queue when its output is fetched, which can be long after it ended.
+        until = f"EnteredCurrentStatus < {oldest} && isUndefined(StageInFinish)"
+        ads = self.client.history(self._constraint(attempts), self._projection(attributes), until)
+        return self._sorted(attempts, ads)
+
+    def find(self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES) -> dict[str, list[Ad]]:
+        """The ads of each attempt's recorded cluster or, without one, of all clusters that ran or still can.
+
+        A job is written to history before it leaves the queue, so asking the queue first leaves no gap.
+        """
+        found = relevant(attempts, self.queued(attempts, attributes))
+        missing = [attempt for attempt in attempts if attempt.job_id not in found]
+        return {**found, **relevant(missing, self.departed(missing, attributes))}
+
+    def act(self, action: str, attempts: Iterable[Attempt], only_if: str = "true") -> None:
+        """Release or remove the recorded procs of these attempts."""
+        for constraint in self.constraints(attempts):
+            self.client.act(action, f"{constraint} && ({only_if})")
+
+    def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
+        """Constraints that together match exactly these procs: one, unless they are in hundreds of clusters."""
+        clusters: dict[tuple[int | None, str, str], set[int | None]] = {}
+        for attempt in attempts:
+            clusters.setdefault((attempt.cluster, attempt.tag, attempt.log), set()).add(attempt.proc)
+        terms = []
+        for (cluster, tag, log), procs in clusters.items():
+            # A job that another program submitted has no tag, and its log's path is as good as one.
+            name = f"{self.tagging.tag} =?= {quote_string(tag)}" if tag else f"UserLog =?= {quote_string(log)}"
+            terms.append(f"ClusterId == {cluster} && {name}{_proc_constraint(procs)}")
+        groups = (terms[start : start + _CLUSTERS_PER_CALL] for start in range(0, len(terms), _CLUSTERS_PER_CALL))
+        return [f"({' || '.join(group)}) && ({self.tagging.scope})" for group in groups]
+
+    def _projection(self, attributes: Sequence[str]) -> list[str]:
+        names = ("ClusterId", "ProcId", "UserLog", self.tagging.tag, self.tagging.job, *attributes)
+        return list(dict.fromkeys(filter(None, names)))
+
+    def _constraint(self, attempts: Sequence[Attempt]) -> str:
+        """Matches all that carry these tags, and maybe more: `_sorted` is exact."""
+        tags = sorted({attempt.tag for attempt in attempts if attempt.tag})
+        terms = [f"{self.tagging.tag} =?= {quote_string(tag)}" for tag in tags]
+        if len(terms) > _MOST_TAGS:
+            terms = [f"isString({self.tagging.tag})"]
+        untagged = sorted({attempt.cluster or 0 for attempt in attempts if not attempt.tag})
+        if len(untagged) > _MOST_TAGS:
+            terms.append(f"ClusterId >= {untagged[0]} && ClusterId <= {untagged[-1]}")
+        elif untagged:
+            terms.append(f"member(ClusterId, {{{','.join(map(str, untagged))}}})")
+        return f"({' || '.join(terms)}) && ({self.tagging.scope})"
+
+    def _sorted(self, attempts: Sequence[Attempt], ads: list[Ad]) -> dict[str, list[Ad]]:
+        tag, job = self.tagging.tag, self.tagging.job
+        owners = {
+            (a.tag, a.job_id if job else None) if a.tag else (a.log, f"{a.cluster}.{a.proc}"): a.job_id
+            for a in attempts
+        }
+        found: dict[str, list[Ad]] = {}
+        for ad in ads:
+            job_id = owners.get((str(ad.get(tag)), ad.get(job) if job else None))
+            job_id = job_id or owners.get((str(ad.get("UserLog")), f"{ad['ClusterId']}.{ad['ProcId']}"))
+            if job_id:
+                found.setdefault(job_id, []).append(ad)
+        return found
+
+
+def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[str, list[Ad]]:
+    """Of what `queued` or `departed` found, the ads that `find` wants."""
+    kept = {}
+    for attempt in attempts:
+        ads = [
+            ad
+            for ad in found.get(attempt.job_id, ())
+            if (not never_released(ad) if attempt.cluster is None else ad["ClusterId"] == attempt.cluster)
+        ]
+        if ads:
+            kept[attempt.job_id] = ads
+    return kept
+
+
+def at(attempt: Attempt, ad: Ad) -> Attempt:
+    """The attempt as if this ad's proc were its own, to act on that proc."""
+    return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
+
+
+def _proc_constraint(procs: set[int | None]) -> str:
+    if None in procs:
+        return ""
+    ranges = []
+    for _, run in itertools.groupby(enumerate(sorted(proc or 0 for proc in procs)), lambda pair: pair[1] - pair[0]):
+        numbers = [proc for _, proc in run]
+        ranges.append((numbers[0], numbers[-1]))
+    if len(ranges) > 20:
+        return f" && member(ProcId, {{{','.join(map(str, procs))}}})"
+    return f" && ({' || '.join(f'ProcId >= {first} && ProcId <= {last}' for first, last in ranges)})"

@@ -1,0 +1,93 @@
+"""Users' text into submit descriptions and constraints: it arrives verbatim, or is refused by name."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable, Mapping
+
+from .errors import ConfigurationError
+
+#: Linux refuses to start a program with a longer argument or variable.
+MAX_WORD_BYTES = 128 * 1024 - 1
+#: Expands to nothing. It keeps a final backslash from joining lines, and spaces from being stripped.
+NOTHING = "$(pl_nothing)"
+
+_UNSENDABLE = re.compile("[\n\r\0\ud800-\udfff]")
+_MACRO = re.compile(r"\$(?=\w*\()")
+_UNESCAPABLE = re.compile(r"(?i)\$\$\(|\$\(DOLLAR\)")
+
+
+def _refuse(what: str, text: str, why: str) -> ConfigurationError:
+    return ConfigurationError(f"{what} {text[:200]!r} {why}")
+
+
+def _check(what: str, text: str, shown: str | None = None) -> None:
+    shown = text if shown is None else shown
+    if _UNSENDABLE.search(text):
+        raise _refuse(what, shown, "holds a line break, a NUL or bytes that are not UTF-8, which HTCondor cannot carry")
+    if len(text) > MAX_WORD_BYTES // 4 and len(text.encode()) > MAX_WORD_BYTES:
+        raise _refuse(what, shown[:40], f"is longer than the limit of {MAX_WORD_BYTES} bytes")
+
+
+def _word(word: str) -> str:
+    # Macros are expanded inside quotes too. Every one has a "(" right after its name, so a quote goes between them.
+    if "(" not in word:
+        return "'" + word.replace("'", "''") + "'"
+    return "(".join(piece and "'" + piece.replace("'", "''") + "'" for piece in word.split("("))
+
+
+def quote_string(text: str) -> str:
+    """A ClassAd string for a constraint or an attribute. These use the old syntax, in which only quotes are escaped."""
+    _check("The text", text)
+    if text.endswith("\\"):
+        raise _refuse("The text", text, "ends in a backslash, which a ClassAd constraint cannot match")
+    return '"' + text.replace('"', '\\"') + '"'
+
+
+def quote_arguments(arguments: Iterable[str]) -> str:
+    """The value of My.Arguments."""
+    words = []
+    for argument in arguments:
+        _check("The argument", argument)
+        words.append(_word(argument))
+    return '"' + " ".join(words).replace('"', '\\"') + '"'
+
+
+def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
+    """The value of `environment`, added to a destination's own. My.Environment would discard what getenv brings."""
+    if existing.startswith('"') and existing.endswith('"'):
+        words = [existing[1:-1]]
+    else:
+        pairs = (pair.strip().partition("=") for pair in existing.split(";") if pair.strip())
+        words, variables = [], {**{name: value for name, _, value in pairs}, **variables}
+    for name, value in variables.items():
+        if not re.fullmatch(r"[^\s='\"$(\0\ud800-\udfff]+", name):
+            raise _refuse("The environment variable", name, "has a name that HTCondor cannot carry")
+        _check("The environment variable", value, name)
+        # HTCondor joins the pieces again before it looks for $$(...) at match time.
+        words.append(f"{name}={_word(value.replace('$$(', '$$(DOLLARDOLLAR)('))}".replace('"', '""'))
+    return '"' + " ".join(words) + '"'
+
+
+def quote_path(path: str, what: str = "The path") -> str:
+    """The value of a command that takes one absolute path."""
+    _check(what, path)
+    if "$" in path:
+        if _UNESCAPABLE.search(path):
+            raise _refuse(what, path, "holds $$( or $(DOLLAR), which HTCondor would expand")
+        path = _MACRO.sub("$(DOLLAR)", path)
+    return protect_end(path)
+
+
+def quote_paths(paths: Iterable[str], what: str) -> list[str]:
+    """The items of a list of files to transfer."""
+    items = []
+    for path in paths:
+        if "," in path or path != path.strip() or path.strip('"') != path or not path:
+            raise _refuse(what, path, "cannot be transferred: it holds a comma, or has a space or quote at one end")
+        items.append(quote_path(path, what))
+    return items
+
+
+def protect_end(value: str) -> str:
+    return value + NOTHING if value[-1:] == "\\" or value[-1:].isspace() else value

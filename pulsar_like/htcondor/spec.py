@@ -1,0 +1,82 @@
+"""What to run."""
+
+from __future__ import annotations
+
+import os
+import re
+from types import MappingProxyType
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from .errors import ConfigurationError
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+_JOB_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
+
+
+class JobSpec(NamedTuple):
+    """One job. Give all but `command` by keyword. Relative paths start at `cwd`."""
+
+    #: The program and its arguments. No shell sees them.
+    command: Sequence[str]
+    #: Default: the current directory.
+    cwd: str | None = None
+    env: Mapping[str, str] = _NONE
+    #: Files to send with the job and to bring back. With either, it runs in a scratch directory.
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    #: Settings and submit commands for this job, which beat the destination's.
+    settings: Mapping[str, Any] = _NONE
+    #: Default: discarded.
+    stdout: str | None = None
+    stderr: str | None = None
+    #: The event log: a file, or an existing directory for one log per cluster.
+    log: str | None = None
+
+
+def normalized(spec: JobSpec, cwd: str) -> JobSpec:
+    """A copy that shares nothing with the caller's, with text for every path and number, and an absolute `cwd`."""
+    for name in ("command", "inputs", "outputs"):
+        if isinstance(getattr(spec, name), (str, bytes, os.PathLike)):
+            raise ConfigurationError(f"{name} must be a list, not {getattr(spec, name)!r}")
+    command = [_text(word) for word in spec.command]
+    if not command or not command[0]:
+        raise ConfigurationError("The job has no command")
+    cwd = cwd if spec.cwd is None else os.path.join(cwd, spec.cwd)
+    return JobSpec(
+        command,
+        cwd,
+        {_text(name): _text(value) for name, value in spec.env.items()} if spec.env else _NONE,
+        [_text(path) for path in spec.inputs] if spec.inputs else (),
+        [_text(path) for path in spec.outputs] if spec.outputs else (),
+        dict(spec.settings) if spec.settings else _NONE,
+        spec.stdout and _absolute(cwd, spec.stdout),
+        spec.stderr and _absolute(cwd, spec.stderr),
+        spec.log and _absolute(cwd, spec.log),
+    )
+
+
+def _absolute(cwd: str, path: str) -> str:
+    return path if type(path) is str and path[0] == "/" else os.path.join(cwd, path)
+
+
+def _text(value: object) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, (bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if isinstance(value, (str, int, float)):
+        return str(value)
+    raise ConfigurationError(f"Expected text, a number or a path, not {value!r}")
+
+
+def check_job_id(job_id: str) -> str:
+    """Ids go into job ads, constraints and file names as they are."""
+    if not isinstance(job_id, str) or not _JOB_ID.fullmatch(job_id):
+        raise ConfigurationError(f"The job id {job_id!r} is not 1 to 200 letters, digits and _.- (not starting in .-)")
+    return job_id
+
+
+def id_list(job_ids: Iterable[str]) -> list[str]:
+    if isinstance(job_ids, str):
+        raise ConfigurationError(f"Expected a list of job ids, not the text {job_ids!r}")
+    return list(job_ids)

@@ -1,0 +1,101 @@
+"""Durations, sizes, counts and booleans as people write them. Each parser raises ValueError with what it expects."""
+
+from __future__ import annotations
+
+import math
+import re
+
+_NUMBER = r"(?:\d{1,15}(?:\.\d*)?|\.\d+)"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SPAN = rf"({_NUMBER})\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"
+_CLOCK = re.compile(r"(?:(\d{1,6})-(?=\d+:\d+:))?(?:(\d{1,9}):)?(\d{1,9}):([0-5]?\d)")
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:i?b|i)?|(b))?")
+_KIB = {"b": 1 / 1024, "k": 1, "m": 1024, "g": 1024**2, "t": 1024**3, "p": 1024**4}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def _text(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from seconds, MM:SS, HH:MM:SS, D-HH:MM:SS or spans such as `90m` and `1h 30m`."""
+    text = _text(value)
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    clock = _CLOCK.fullmatch(text)
+    if clock and (clock.group(2) is None or int(clock.group(3)) < 60):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60.0 + seconds
+    if len(text) < 80 and re.fullmatch(f"(?:{_SPAN})+", text):
+        return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text))
+    raise ValueError("expected a duration such as 3600, 90m, 2h, MM:SS, HH:MM:SS or D-HH:MM:SS")
+
+
+def parse_size(value: object, unit: str = "m") -> int:
+    """A size in whole `unit`s (k or m), rounded up. A bare number is in `unit`; K, M, G and T count in 1024s."""
+    size = _SIZE.fullmatch(_text(value))
+    if not size or not float(size.group(1)):
+        raise ValueError(f"expected a size above zero such as 512M, 4G or 4 GiB (a bare number is {unit.upper()}iB)")
+    exact = float(size.group(1)) * _KIB[size.group(2) or size.group(3) or unit] / _KIB[unit]
+    # Templates render 4 as 4.000000000000001, which should not cost another unit.
+    return max(1, math.ceil(round(exact, 6)))
+
+
+def parse_count(value: object) -> int:
+    count = re.fullmatch(r"(\d{1,15})(?:\.0*)?", _text(value))
+    if not count:
+        raise ValueError("expected a whole number, 0 or more")
+    return int(count.group(1))
+
+
+def parse_boolean(value: object) -> bool:
+    try:
+        return _BOOLEANS[_text(value)]
+    except KeyError:
+        raise ValueError("expected true or false") from None
+
+
+def parse_list(value: object) -> list[str]:
+    """The items of a list, or of a comma-separated text."""
+    items = value if isinstance(value, (list, tuple)) else str(value).split(",")
+    return [str(item).strip() for item in items if str(item).strip()]
+
+
+def format_duration(seconds: float) -> str:
+    parts = []
+    left = round(seconds)
+    for unit in "dhms":
+        amount, left = divmod(left, _SECONDS[unit])
+        if amount:
+            parts.append(f"{amount}{unit}")
+    return " ".join(parts) or "0s"
+
+
+def format_size(mib: float) -> str:
+    return f"{mib / 1024:g} GiB" if mib >= 1024 and mib % 256 == 0 else f"{mib:.0f} MiB"
+
+
+def decode_text(data: bytes) -> str:
+    """A file's text whichever editor saved it: UTF-8, -16 or -32 with or without a BOM, or else Windows-1252."""
+    if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        text = data.decode("utf-32", "replace")
+    elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = data.decode("utf-16", "replace")
+    elif data[:200:2].count(0) > 2 * data[1:200:2].count(0) + len(data[:200]) // 8:
+        text = data.decode("utf-16-be", "replace")
+    elif data[1:200:2].count(0) > 2 * data[:200:2].count(0) + len(data[:200]) // 8:
+        text = data.decode("utf-16-le", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = "".join(_decode_line(line) for line in data.splitlines(True)).lstrip("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", "replace")

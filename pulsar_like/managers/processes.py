@@ -1,0 +1,49 @@
+"""Naming a process so that another one can tell later whether it is still there."""
+
+import contextlib
+import functools
+import os
+
+
+@functools.cache
+def _machine() -> str:
+    """Processes with the same answer see the same process ids."""
+    parts = [os.uname().nodename]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        parts += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]
+    return "/".join(parts)
+
+
+def _birth(pid: int) -> str | None:
+    """What tells a live process from an earlier one with its id. None if there is none."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else fields[19].decode()
+    except (OSError, IndexError):  # No /proc, or one that hides other users' processes.
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return None
+        except PermissionError:
+            pass
+        return "?"
+
+
+@functools.cache
+def _name(pid: int) -> str:
+    return f"{_machine()} {pid} {_birth(pid)}"
+
+
+def this_process() -> str:
+    return _name(os.getpid())
+
+
+def is_alive(process: str) -> bool | None:
+    """None if the process is, or was, somewhere that cannot be seen from here."""
+    machine, pid, birth = process.rsplit(" ", 2)
+    return _birth(int(pid)) in (birth, "?") if machine == _machine() else None
+
+
+def host_of(process: str) -> str:
+    return process.split(" ")[0].split("/")[0]

@@ -1,0 +1,70 @@
+"""The two HTCondor managers. They differ only in how they reach the schedd and read the logs."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStatus
+from ..htcondor.description import ProgramNotFound, find_program
+from ..htcondor.transitions import Notes
+from .base import ManagerInterface
+
+
+class _QueuedManager(ManagerInterface):
+    #: The values of htcondor_client that this type allows, its default first.
+    clients: ClassVar[tuple[str, ...]]
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.destination = Destination({"htcondor_client": self.clients[0]}, self._settings, source=self.source)
+        if self.destination.pool.client not in self.clients:
+            client, allowed = self.destination.pool.client, " or ".join(self.clients)
+            raise ConfigurationError(f"{self.source}: htcondor_client = {client!r}: this type takes {allowed}")
+        self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
+        self.engine = Engine(self.ledger, self.destination, log_directory=os.path.join(self.directory, ".logs"))
+
+    def prepare(self, spec: JobSpec) -> JobSpec:
+        destination = self.engine.destination_for(spec.settings)
+        with contextlib.suppress(ProgramNotFound):  # That is the job's outcome, and launch records it.
+            return spec._replace(command=[find_program(spec.command[0], destination), *spec.command[1:]])
+        return spec
+
+    def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
+        return self.engine.launch(jobs, keep_going)
+
+    def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
+        return self.engine.status(job_ids)
+
+    def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
+        return self.engine.kill(job_ids)
+
+    def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
+        return self.engine.recover(job_ids)
+
+    def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
+        return self.engine.reopen(outcomes, notes)
+
+    def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
+        return self.engine.why_idle(job_ids)
+
+    def drain(self, timeout: float = 30.0) -> None:
+        self.engine.drain(timeout)
+
+    def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
+        return self.engine.sweep(settings)
+
+    def shutdown(self) -> None:
+        self.engine.shutdown()
+
+
+class QueuedHTCondorManager(_QueuedManager):
+    """`queued_htcondor`: HTCondor through its Python bindings. It never runs a command-line tool."""
+
+    clients = ("helper", "in_process")
+
+
+class QueuedCondorManager(_QueuedManager):
+    """`queued_condor`: HTCondor through its command-line tools, for where the bindings cannot be installed."""
+
+    clients = ("tools",)

@@ -1,0 +1,80 @@
+"""Reading a YAML file as people save it, within limits."""
+
+import os
+import re
+from typing import Any
+
+import yaml
+
+from ..htcondor import ConfigurationError
+from ..htcondor.values import decode_text
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 32
+#: Counted with every alias written out, which is what a few lines of anchors can blow up.
+MAX_VALUES = 200_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps numbers and dates as they were written: YAML 1.1 would read the account 0123 as 83."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+def _as_written(loader: yaml.SafeLoader, node: Any) -> object:
+    return int(node.value) if re.fullmatch(r"0|-?[1-9]\d{0,17}", node.value) else str(node.value)
+
+
+for _kind in ("int", "float", "timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_written)
+
+
+def _size(node: yaml.Node, sizes: dict[int, int], depth: int = 0) -> int:
+    """The number of values under a node. Also refuses a key that is given twice, of which YAML would drop one."""
+    if id(node) not in sizes:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its aliases nest deeper than the limit of {MAX_DEPTH} levels")
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children, seen = [part for pair in node.value for part in pair], set()
+            for key, _ in node.value:
+                if str(key.value) in seen and key.value != "<<":
+                    raise ValueError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice")
+                seen.add(str(key.value))
+        sizes[id(node)] = 1 + sum(_size(child, sizes, depth + 1) for child in children)
+        if sizes[id(node)] > MAX_VALUES:
+            raise ValueError(f"with its aliases written out it exceeds the limit of {MAX_VALUES} values")
+    return sizes[id(node)]
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The mapping in a file. Raises ConfigurationError, naming the file."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        # Text pasted from a web page is indented with no-break spaces.
+        text = re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent.group()), decode_text(data))
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        document = loader.construct_document(node) if node and _size(node, {}) else None
+    except OSError as error:
+        raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own text quotes the line, which may hold a password.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigurationError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigurationError(f"{path}: {error}") from None
+    if not isinstance(document, dict | None):
+        raise ConfigurationError(f"{path}: expected keys such as `managers:` at the top")
+    return document or {}
