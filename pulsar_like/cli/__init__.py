@@ -1,0 +1,51 @@
+"""The pulsar-like command. It parses, calls the library and prints."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError, StoreError, __version__
+from .output import NoticeHandler, notice
+
+__all__ = ["main"]
+
+#: Each command, in the order of the help, and the module that has it under that name. Only one is imported.
+_MODULES = {
+    **dict.fromkeys(("run", "submit"), "submitting"),
+    **dict.fromkeys(("status", "wait", "cancel", "retry", "reconcile", "forget"), "following"),
+    **{name: name for name in ("explain", "check", "vendor", "plug", "sandbox")},
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name) if name in _MODULES else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PulsarLikeError as error:
+            notice(f"Error: {error}")
+            unreachable = isinstance(error, ScheddError | StoreError) or type(error).__name__ == "SandboxError"
+            ctx.exit(2 if isinstance(error, ConfigurationError) else 3 if unreachable else 1)
+        except BrokenPipeError:  # Piped into `head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+
+
+@click.group("pulsar-like", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pulsar-like")
+def main() -> None:
+    """Run jobs on HTCondor, and learn what really happened to them.
+
+    Exit status: 0 done; 1 a job failed or was cancelled, or a check found a fault; 2 wrong usage or configuration;
+    3 the pool or the store cannot be reached.
+    """
+    logging.getLogger("pulsar_like").handlers[:] = [NoticeHandler(logging.WARNING)]

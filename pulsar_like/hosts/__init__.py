@@ -1,0 +1,1 @@
+"""Adapters: each maps the shared module's vocabulary onto one application. Import the one that you need."""

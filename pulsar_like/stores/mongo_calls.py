@@ -1,0 +1,64 @@
+"""Talking to MongoDB so that a failover or a lost reply loses nothing."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pymongo import ReadPreference, UpdateOne, WriteConcern
+from pymongo.collection import Collection
+from pymongo.errors import BulkWriteError, ConnectionFailure, OperationFailure, PyMongoError, WriteConcernError
+from pymongo.read_concern import ReadConcern
+
+from ..htcondor import StoreError, StoreUnavailable
+
+Document = dict[str, Any]
+#: A filter, and the update or pipeline to apply if it matches.
+Conditional = tuple[Mapping[str, Any], Mapping[str, Any] | Sequence[Mapping[str, Any]]]
+
+#: For `with_options`. Whatever is acknowledged or read under these survives a failover.
+DURABLE: dict[str, Any] = {
+    "write_concern": WriteConcern("majority", wtimeout=30_000, j=True),
+    "read_concern": ReadConcern("majority"),
+    "read_preference": ReadPreference.PRIMARY,
+}
+_DUPLICATE_KEY = 11000
+# The server's codes for: unreachable, timed out, write conflict, shutting down, stepping down, no majority yet.
+_PASSING = frozenset((6, 7, 43, 50, 64, 89, 91, 112, 134, 175, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436))
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    """Raises pymongo's errors as StoreUnavailable where the call can be repeated, and as StoreError otherwise."""
+    try:
+        yield
+    except PyMongoError as error:
+        passing, text = isinstance(error, ConnectionFailure | WriteConcernError) or error.timeout, str(error)
+        if isinstance(error, BulkWriteError):  # Its own text quotes the documents.
+            faults = [*error.details["writeErrors"], *error.details["writeConcernErrors"]]
+            passing = all(fault["code"] in (_DUPLICATE_KEY, *_PASSING) for fault in error.details["writeErrors"])
+            text = faults[0]["errmsg"]
+        elif isinstance(error, OperationFailure):
+            passing, text = passing or error.code in _PASSING, text.partition(", full error")[0]
+        text = text.partition(" (configured timeouts")[0].partition(", Topology Description")[0]
+        if passing:
+            raise StoreUnavailable(f"MongoDB did not answer: {text}") from None
+        raise StoreError(f"MongoDB refused: {text}") from None
+
+
+def write_if(collection: Collection[Document], writes: Sequence[Conditional], upsert: bool = False) -> int:
+    """The conditional write: make each update whose filter matches, and return how many did.
+
+    After StoreUnavailable any of them may have been made, or may still be. Repeat the call: a read can miss it.
+    With `upsert` a filter that matches nothing inserts, unless that would duplicate a unique key.
+    """
+    if not writes:
+        return 0
+    with translated():
+        try:
+            done = collection.bulk_write([UpdateOne(*write, upsert=upsert) for write in writes], ordered=False)
+            return done.matched_count + done.upserted_count
+        except BulkWriteError as error:
+            details = error.details
+            if details["writeConcernErrors"] or any(e["code"] != _DUPLICATE_KEY for e in details["writeErrors"]):
+                raise
+            return int(details["nMatched"] + details["nUpserted"])

@@ -1,0 +1,51 @@
+import os
+import uuid
+
+import pytest
+from support import pools
+
+from pulsar_like.sandbox.pytest_plugin import unavailable
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test touches the real state directory."""
+    monkeypatch.setenv("PULSAR_LIKE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def htcondor_pool_config():
+    return pools.SITE_POLICY
+
+
+@pytest.fixture
+def pool(htcondor_pool, monkeypatch):
+    """The session's pool as this machine's own. Its queue is empty at the start of each test."""
+    for name, value in htcondor_pool.environ.items():
+        monkeypatch.setenv(name, value)
+    yield htcondor_pool
+    pools.empty(htcondor_pool)
+
+
+@pytest.fixture(scope="session")
+def mongod(tmp_path_factory):
+    try:
+        from support.mongod import Mongod
+
+        server = Mongod(tmp_path_factory.mktemp("mongod"))
+    except (ImportError, RuntimeError) as error:
+        unavailable(f"no MongoDB: {error}")
+    with server:
+        yield server
+
+
+@pytest.fixture
+def mongo_url(mongod):
+    """The URL of an empty database."""
+    return mongod.url(f"t{uuid.uuid4().hex}")
+
+
+def pytest_configure():
+    # The bindings read their configuration once, when imported. It is not to be a pool that the machine may have.
+    os.environ["CONDOR_CONFIG"] = os.devnull

@@ -1,0 +1,83 @@
+"""A real mongod on loopback: the one on PATH, or else conda-forge's."""
+
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pymongo
+
+from pulsar_like.htcondor.lifeline import TiedProcess
+
+from . import wait_for
+
+
+def find_mongod():
+    """Raises RuntimeError if there is none to be had."""
+    if found := shutil.which("mongod"):
+        return found
+    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pulsar-like", "mongodb")
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with open(prefix.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "bin/mongod").exists():
+            tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if not tool:
+                raise RuntimeError("mongod is not on PATH, nor is micromamba, mamba or conda to install it with")
+            command = [tool, "create", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", "mongodb"]
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(f"conda-forge's mongodb could not be installed: {done.stderr[-500:]}")
+    return str(prefix / "bin/mongod")
+
+
+class Mongod:
+    """A replica set of one node, with fail points enabled. It ends with this process."""
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self._program = find_mongod()
+        self._child = None
+
+    def url(self, database="test", **options):
+        query = "".join(f"&{key}={value}" for key, value in options.items())
+        return f"mongodb://127.0.0.1:{self.port}/{database}?directConnection=true{query}"
+
+    @property
+    def pid(self):
+        return self._child.process.pid
+
+    def admin(self, *command, **arguments):
+        with pymongo.MongoClient(self.url(), serverSelectionTimeoutMS=60_000, heartbeatFrequencyMS=500) as client:
+            return client.admin.command(*command, **arguments)
+
+    def start(self):
+        """Start, or start again on the same data and port."""
+        data = self.directory / "data"
+        fresh = not data.exists()
+        data.mkdir(parents=True, exist_ok=True)
+        command = [self._program, "--dbpath", data, "--bind_ip", "127.0.0.1", "--port", str(self.port)]
+        command += ["--nounixsocket", "--replSet", "test", "--wiredTigerCacheSizeGB", "0.5", "--oplogSize", "990"]
+        command += ["--setParameter", "enableTestCommands=1", "--setParameter", "diagnosticDataCollectionEnabled=0"]
+        with open(self.directory / "mongod.log", "ab") as log:
+            self._child = TiedProcess(command, stdout=log, stderr=log)
+        if fresh:
+            self.admin("replSetInitiate", {"_id": "test", "members": [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]})
+        wait_for(lambda: self.admin("hello")["isWritablePrimary"], what="a primary")
+        return self
+
+    def kill(self):
+        if self._child:
+            self._child.close()
+            self._child = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
