@@ -10,6 +10,7 @@ from support import pools, until_file, wait_for
 
 from pulsar_like import JobSpec, build_managers
 
+pytestmark = pytest.mark.core
 QUICK = {"missing_log_grace": 2, "query_interval": 0.5}
 
 
