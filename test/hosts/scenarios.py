@@ -2,8 +2,8 @@
 
 A host's driver makes a Trial of each, runs `trial.line` in a shell with `trial.settings` over its own, calls
 `trial.disturb()`, waits for the host's last word, and compares that with the scenario. Trials share a pool and can run
-at the same time. Where `host_dies` is set, the driver kills its host between HTCondor accepting the job and the id being
-saved, starts it again, and sends the job again if the host does not.
+at the same time. Where `host_dies` is set, the driver kills its host between HTCondor accepting the job and the id
+being saved, starts it again, and sends the job again if the host does not.
 """
 
 import os
