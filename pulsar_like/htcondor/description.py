@@ -111,11 +111,11 @@ def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:
     """The description of one cluster with a proc for each of `jobs`, which all have the same keys and no empty value."""
     first = jobs[0]
     varying = [key for key, value in first.items() if any(job[key] != value for job in jobs)]
-    commands = {**shared, **first, **{key: f"$(pl_{column})" for column, key in enumerate(varying)}}
+    commands = {**shared, **first, **{key: f"$(pl_c{column})" for column, key in enumerate(varying)}}
     lines = [f"{key} = {value}" for key, value in commands.items()]
     if not varying:
         return "\n".join((*lines, f"queue {len(jobs)}\n"))
     # A row is dropped if it starts with # or ) and continued if it ends in a backslash, hence the constant columns.
-    lines.append(f"queue pl_first,{','.join(f'pl_{column}' for column in range(len(varying)))},pl_last from (")
+    lines.append(f"queue pl_first,{','.join(f'pl_c{column}' for column in range(len(varying)))},pl_last from (")
     lines.extend(SEPARATOR.join(("x", *[job[key] for key in varying], "x")) for job in jobs)
     return "\n".join((*lines, ")\n"))
