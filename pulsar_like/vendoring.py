@@ -1,0 +1,119 @@
+"""Mirroring the shared module into another project, and comparing such a copy with it."""
+
+import hashlib
+import json
+import keyword
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import htcondor
+from .htcondor import ConfigurationError
+
+__all__ = ["compare", "mirror"]
+
+#: The digests of the files as they were written. They tell an older release from a local edit.
+RECORD = "VENDORED.json"
+FORMAT_VERSION = 1
+_SOURCE = Path(htcondor.__file__).parent
+
+
+def _originals() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (*_SOURCE.glob("*.py"), _SOURCE / "LICENSE")}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _record(directory: Path) -> tuple[str, dict[str, str]]:
+    """The version and the digests of a copy. Without a usable record, no file is known to be unedited."""
+    try:
+        record = json.loads((directory / RECORD).read_bytes())
+        return str(record["version"]), dict(record["sha256"]) if record["format"] == FORMAT_VERSION else {}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return "", {}
+
+
+@contextmanager
+def _package(directory: str | os.PathLike[str]) -> Iterator[Path]:
+    path = Path(os.path.abspath(directory))
+    if not path.name.isidentifier() or keyword.iskeyword(path.name):
+        raise ConfigurationError(f"{path} cannot be imported: {path.name!r} is not a Python name")
+    if path.resolve() == _SOURCE.resolve():
+        raise ConfigurationError(f"{path} is the shared module itself")
+    try:
+        yield path
+    except OSError as error:
+        raise ConfigurationError(f"{error.filename2 or error.filename or path}: {error.strerror}") from None
+
+
+def _differences(directory: Path, originals: dict[str, bytes]) -> dict[str, str]:
+    _, written = _record(directory)
+    present = set(os.listdir(directory) if directory.exists() else ()) - {RECORD, "__pycache__"}
+    found = dict.fromkeys(originals.keys() - present, "missing")
+    for name in present:
+        path = directory / name
+        if name not in originals and name not in written:
+            found[name] = "extra"
+        elif not path.is_file():
+            found[name] = "edited"
+        elif (content := path.read_bytes()) != originals.get(name):
+            found[name] = "outdated" if _digest(content) == written.get(name) else "edited"
+    return dict(sorted(found.items()))
+
+
+def compare(directory: str | os.PathLike[str]) -> dict[str, str]:
+    """The files by which a copy differs from the shared module: each is missing, outdated, edited or extra."""
+    with _package(directory) as path:
+        return _differences(path, _originals())
+
+
+def mirror(directory: str | os.PathLike[str], force: bool = False) -> dict[str, str]:
+    """Make `directory` a copy of the shared module, and return how it differed. Extra files are never touched.
+
+    Without `force` it raises ConfigurationError, having changed nothing, where that would lose somebody's work.
+    """
+    with _package(directory) as path:
+        originals = _originals()
+        differences = _differences(path, originals)
+        if not force and (objection := _objection(path, differences)):
+            raise ConfigurationError(f"{path} {objection}. Nothing was changed; --force overrides this.")
+        path.mkdir(parents=True, exist_ok=True)
+        for name, how in differences.items():
+            if name in originals:
+                _replace(path / name, originals[name])
+            elif how != "extra":
+                (path / name).unlink()
+        digests = {name: _digest(content) for name, content in sorted(originals.items())}
+        record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "sha256": digests}
+        # Last, so that after an interruption each file matches either the old record or its original.
+        _replace(path / RECORD, json.dumps(record, indent=1).encode() + b"\n")
+        return differences
+
+
+def _objection(directory: Path, differences: dict[str, str]) -> str | None:
+    version, _ = _record(directory)
+    if _release(version) > _release(htcondor.__version__):
+        return f"is a copy of {version}, which is newer than this pulsar_like ({htcondor.__version__})"
+    names = [name for name, how in differences.items() if how == "edited" or (how == "extra" and not version)]
+    if not names:
+        return None
+    shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")
+    return f"has local edits: {shown}" if version else f"holds other files: {shown}"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Whole or not at all, and never through a link."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

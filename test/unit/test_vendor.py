@@ -1,0 +1,177 @@
+"""pulsar-like vendor, and the rules that make the shared module fit to be copied."""
+
+import ast
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from pulsar_like import htcondor, vendoring
+from pulsar_like.cli import main
+
+SOURCE = Path(htcondor.__file__).parent
+
+
+def vendor(*arguments):
+    return CliRunner().invoke(main, ["vendor", *map(str, arguments)], catch_exceptions=False)
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir() if path.is_file()}
+
+
+def listed(directory):
+    result = vendor(directory, "--check")
+    lines = [line.split() for line in result.stdout.splitlines()]
+    assert result.exit_code == bool(lines)
+    return {name: how for how, name in lines}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    assert vendor(tmp_path / "host/condor").exit_code == 0
+    return tmp_path / "host/condor"
+
+
+@pytest.fixture
+def other_release(tmp_path, monkeypatch):
+    """Makes a copy as a release would that lacks one file, has one more, and differs in a third."""
+
+    def make(version):
+        source = shutil.copytree(SOURCE, tmp_path / "release")
+        (source / "backoff.py").rename(source / "retired.py")
+        (source / "engine.py").write_text("# another engine\n")
+        with monkeypatch.context() as patch:
+            patch.setattr(vendoring, "_SOURCE", source)
+            patch.setattr(htcondor, "__version__", version)
+            vendoring.mirror(tmp_path / "condor")
+        return tmp_path / "condor"
+
+    return make
+
+
+def test_the_copy_is_the_module_byte_for_byte(copy):
+    files = contents(copy)
+    assert json.loads(files.pop("VENDORED.json"))["version"] == htcondor.__version__
+    assert files == contents(SOURCE)
+    assert b"MIT" in files["LICENSE"]
+    assert all(words in files["__init__.py"] for words in (b"__version__ = ", b"Python 3.7", b"upstream"))
+
+
+def test_repeating_it_changes_nothing(copy):
+    before = contents(copy)
+    (copy / "__pycache__").mkdir()
+    assert vendor(copy).exit_code == 0
+    assert contents(copy) == before
+    assert listed(copy) == {}
+
+
+def test_check_lists_each_difference_and_changes_nothing(copy):
+    (copy / "engine.py").write_bytes((copy / "engine.py").read_bytes().replace(b"\n", b"\r\n"))
+    (copy / "spec.py").unlink()
+    (copy / "mine.py").touch()
+    before = contents(copy)
+    assert listed(copy) == {"engine.py": "edited", "spec.py": "missing", "mine.py": "extra"}
+    assert contents(copy) == before
+
+
+def test_check_of_no_copy_fails_and_makes_none(tmp_path):
+    assert listed(tmp_path / "absent") == dict.fromkeys(contents(SOURCE), "missing")
+    assert not (tmp_path / "absent").exists()
+
+
+def test_an_unedited_older_copy_upgrades(other_release):
+    copy = other_release("0.0.1")
+    assert listed(copy) == {"backoff.py": "missing", "engine.py": "outdated", "retired.py": "outdated"}
+    assert vendor(copy).exit_code == 0
+    assert listed(copy) == {}
+
+
+def test_an_interrupted_upgrade_can_be_finished(other_release):
+    copy = other_release("0.0.1")
+    shutil.copy(SOURCE / "engine.py", copy)
+    assert vendor(copy).exit_code == 0
+    assert listed(copy) == {}
+
+
+@pytest.mark.parametrize(
+    ("version", "damaged", "named"),
+    [
+        ("0.0.1", "engine.py", "local edits: engine.py"),
+        ("0.0.1", "retired.py", "local edits: retired.py"),
+        ("0.0.1", "backoff.py", "local edits: backoff.py"),
+        ("0.0.1", "VENDORED.json", "other files: engine.py"),
+        ("99.0", None, "99.0, which is newer"),
+    ],
+)
+def test_only_force_overwrites_somebodys_work(other_release, version, damaged, named):
+    copy = other_release(version)
+    if damaged:
+        (copy / damaged).write_text("# mine\n")
+    before = contents(copy)
+    result = vendor(copy)
+    assert result.exit_code == 2 and named in result.stderr and "--force" in result.stderr
+    assert contents(copy) == before
+    assert vendor(copy, "--force").exit_code == 0
+    assert set(listed(copy).values()) <= {"extra"}
+
+
+def test_another_package_is_refused_and_even_force_deletes_none_of_it(tmp_path):
+    package = tmp_path / "package"
+    (package / "data").mkdir(parents=True)
+    (package / "app.py").write_text("mine")
+    assert "other files: app.py, data" in vendor(package).stderr
+    assert contents(package) == {"app.py": b"mine"}
+    for _ in range(2):
+        assert "app.py, data" in vendor(package, "--force").stderr
+    assert listed(package) == {"app.py": "extra", "data": "extra"}
+
+
+def test_force_does_not_write_through_a_link(copy, tmp_path):
+    (tmp_path / "elsewhere").write_text("mine")
+    (copy / "engine.py").unlink()
+    (copy / "engine.py").symlink_to(tmp_path / "elsewhere")
+    assert vendor(copy, "--force").exit_code == 0
+    assert (tmp_path / "elsewhere").read_text() == "mine"
+    assert listed(copy) == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["my-condor"], "not a Python name"),
+        (["class"], "not a Python name"),
+        (["file", "--force"], "Not a directory"),
+        (["file/condor"], "Not a directory"),
+        ([SOURCE, "--check"], "the shared module itself"),
+        (["condor", "--check", "--force"], "takes no --force"),
+    ],
+)
+def test_bad_usage_names_the_cause(tmp_path, monkeypatch, arguments, named):
+    monkeypatch.chdir(tmp_path)
+    Path("file").write_text("mine")
+    result = vendor(*arguments)
+    assert result.exit_code == 2 and named in result.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_shared_module_imports_only_the_standard_library_and_its_own_files():
+    outside = set()
+    for path in SOURCE.glob("*.py"):
+        tree = ast.parse(path.read_bytes(), feature_version=(3, 7))
+        functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+        on_first_use = {node for function in functions for node in ast.walk(function)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                names = ["." * node.level + (node.module or "")]
+            else:
+                continue
+            allowed = sys.stdlib_module_names | ({"htcondor2", "classad2"} if node in on_first_use else set())
+            outside |= {(path.name, name) for name in names if name.split(".")[0] not in allowed}
+    assert outside == set()
+    assert [path.name for path in SOURCE.iterdir() if path.is_dir() and path.name != "__pycache__"] == []
