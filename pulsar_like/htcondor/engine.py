@@ -162,6 +162,8 @@ class Engine:
             raise ConfigurationError(f"{external_id!r} is not an HTCondor job id")
         terms = Destination(self.destination_for(settings or {}).as_dict(), {"spool": False}).terms
         adopted = Attempt(job_id, terms=terms, log=os.path.abspath(log), cluster=int(cluster), proc=int(proc or 0))
+        with contextlib.suppress(OSError):  # It cannot have left the queue before its log was last written.
+            adopted = adopted._replace(began=os.path.getmtime(log))
         adopted = adopted._replace(status=JobStatus(QUEUED, external_id=f"{adopted.cluster}.{adopted.proc}"))
         amend(self.ledger, self._load([job_id]), lambda attempt: attempt if attempt.revision else adopted)
 

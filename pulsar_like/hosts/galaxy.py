@@ -1,0 +1,211 @@
+"""Galaxy's job runner. In job_conf.yml: `load: pulsar_like.hosts.galaxy:HTCondorJobRunner`."""
+
+import logging
+import os
+from typing import Any
+
+from galaxy.jobs.runners import AsynchronousJobRunner, AsynchronousJobState
+from galaxy.jobs.runners.util import runner_states
+from galaxy.model import Job
+from galaxy.util import asbool
+
+from ..htcondor import (
+    COMPLETE,
+    FAILURE_MEMORY,
+    FAILURE_WALLTIME,
+    HELD,
+    RUNNING,
+    ConfigurationError,
+    Destination,
+    JobStatus,
+    PulsarLikeError,
+)
+from ..htcondor.scripts import Script, ScriptEngine, cluster_id
+from .sections import galaxy_settings, own_settings
+
+__all__ = ["HTCondorJobRunner"]
+
+log = logging.getLogger(__name__)
+
+#: What resubmit rules see. Any other failure is their `unknown_error`.
+_RUNNER_STATES = {
+    FAILURE_MEMORY: runner_states.MEMORY_LIMIT_REACHED,
+    FAILURE_WALLTIME: runner_states.WALLTIME_REACHED,
+}
+#: Galaxy wants no more of a job in these states.
+_OVER = (Job.states.DELETING, Job.states.DELETED, Job.states.ERROR)
+
+
+class _State(AsynchronousJobState):  # type: ignore[misc]
+    def __init__(self, wrapper: Any) -> None:
+        directory = os.path.abspath(wrapper.working_directory)
+        super().__init__(wrapper, wrapper.job_destination, files_dir=directory, job_id=None)
+        tag = wrapper.get_id_tag()
+        self.user_log = os.path.join(directory, f"galaxy_{tag}.condor.log")
+        self.register_cleanup_file_attribute("user_log")
+        files = (self.job_file, self.output_file, self.error_file, self.user_log, self.exit_code_file)
+        self.script = Script(tag, directory, *map(os.path.abspath, files))
+        self.settings = galaxy_settings(wrapper.job_destination.params)
+        self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
+        #: The last status that Galaxy has been told of.
+        self.told: JobStatus | None = None
+        self.has_entry_points = False
+
+
+class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
+    runner_name = "HTCondorRunner"
+    watched: list[_State]
+
+    def __init__(self, app: Any, nworkers: int, **params: Any) -> None:
+        settings = own_settings(params)
+        super().__init__(app, nworkers, **{key: value for key, value in params.items() if key not in settings})
+        root = os.path.join(app.config.jobs_directory, "_pulsar_like_removals", app.config.server_name)
+        self._engine = ScriptEngine(root, settings, "The HTCondor runner")
+
+    def queue_job(self, wrapper: Any) -> None:
+        state = _State(wrapper)
+        try:
+            # After a crash Galaxy queues a job again whose id it had not saved, and whose script may be running.
+            if not self._engine.knows(state.script) and not self._write_script(state):
+                return
+            if wrapper.get_state() in (*_OVER, Job.states.STOPPED):
+                self._engine.cancel(state.script)
+                if wrapper.cleanup_job in ("always", "onsuccess"):
+                    wrapper.cleanup()
+                return
+            if str(state.settings.get("universe")).strip().lower() == "docker":
+                if container := self._find_container(wrapper):
+                    state.settings["docker_image"] = container.container_id
+            status = self._engine.start(state.script, state.settings)
+        except PulsarLikeError as error:
+            log.error("(%s) %s", state.script.job_id, error)
+            wrapper.fail(f"The job could not be submitted. {error}")
+            return
+        if status.external_id:
+            log.info("(%s) queued as %s", state.script.job_id, status.external_id)
+            state.job_id = cluster_id(status)
+            wrapper.set_external_id(state.job_id)
+            self.monitor_job(state)
+        elif status.final and wrapper.get_state() not in _OVER:
+            log.error("(%s) %s", state.script.job_id, status.message)
+            wrapper.fail(status.message)
+
+    def _write_script(self, state: _State) -> bool:
+        """False if Galaxy has dealt with the job in another way."""
+        wrapper, statements = state.job_wrapper, _resource_statements(self._engine.destination_for(state.settings))
+        if not self.prepare_job(wrapper, include_metadata=state.embeds_metadata):
+            return False
+        text = self.get_job_file(wrapper, exit_code_path=state.exit_code_file, shell=wrapper.shell, **statements)
+        try:
+            self.write_executable_script(state.job_file, text, job_io=wrapper.job_io)
+        except Exception as error:  # Galaxy's integrity check raises no narrower one.
+            raise ConfigurationError(f"Its script could not be written: {error}") from error
+        return True
+
+    def recover(self, job: Any, wrapper: Any) -> None:
+        state = _State(wrapper)
+        state.job_id = job.get_job_runner_external_id()
+        if state.job_id is None:
+            self.put(wrapper)
+            return
+        self._take_over(state)
+        if job.state == Job.states.STOPPED:
+            self.stop_job(wrapper)
+        state.running = job.state == Job.states.RUNNING
+        self.monitor_job(state)
+
+    def _take_over(self, state: _State) -> None:
+        """In case the stock runner submitted it."""
+        try:
+            self._engine.take_over(state.script, str(state.job_id), state.settings)
+        except PulsarLikeError as error:
+            log.error("(%s/%s) %s", state.script.job_id, state.job_id, error)
+
+    def stop_job(self, wrapper: Any) -> None:
+        try:
+            state = _State(wrapper)
+            state.job_id = wrapper.get_job().job_runner_external_id
+            if state.job_id and os.path.isdir(state.script.directory):
+                self._take_over(state)
+            self._engine.cancel(state.script)
+        except Exception:  # It would stop the handler from dealing with every other deleted job.
+            log.exception("(%s) The job could not be cancelled", wrapper.job_id)
+
+    def check_watched_items(self) -> None:
+        statuses = self._engine.poll([state.script for state in self.watched])
+        self.watched = [state for state in self.watched if self._follow(state, statuses.get(state.script.job_id))]
+
+    def _follow(self, state: _State, status: JobStatus | None) -> bool:
+        """False when there is no more to watch. The database is used only when something has changed."""
+        try:
+            if status is None:
+                return True
+            if status.final:
+                return not self._conclude(state, status)
+            if state.told is None or (status.state, status.message) != (state.told.state, state.told.message):
+                self._tell(state, status)
+            if state.running and not state.has_entry_points:
+                state.has_entry_points = state.job_wrapper.check_for_entry_points()
+            if state.check_limits():
+                self.mark_as_failed(state)
+                return False
+        except Exception:
+            log.exception(
+                "(%s/%s) Galaxy could not be told of the job; trying again", state.script.job_id, state.job_id
+            )
+            self.sa_session.rollback()
+        return True
+
+    def _tell(self, state: _State, status: JobStatus) -> None:
+        running = status.state == RUNNING
+        if status.state == HELD:
+            log.warning("(%s/%s) job is held: %s", state.script.job_id, state.job_id, status.message)
+        if running != state.running:
+            if state.job_wrapper.get_state() in (Job.states.QUEUED, Job.states.RUNNING):
+                state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
+            state.start_time = None  # Galaxy's own time limits count from here.
+            state.running = running
+        state.told = status
+
+    def _conclude(self, state: _State, status: JobStatus) -> bool:
+        """False if it is too early to."""
+        wanted = state.job_wrapper.get_state()
+        if wanted == Job.states.STOPPING:
+            return False
+        if wanted in _OVER:
+            return True
+        if status.state == COMPLETE or wanted == Job.states.STOPPED:
+            self.mark_as_finished(state)
+        else:
+            log.warning(
+                "(%s/%s) job failed (%s): %s", state.script.job_id, state.job_id, status.failure, status.message
+            )
+            state.fail_message = status.message
+            state.runner_state = _RUNNER_STATES.get(status.failure or "", runner_states.UNKNOWN_ERROR)
+            state.stop_job = False
+            self.mark_as_failed(state)
+        return True
+
+    def finish_job(self, state: _State) -> None:
+        if not state.embeds_metadata:
+            self._handle_metadata_externally(state.job_wrapper, resolve_requirements=True)
+        super().finish_job(state)
+
+    def shutdown(self) -> None:
+        try:
+            super().shutdown()
+        finally:
+            self._engine.shutdown()
+
+
+def _resource_statements(destination: Destination) -> dict[str, str]:
+    """The lines of the job script that tell the tool what it has. A request that is an expression tells nothing."""
+    cpus, memory = destination["request_cpus"] or "1", destination["request_memory"] or ""
+    statements = {"memory_statement": ""}
+    if cpus.isdigit():
+        configured = " GALAXY_SLOTS_CONFIGURED=1" if destination["request_cpus"] else ""
+        statements["slots_statement"] = f"export GALAXY_SLOTS={cpus}{configured}"
+    if memory.isdigit():
+        per_slot = f"$(({memory} / GALAXY_SLOTS))"
+        statements["memory_statement"] = f"export GALAXY_MEMORY_MB={memory} GALAXY_MEMORY_MB_PER_SLOT={per_slot}"
+    return statements

@@ -1,0 +1,173 @@
+"""Pulsar's manager `queued_htcondor`. `pulsar-like plug pulsar` makes it known to Pulsar."""
+
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from pulsar.managers import status as pulsar_status
+from pulsar.managers.base.directory import JOB_FILE_RETURN_CODE
+from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseManager
+from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
+
+from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus, PulsarLikeError
+from ..htcondor.scripts import Script, ScriptEngine, cluster_id
+from .sections import failure_exit_code, layered, own_settings
+
+__all__ = ["HTCondorQueueManager"]
+
+log = logging.getLogger(__name__)
+
+#: Any other is `queued`. Pulsar has no held state, and Galaxy fails a job that is `lost`.
+_STATUSES: dict[str, str] = {
+    QUEUED: pulsar_status.QUEUED,
+    RUNNING: pulsar_status.RUNNING,
+    COMPLETE: pulsar_status.COMPLETE,
+    FAILED: pulsar_status.FAILED,
+    CANCELLED: pulsar_status.CANCELLED,
+}
+
+
+class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
+    manager_type = "queued_htcondor"
+
+    def __init__(self, name: str, app: Any, **options: Any) -> None:
+        super().__init__(name, app, **options)
+        self._settings = own_settings(options)
+        self._failure_exit_code = failure_exit_code(options)
+        self._holds: dict[str, str] = {}
+        # Managers share the staging directory, and each has to tell its own jobs there.
+        self._ledger_name = f".pulsar_like-{quote(name, safe='')}"
+        root = os.path.join(self.persistence_directory or self.staging_directory, f"{self._ledger_name}-removals")
+        self._engine = ScriptEngine(root, self._settings, f"Manager {name}", self._ledger_name)
+        self._index_interrupted_launches()
+
+    def _script(self, job_id: str) -> Script:
+        paths = (
+            self._job_directory(job_id).job_directory,
+            self._job_file(job_id, "command.sh"),
+            self._job_stdout_path(job_id),
+            self._job_stderr_path(job_id),
+            self._job_file(job_id, "job_condor.log"),
+            self._return_code_path(job_id),
+        )
+        return Script(job_id, *map(os.path.abspath, paths))
+
+    def _job_settings(self, job_id: str, submit_params: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The manager's values beat the job's, as in `queued_condor`."""
+        if submit_params is None:
+            submit_params = self._job_directory(job_id).load_metadata("launch_config", {}).get("submit_params")
+        return layered(submit_params or {}, self._settings)
+
+    def launch(
+        self,
+        job_id: str,
+        command_line: str,
+        submit_params: Mapping[str, Any] | None = None,
+        dependencies_description: Any = None,
+        env: Sequence[Any] | None = None,
+        setup_params: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A job that cannot be submitted fails through `get_status`, since Pulsar tells nobody what this raises."""
+        self._check_execution_with_tool_file(job_id, command_line)
+        if not self._engine.knows(self._followed(job_id)):
+            # In a subshell, a command that calls `exit` still has its code written down.
+            self._setup_job_file(
+                job_id, f"( {command_line}\n)", dependencies_description, list(env or ()), setup_params
+            )
+        self._start(job_id, submit_params or {})
+
+    def _start(self, job_id: str, submit_params: Mapping[str, Any] | None = None) -> None:
+        status = self._engine.start(self._script(job_id), self._job_settings(job_id, submit_params))
+        if status.external_id:
+            log.info("Job %s is HTCondor job %s", job_id, status.external_id)
+            self._job_directory(job_id).store_metadata(JOB_FILE_EXTERNAL_ID, cluster_id(status), atomic=True)
+            self._external_ids[job_id] = cluster_id(status)
+
+    def _followed(self, job_id: str) -> Script:
+        """The job's script, after taking the job over if `queued_condor` submitted it."""
+        script = self._script(job_id)
+        if job_id not in self._external_ids:
+            external_id = self._job_directory(job_id).load_metadata(JOB_FILE_EXTERNAL_ID)
+            if external_id:
+                self._engine.take_over(script, external_id, self._job_settings(job_id))
+                self._external_ids[job_id] = external_id
+        return script
+
+    def get_status(self, job_id: str) -> str:
+        if self._was_cancelled(job_id):
+            self.kill(job_id)  # Pulsar may have died between recording that and acting on it.
+            return _STATUSES[CANCELLED]
+        try:
+            status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))
+            if status.state == FAILED:
+                status = self._report(job_id, status)
+        except (OSError, ValueError, PulsarLikeError):  # Galaxy would take an error for the end of the job.
+            log.exception("The status of job %s cannot be learned just now", job_id)
+            status = JobStatus(QUEUED)
+        if status.state == HELD and self._holds.get(job_id) != status.message:
+            self._holds[job_id] = status.message
+            log.warning("Job %s is held: %s", job_id, status.message)
+        return _STATUSES.get(status.state, _STATUSES[QUEUED])
+
+    def _report(self, job_id: str, status: JobStatus) -> JobStatus:
+        """Put a failure's reason where Pulsar's clients look, and return the status to tell them."""
+        log.warning("Job %s failed (%s): %s", job_id, status.failure, status.message)
+        reason = f"{status.message}\n".encode(errors="replace")
+        try:
+            with open(self._tool_stderr_path(job_id), "ab+") as stderr:
+                stderr.seek(max(0, stderr.tell() - len(reason)))
+                tail = stderr.read()
+                if tail != reason:
+                    stderr.write(reason if tail[-1:] in (b"", b"\n") else b"\n" + reason)
+            if self._failure_exit_code:
+                self._write_job_file(job_id, JOB_FILE_RETURN_CODE, str(self._failure_exit_code))
+                return status._replace(state=COMPLETE)
+        except OSError as error:
+            log.warning("The reason for job %s's failure cannot be written down: %s", job_id, error)
+        return status
+
+    def kill(self, job_id: str) -> None:
+        self._record_cancel(job_id)
+        self._cancel(job_id)
+
+    def _cancel(self, job_id: str) -> None:
+        try:
+            self._engine.cancel(self._followed(job_id))
+        except (OSError, ValueError, PulsarLikeError):
+            log.exception("Job %s could not be cancelled", job_id)
+
+    def _kill_external(self, external_id: str) -> None:
+        for job_id in [job_id for job_id, known in list(self._external_ids.items()) if known == external_id]:
+            self.kill(job_id)
+
+    def clean(self, job_id: str) -> None:
+        self._cancel(job_id)  # Without its directory, nobody would own a job that still runs.
+        self._deactivate_job(job_id)
+        super().clean(job_id)
+
+    def _index_interrupted_launches(self) -> None:
+        """Pulsar recovers only jobs whose `launch` has returned. Any other would be `preprocessing` for ever."""
+        for job_id in os.listdir(self.staging_directory):
+            directory = self._job_directory(job_id)
+            ended = map(directory.has_metadata, (JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED))
+            if directory.contains_file(self._ledger_name) and not any(ended):
+                log.warning("The launch of job %s was interrupted, and is resumed", job_id)
+                ActiveJobs.from_manager(self).activate_job(job_id)
+                directory.store_metadata(JOB_FILE_PREPROCESSED, True)
+
+    def _recover_active_job(self, job_id: str) -> None:
+        script = self._followed(job_id)
+        if self._engine.knows(script) and (job_id not in self._external_ids or self._engine.unsent(script)):
+            # A schedd that is down is not to hold up Pulsar's start.
+            threading.Thread(target=self._start, args=(job_id,), name=f"resume-{job_id}", daemon=True).start()
+
+    def _deactivate_job(self, job_id: str) -> None:
+        self._external_ids.pop(job_id, None)
+        self._holds.pop(job_id, None)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        self._engine.shutdown(10.0 if timeout is None else timeout)
+        super().shutdown(timeout)
