@@ -24,7 +24,7 @@ from .expressions import AT_GATE
 from .holds import HOLD_REASON_SPOOLING
 from .ledger import Attempt, Ledger, amend, load
 from .lookup import GATE_ATTRIBUTES, Lookup, at, gate
-from .schedd import RELEASE, REMOVE
+from .schedd import RELEASE, REMOVE, Ad
 from .status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, QUEUED, JobStatus
 from .transitions import give_up
 
@@ -134,17 +134,23 @@ class Protocol:
             return give_up(self.ledger, unsent, JobStatus(FAILED, failure, message=str(error)))
         return attempts
 
+    def wants_id(self, attempt: Attempt) -> bool:
+        """May a cluster still be recorded for this attempt?"""
+        return attempt.unrecorded
+
     def record(self, attempts: Sequence[Attempt], found: Mapping[str, tuple[int, int | None]]) -> list[Attempt]:
         """Step 3: store each job's cluster and proc, if it has none and its attempt is still this open one."""
         tags = {attempt.job_id: attempt.tag for attempt in attempts}
 
         def change(attempt: Attempt) -> Attempt:
-            if attempt.job_id not in found or attempt.tag != tags[attempt.job_id] or not attempt.unrecorded:
+            if attempt.job_id not in found or attempt.tag != tags[attempt.job_id] or not self.wants_id(attempt):
                 return attempt
             cluster, proc = found[attempt.job_id]
             external_id = str(cluster) if proc is None else f"{cluster}.{proc}"
             status = JobStatus(QUEUED, external_id=external_id, attempt=attempt.status.attempt)
-            return attempt._replace(cluster=cluster, proc=proc, status=status)
+            return attempt._replace(
+                cluster=cluster, proc=proc, status=attempt.status if attempt.status.final else status
+            )
 
         return amend(self.ledger, attempts, change)
 
@@ -158,9 +164,9 @@ class Protocol:
 
         Raises ScheddError, having written nothing, if the lookup gets no answer.
         """
-        wanted = [attempt for attempt in attempts if attempt.unrecorded and attempt.tag]
-        found = {}
-        for job_id, ads in self.lookup.find(wanted, GATE_ATTRIBUTES).items():
+        wanted = [attempt for attempt in attempts if self.wants_id(attempt) and attempt.tag]
+        seen, found = self.lookup.find(wanted, GATE_ATTRIBUTES), {}
+        for job_id, ads in seen.items():
             # Only its own submitter can send the files of a cluster that waits for them.
             usable = [ad for ad in ads if gate(ad) != HOLD_REASON_SPOOLING]
             if usable:
@@ -168,8 +174,12 @@ class Protocol:
                 best = min(usable, key=lambda ad: (gate(ad) is not None, ad["ClusterId"]))
                 found[job_id] = (best["ClusterId"], best["ProcId"] if self.lookup.tagging.job else None)
         attempts = self.record(attempts, found)
-        self.persist(lambda: self.release([attempt for attempt in attempts if attempt.job_id in found]))
+        self.follow_up([attempt for attempt in attempts if attempt.job_id in found], seen)
         return attempts
+
+    def follow_up(self, attempts: Sequence[Attempt], seen: Mapping[str, list[Ad]]) -> None:
+        """What the resolver does about the ads that it has seen, once the ledger has decided."""
+        self.persist(lambda: self.release(attempts))
 
     def remove_strays(self, attempts: Sequence[Attempt]) -> None:
         """Remove other clusters that carry the tags of these recorded attempts."""

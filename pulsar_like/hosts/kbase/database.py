@@ -1,0 +1,88 @@
+"""Any of the database objects that a service may have, as blocking collections with durable options."""
+
+import asyncio
+import concurrent.futures
+import inspect
+from collections.abc import Awaitable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import pymongo
+from bson import CodecOptions
+from pymongo.database import Database
+from pymongo.errors import PyMongoError
+
+from ...htcondor import ConfigurationError, StoreError
+from ...htcondor.ledger import Ledger, answered
+from ...stores.mongo_calls import DURABLE, Conditional, Document, translated, write_if
+
+T = TypeVar("T")
+#: In a thread that works for a coroutine, that coroutine's loop.
+LOOP: ContextVar[asyncio.AbstractEventLoop] = ContextVar("loop")
+
+
+def on_loop(awaitable: Awaitable[T]) -> T:
+    """From a worker thread, have the caller's loop await something."""
+
+    async def wait() -> T:
+        return await awaitable
+
+    loop = LOOP.get(None)
+    if loop is None:
+        if inspect.iscoroutine(awaitable):
+            awaitable.close()
+        raise ConfigurationError("An asynchronous database or roll_up needs AsyncResolver")
+    future = asyncio.run_coroutine_threadsafe(wait(), loop)
+    while not concurrent.futures.wait([future], 1).done:
+        if loop.is_closed():  # Waiting on would keep the process from exiting.
+            raise StoreError("The event loop was closed")
+    return future.result()
+
+
+def connect(url: str) -> Database[Document]:
+    """The database that a URL names. The caller closes its client."""
+    try:
+        return pymongo.MongoClient[Document](url, connect=False).get_default_database()
+    except (PyMongoError, ValueError) as error:
+        raise ConfigurationError(f"Expected a URL such as mongodb://host/database: {error}") from None
+
+
+class _Bridge:
+    """A collection of AsyncMongoClient, which is bound to its loop, for use from a worker thread."""
+
+    def __init__(self, collection: Any) -> None:
+        self._collection = collection
+
+    def aggregate(self, pipeline: object) -> Any:
+        return on_loop(on_loop(self._collection.aggregate(pipeline)).to_list(None))
+
+    def bulk_write(self, requests: object, ordered: bool) -> Any:
+        return on_loop(self._collection.bulk_write(requests, ordered=ordered))
+
+
+class Collection:
+    """Reads from the primary and conditional writes to a majority, each repeated until it is answered."""
+
+    def __init__(self, database: Any, name: str) -> None:
+        # These objects answer any attribute with a collection, so only their types can be asked.
+        makers = {kind.__module__.partition(".")[0] for kind in type(database).__mro__}
+        if not makers & {"pymongo", "motor"} or not hasattr(type(database), "get_collection"):
+            raise ConfigurationError(f"Expected a database of pymongo or motor, not {type(database).__name__}")
+        database = database.delegate if "motor" in makers else database
+        collection = database.get_collection(name, codec_options=CodecOptions(tz_aware=True), **DURABLE)
+        self._collection: Any = collection if isinstance(database, Database) else _Bridge(collection)
+
+    def read(self, match: Mapping[str, Any], *stages: Mapping[str, Any]) -> list[Document]:
+        def read() -> list[Document]:
+            with translated():
+                return list(self._collection.aggregate([{"$match": match}, *stages]))
+
+        return answered(read, Ledger.patience)
+
+    def ids(self, match: Mapping[str, Any]) -> set[str]:
+        """The job ids in the matching documents."""
+        return {group["_id"] for group in self.read(match, {"$group": {"_id": "$id"}}) if isinstance(group["_id"], str)}
+
+    def write(self, writes: Sequence[Conditional]) -> int:
+        """How many matched. One whose first reply was lost does not match again, and is not counted."""
+        return answered(lambda: write_if(self._collection, writes), Ledger.patience)

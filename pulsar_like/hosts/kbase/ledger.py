@@ -1,0 +1,144 @@
+"""The data layer: the service's `jobs` collection as a ledger."""
+
+import logging
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...htcondor import FAILED, QUEUED, SUBMITTING, Attempt, ConfigurationError, JobStatus, Ledger, StoreError
+from ...htcondor.ledger import Change
+from ...htcondor.quoting import quote_string
+from ...stores.mongo_calls import Document
+from .database import Collection
+from .documents import CLOCK, CREATED, ENDED, ERROR, MARKS, SUBMITTED, field, marked, merged, now, transition
+from .errors import ClusterIdConflict, NoSuchJob
+
+log = logging.getLogger(__name__)
+_IDS = "htcondor_details.cluster_id"
+_FIELDS = ("id", "state", _IDS, MARKS, "job_input.cluster", "job_input.num_containers")
+_BEGAN = {"$ifNull": [{"$min": "$transition_times.time"}, "$_update_time"]}
+_PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), "_began": _BEGAN, **CLOCK}}
+
+
+def cluster_id_of(job: object) -> int | None:
+    """The current id in a document or a model object, which is the last in its list."""
+    ids = field(job, "htcondor_details", "cluster_id")
+    if ids is not None and not (isinstance(ids, list | tuple) and all(isinstance(one, int) for one in ids)):
+        raise StoreError(f"The job {field(job, 'id')!r} has {ids!r} as {_IDS}, not a list of whole numbers")
+    return int(ids[-1]) if ids else None
+
+
+def check_cluster_id(cluster_id: int) -> int:
+    if isinstance(cluster_id, bool) or not isinstance(cluster_id, int) or not 0 < cluster_id < 2**31:
+        raise ConfigurationError(f"{cluster_id!r} is not a cluster id")
+    return cluster_id
+
+
+def _job_id(job: object) -> str:
+    job_id = job if isinstance(job, str) else field(job, "id")
+    if not isinstance(job_id, str) or not job_id:
+        raise ConfigurationError(f"Expected a job's id, or a job that has a text as its `id`, not {job!r:.200}")
+    return job_id
+
+
+def _attempt(job: Document) -> Attempt:
+    """A job's tag is its id, and the notes are the document as it was read."""
+    try:
+        quote_string(job["id"])
+        began, ended = job["_began"].timestamp(), ENDED.get(job["state"])
+    except (ConfigurationError, KeyError, AttributeError, TypeError):
+        raise StoreError(f"The job {job['id']!r} lacks a state or a time, or has an id that cannot be a tag") from None
+    cluster, gave_up = cluster_id_of(job), field(job, MARKS, "gave_up")
+    status = JobStatus(ended or (SUBMITTING if cluster is None else QUEUED))
+    if gave_up:
+        status = JobStatus(ended or FAILED, gave_up["failure"], message=gave_up["message"])
+    owed = status.final and not gave_up
+    return Attempt(job["id"], 1, status, job["id"], began, cluster=cluster, removal_owed=owed, notes=job)
+
+
+def read_at(attempt: Attempt) -> float:
+    return now(dict(attempt.notes or {}))
+
+
+def _transition(state: str) -> Document:
+    """A job's transitions are also the service's outbox of notifications."""
+    return transition(state, trans_id=str(uuid.uuid4()), notif_sent=False)
+
+
+class JobLedger(Ledger):
+    """The jobs of a database, or those whose `job_input.cluster` is `site`. Its calls block."""
+
+    owner = "kbase"
+    patience = 0.0  # The collection repeats its calls itself.
+
+    def __init__(self, database: Any, site: str | None = None) -> None:
+        self.collection = Collection(database, "jobs")
+        self._site = site
+
+    def add_cluster_id(self, job: Mapping[str, Any], cluster_id: int) -> None:
+        """Append an id to a job as it was read, and move it on from `created` in the same update.
+
+        Raises ClusterIdConflict if the list or the state has changed since, or the job has been given up.
+        """
+        ids = [*(field(job, "htcondor_details", "cluster_id") or ()), check_cluster_id(cluster_id)]
+        moved = {**_transition(SUBMITTED), **marked(owed=True)} if job["state"] == CREATED else {}
+        self._update(job, {**merged("htcondor_details", {"cluster_id": ids}), **moved})
+
+    def _give_up(self, job: Mapping[str, Any], outcome: JobStatus) -> None:
+        update = marked(gave_up={"failure": outcome.failure, "message": outcome.message})
+        if job["state"] not in ENDED:
+            details = f"No cluster id was recorded ({outcome.failure}). {outcome.message}"
+            update.update(_transition(ERROR), error={"$literal": outcome.message}, admin_error={"$literal": details})
+        self._update(job, update)
+
+    def _update(self, job: Mapping[str, Any], update: Document) -> None:
+        ids = field(job, "htcondor_details", "cluster_id")
+        # Only this test takes an absent, a null and an empty list alike.
+        same_list = {_IDS: {"$eq": ids}} if ids else {f"{_IDS}.0": {"$exists": False}}
+        unchanged = {"id": _job_id(job), "state": {"$eq": job["state"]}, f"{MARKS}.gave_up": None, **same_list}
+        if not self.collection.write([(unchanged, [{"$set": update}])]):
+            raise ClusterIdConflict(f"The job {job['id']!r} has changed since it was read")
+
+    def write(self, changes: Sequence[Change]) -> bool:
+        return all([self._write(old, new) for old, new in changes])  # noqa: C419
+
+    def _write(self, old: Attempt, new: Attempt) -> bool:
+        job = old.notes or {}
+        try:
+            if new.cluster is None:
+                self._give_up(job, new.status)
+            else:
+                self.add_cluster_id(job, new.cluster)
+        except ClusterIdConflict as conflict:
+            again = self.read([old.job_id]).get(old.job_id)
+            if again and again.unrecorded and field(again.notes, "state") == job["state"]:
+                message = f"The cluster-id list of the live job {old.job_id!r} has changed, but it still has no id"
+                raise ValueError(message) from conflict
+            return False
+        return True
+
+    def _documents(self, job_ids: Sequence[str]) -> list[Document]:
+        site = {} if self._site is None else {"job_input.cluster": {"$eq": self._site}}
+        return self.collection.read({"id": {"$in": list(job_ids)}, **site}, _PROJECTION)
+
+    def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
+        """A damaged document is logged and left out, so that it holds up no other job."""
+        attempts = {}
+        for job in self._documents(job_ids):
+            try:
+                attempts[job["id"]] = _attempt(job)
+            except StoreError as error:
+                log.warning("%s. It is skipped.", error)
+        return attempts
+
+    def require(self, job: object) -> Attempt:
+        """A job as it is now. Raises NoSuchJob."""
+        job_id = _job_id(job)
+        found = self._documents([job_id])
+        if not found:
+            # The service may have saved it with w=1 a moment ago. A write that changes nothing waits for the majority.
+            self.collection.write([({"id": job_id}, {"$set": {"id": job_id}})])
+            found = self._documents([job_id])
+        if not found:
+            raise NoSuchJob(f"There is no job {job_id!r}" + (f" for the site {self._site!r}" if self._site else ""))
+        return _attempt(found[0])

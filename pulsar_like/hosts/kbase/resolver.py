@@ -1,0 +1,175 @@
+"""The resolver, with blocking calls."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from typing_extensions import Self
+
+from ...htcondor import (
+    FAILED,
+    FAILURE_SUBMIT,
+    FAILURE_UNKNOWN,
+    Attempt,
+    ConfigurationError,
+    Destination,
+    JobSpec,
+    JobStatus,
+    SubmitRejected,
+)
+from ...htcondor.clients import connect as connect_schedd
+from ...htcondor.clusters import Clusters, check_attribute
+from ...htcondor.procs import describe_cluster
+from ...htcondor.values import parse_duration
+from .database import Collection, connect, on_loop
+from .documents import ERROR, SUBMITTED, field
+from .errors import MayStillBeSubmitting, NoSuchJob, WillNeverHaveId
+from .ledger import JobLedger, check_cluster_id, cluster_id_of, read_at
+from .pollers import Pollers
+
+_NOT_FOUND = JobStatus(
+    FAILED,
+    FAILURE_SUBMIT,
+    message="The job was not found in HTCondor, so its submission most likely failed. Please submit it again.",
+)
+_FORGOTTEN = JobStatus(
+    FAILED,
+    FAILURE_UNKNOWN,
+    message="The job did start, but HTCondor no longer has a record of it. Check its outputs before you resubmit it.",
+)
+
+
+class Resolver:
+    """One service's jobs on one schedd. Any thread may call it, and any number of processes may have one.
+
+    `database` is a URL or a database of pymongo or motor; `settings` is as for a manager. A `job` is a document, a
+    model object with the same fields, or an id. See docs/kbase.md for the rest.
+    """
+
+    def __init__(
+        self,
+        database: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        give_up_after: float | str = "3m",
+        roll_up: Callable[[str], object] | None = None,
+        site: str | None = None,
+        owner: str | None = None,
+        tag_attribute: str = "CTSJobID",
+        container_attribute: str = "CTSContainerNumber",
+    ) -> None:
+        try:
+            self._give_up_after = parse_duration(give_up_after)
+        except ValueError as error:
+            raise ConfigurationError(f"give_up_after = {give_up_after!r}: {error}") from None
+        self._destination = destination = Destination(settings or {})
+        self._attributes = check_attribute(tag_attribute), check_attribute(container_attribute)
+        self._hook = roll_up
+        with contextlib.ExitStack() as closing:
+            if isinstance(database, str):
+                database = connect(database)
+                closing.callback(database.client.close)
+            self._jobs, self._subjobs = JobLedger(database, site), Collection(database, "subjobs")
+            client = closing.enter_context(contextlib.closing(connect_schedd(destination.pool)))
+            self._clusters = Clusters(self._jobs, client, tag_attribute, owner, destination["outage_grace"])
+            self._closing = closing.pop_all()
+        self._pollers = Pollers(
+            self._jobs,
+            self._subjobs,
+            self._clusters,
+            lambda jobs: self._resolve(jobs, self._give_up_after),
+            self._roll_up,
+            destination,
+            container_attribute,
+            self._give_up_after,
+        )
+
+    def get_cluster_id(self, job: object) -> int:
+        """The job's cluster id: from the job if it has one, or else looked up in HTCondor and recorded.
+
+        Raises WillNeverHaveId or MayStillBeSubmitting if HTCondor does not have the job, ScheddError (having written
+        nothing) if it did not answer, and ValueError if the id list of a live job changed and yet has no id.
+        """
+        known = cluster_id_of(job)
+        if known is not None:
+            return known
+        return _answer(*self._resolve([self._jobs.require(job)], self._give_up_after))
+
+    def record_cluster_id(self, job: object, cluster_id: int) -> int:
+        """Store the id of a cluster that the service has submitted, and return the job's id.
+
+        Finding the same id there is success. The cluster is removed if the job has ended, has another id or has been
+        given up; the last raises WillNeverHaveId. After any other error leave the cluster alone: it will be found.
+        """
+        return _answer(self._clusters.claim(self._jobs.require(job), check_cluster_id(cluster_id)))
+
+    def submit(self, job: object, containers: Sequence[JobSpec]) -> int:
+        """Submit a saved job as one cluster that cannot run before its id is recorded, and return that id.
+
+        It can be repeated, and never starts a job twice. SubmitRejected means that the job is now in `error`.
+        """
+        attempt = self._jobs.require(job)
+        description = describe_cluster(containers, self._destination, attempt.job_id, *self._attributes)
+        expected = field(attempt.notes, "job_input", "num_containers")
+        if expected not in (None, len(containers)):
+            raise ConfigurationError(f"The job {attempt.job_id!r} has {expected} containers, not {len(containers)}")
+        try:
+            sent = self._clusters.send([attempt], lambda _: description, fresh=False)
+        except SubmitRejected as error:
+            refusal = JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}")
+            sent = self._clusters.abandon([attempt], refusal)
+            if sent[0].cluster is None:
+                raise
+        # One that still has no id had ended before it was sent, so there is nothing to wait for.
+        return _answer(*self._resolve(sent, float("-inf")))
+
+    def detect_dead_subjobs(self) -> int:
+        """One pass: set to `error` the subjobs that can no longer finish, and remove their procs. Returns how many."""
+        return self._pollers.detect_dead_subjobs()
+
+    def backfill_stats(self) -> int:
+        """One pass: give finished subjobs their `stats`, or mark those as missing. Returns how many."""
+        return self._pollers.backfill_stats()
+
+    def sweep(self) -> list[str]:
+        """Remove duplicate clusters and the procs of jobs in error or canceled. Returns the procs' ids."""
+        return self._clusters.sweep()
+
+    def close(self) -> None:
+        """Release the connections that this made. A database object that it was given stays open."""
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _resolve(self, jobs: Sequence[Attempt], give_up_after: float) -> list[Attempt]:
+        """Look up the jobs that have no id, and give up those not found that were old before the question was put."""
+        old = {job.job_id for job in jobs if read_at(job) - job.began > give_up_after}
+        current = {job.job_id: job for job in self._clusters.resolve(jobs)}
+        lost = [job for job in current.values() if job.job_id in old and self._clusters.wants_id(job)]
+        if lost:
+            # History is short, so a miss there is no proof that nothing ran.
+            progress = {"transition_times": {"$elemMatch": {"state": {"$nin": [SUBMITTED, ERROR]}}}}
+            ran = self._subjobs.ids({"id": {"$in": [job.job_id for job in lost]}, **progress})
+            for job in lost:
+                (current[job.job_id],) = self._clusters.abandon([job], _FORGOTTEN if job.job_id in ran else _NOT_FOUND)
+        return list(current.values())
+
+    def _roll_up(self, job_id: str) -> None:
+        result = self._hook and self._hook(job_id)
+        if inspect.isawaitable(result):
+            on_loop(result)
+
+
+def _answer(job: Attempt) -> int:
+    if job.cluster is not None:
+        return job.cluster
+    if not job.tag:
+        raise NoSuchJob(f"The job {job.job_id!r} has been deleted")
+    if job.settled:
+        raise WillNeverHaveId(f"The job {job.job_id!r} will never have an id. {job.status.message}")
+    raise MayStillBeSubmitting(f"The job {job.job_id!r} may still be submitting: HTCondor does not have it yet")
