@@ -15,7 +15,7 @@ from .htcondor import (
 )
 
 if TYPE_CHECKING:
-    from .jobs import Client, Job, JobExists, NoSuchJob, Result
+    from .jobs import Client, Job, JobExists, JobNotFinished, NoSuchJob, Report, Result
     from .managers import ManagerInterface, build_managers
 
 __all__ = [
@@ -23,11 +23,13 @@ __all__ = [
     "ConfigurationError",
     "Job",
     "JobExists",
+    "JobNotFinished",
     "JobSpec",
     "JobStatus",
     "ManagerInterface",
     "NoSuchJob",
     "PulsarLikeError",
+    "Report",
     "Result",
     "ScheddError",
     "StoreError",

@@ -46,6 +46,27 @@ def mongo_url(mongod):
     return mongod.url(f"t{uuid.uuid4().hex}")
 
 
+@pytest.fixture(params=["sqlite", pytest.param("mongo", marks=pytest.mark.daemons)])
+def new_store(request, tmp_path):
+    """Gives the address of another empty store each time, of either kind."""
+    if request.param == "sqlite":
+        return lambda: str(tmp_path / f"{uuid.uuid4().hex}.sqlite")
+    server = request.getfixturevalue("mongod")
+    return lambda: server.url(f"t{uuid.uuid4().hex}")
+
+
+@pytest.fixture
+def store(new_store):
+    return new_store()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("pool", "mongo") or {"htcondor_pool", "mongod"} & set(item.fixturenames):
+            item.add_marker("daemons")
+
+
 def pytest_configure():
     # The bindings read their configuration once, when imported. It is not to be a pool that the machine may have.
     os.environ["CONDOR_CONFIG"] = os.devnull

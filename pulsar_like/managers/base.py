@@ -3,7 +3,7 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..htcondor import FileLedger, JobSpec, JobStatus, Ledger
@@ -73,9 +73,9 @@ class ManagerInterface(ABC):
     def shutdown(self) -> None:  # noqa: B027
         """Release what the manager holds."""
 
-    def prepare(self, spec: JobSpec) -> JobSpec:
-        """Check a job's settings, and pin what depends on this process, before the job is stored for later."""
-        return spec
+    def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
+        """Check jobs' settings, and pin what depends on this process, before the jobs are stored for later."""
+        return list(specs)
 
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         """Begin a new attempt, for `launch` to start, of each job whose latest outcome is still the one given."""

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -76,9 +76,10 @@ class LocalManager(ManagerInterface):
             log.warning("Local jobs cannot honour %s.", ", ".join(sorted(new)))
         return float(destination["request_walltime"])
 
-    def prepare(self, spec: JobSpec) -> JobSpec:
-        self._walltime(spec.settings)
-        return spec
+    def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
+        for settings in {repr(spec.settings): spec.settings for spec in specs}.values():
+            self._walltime(settings)
+        return list(specs)
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
         return load(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])

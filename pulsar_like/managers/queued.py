@@ -1,12 +1,12 @@
 """The two HTCondor managers. They differ only in how they reach the schedd and read the logs."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStatus
 from ..htcondor.description import ProgramNotFound, find_program
+from ..htcondor.schedd import client_environment
 from ..htcondor.transitions import Notes
 from .base import ManagerInterface
 
@@ -24,11 +24,24 @@ class _QueuedManager(ManagerInterface):
         self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
         self.engine = Engine(self.ledger, self.destination, log_directory=os.path.join(self.directory, ".logs"))
 
-    def prepare(self, spec: JobSpec) -> JobSpec:
-        destination = self.engine.destination_for(spec.settings)
-        with contextlib.suppress(ProgramNotFound):  # That is the job's outcome, and launch records it.
-            return spec._replace(command=[find_program(spec.command[0], destination), *spec.command[1:]])
-        return spec
+    def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
+        programs: dict[tuple[str, str], str] = {}
+        prepared = []
+        for spec in specs:
+            name, *arguments = spec.command
+            key = (name, repr(spec.settings))
+            if key not in programs:
+                programs[key] = self._program(name, self.engine.destination_for(spec.settings))
+            prepared.append(spec if programs[key] == name else JobSpec([programs[key], *arguments], *spec[1:]))
+        return prepared
+
+    @staticmethod
+    def _program(name: str, destination: Destination) -> str:
+        client_environment(destination.pool.config)  # Refuses a configuration that is not there.
+        try:
+            return find_program(name, destination)
+        except ProgramNotFound:  # That is the job's outcome, and launch records it.
+            return name
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
         return self.engine.launch(jobs, keep_going)

@@ -1,0 +1,25 @@
+"""Where durable jobs are kept: SQLite or MongoDB, behind one interface."""
+
+import os
+from typing import Any
+
+from ..htcondor import ConfigurationError
+from .base import Store
+from .sqlite import SQLiteStore
+
+__all__ = ["open_store"]
+
+
+def open_store(where: str | os.PathLike[str] | Any) -> Store:
+    """The store in a SQLite file, at a MongoDB URL, or in a pymongo database object. It is made if it is new."""
+    if isinstance(where, Store):
+        return where
+    if isinstance(where, os.PathLike) or (isinstance(where, str) and "://" not in where):
+        return SQLiteStore(os.fspath(where))
+    if isinstance(where, str) and not where.startswith(("mongodb://", "mongodb+srv://")):
+        raise ConfigurationError(f"store = {where.partition('://')[0]}://...: expected mongodb://... or a file's path")
+    try:
+        from .mongo import MongoStore
+    except ImportError as error:
+        raise ConfigurationError(f"A MongoDB store needs pymongo: install the `mongo` extra ({error})") from None
+    return MongoStore(where)

@@ -1,0 +1,79 @@
+"""Showing a job's progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..htcondor import PulsarLikeError
+from ..htcondor.status import FINAL_STATES
+from ..jobs import Job
+from .output import notice, safe
+from .reports import headline
+
+_LINE_SECONDS = 5.0
+#: A job that has only been waiting for this long is asked about, and again at each doubling.
+_IDLE_SECONDS = 15.0
+_COLOURS = {"complete": "green", "failed": "red", "cancelled": "magenta", "held": "yellow", "running": "cyan"}
+
+
+def _bar(job: Job) -> Any:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    began = time.monotonic()
+
+    def picture() -> Table:
+        counts, elapsed = job.counts, int(time.monotonic() - began)
+        done = sum(count for state, count in counts.items() if state in FINAL_STATES)
+        words = Text(", ").join(Text(f"{count:,} {state}", _COLOURS.get(state, "")) for state, count in counts.items())
+        figures = Text(f"{done:,}/{job.size:,}  {elapsed // 60}:{elapsed % 60:02}")
+        bar = ProgressBar(job.size, done, width=24, complete_style="blue", finished_style="blue")
+        row = Table.grid(padding=(0, 2))
+        row.add_row(Text(safe(job.name), "bold", no_wrap=True, overflow="ellipsis"), bar, figures)
+        table = Table.grid()
+        table.add_row(row)
+        table.add_row(words)
+        return table
+
+    return Live(console=Console(stderr=True), get_renderable=picture, transient=True, redirect_stdout=False)
+
+
+def _narrate(job: Job, over: threading.Event, lines: bool) -> None:
+    shown, shown_at, reasons = None, -math.inf, set()
+    idle_since, patience = time.monotonic(), _IDLE_SECONDS
+    while not over.wait(0.25):
+        counts, state, now = job.counts, job.state, time.monotonic()
+        due = job.size == 1 or now - shown_at >= _LINE_SECONDS
+        if lines and due and counts != shown and state not in FINAL_STATES:
+            notice(headline(job.name, state, counts))
+            shown, shown_at = counts, now
+        if "running" in counts or not counts.keys() & {"queued", "held"}:
+            idle_since, patience = now, _IDLE_SECONDS
+        elif now - idle_since > patience:
+            patience *= 2
+            with contextlib.suppress(PulsarLikeError):
+                held = [result.message for result in job.status().subjobs if result.state == "held"]
+                for reason in list(dict.fromkeys([*held, *job.why_idle().values()]))[:3]:
+                    if reason not in reasons and not over.is_set():
+                        reasons.add(reason)
+                        notice(f"{job.name} is waiting. {reason}")
+
+
+@contextlib.contextmanager
+def progress(job: Job) -> Iterator[None]:
+    terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    over = threading.Event()
+    with _bar(job) if terminal else contextlib.nullcontext():
+        threading.Thread(target=_narrate, args=(job, over, not terminal), daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()

@@ -1,0 +1,139 @@
+"""The commands that make a job: run and submit."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from ..htcondor import ConfigurationError, JobSpec
+from ..htcondor.destination import canonical_key
+from ..htcondor.values import decode_text
+from ..jobs import Client, Job
+from ..jobs.specs import overlaid
+from ..managers import Config, load_config
+from .options import Command, Common, common_options, memory_option, walltime_option
+from .output import notice, show
+from .waiting import attend, conclude
+
+MAX_EACH_BYTES = 256 * 1024 * 1024
+
+_OPTIONS = (
+    click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARG...]"),
+    click.option("-m", "--manager", help="A manager of the configuration."),
+    click.option("--name", help="The same command under the same name is the same job, and never runs twice."),
+    click.option("--each", metavar="FILE", help="A subjob for each line (- for stdin), which replaces {}."),
+    click.option("--cpus", metavar="N", help="CPUs for each subjob."),
+    memory_option,
+    walltime_option,
+    click.option("--env", multiple=True, metavar="K=V", help="An environment variable. K alone passes on its value."),
+    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting or submit command."),
+    click.option("--input", "inputs", multiple=True, metavar="FILE", help="A file to send with the job."),
+    click.option("--output", "outputs", multiple=True, metavar="FILE", help="A file to bring back."),
+    click.option("--max-in-flight", type=click.IntRange(1), metavar="N", help="At most N subjobs in the queue."),
+    click.option("--keep-going/--no-keep-going", default=True, help="Whether to go on after a subjob is refused."),
+    common_options,
+)
+
+
+def _job_command(function: Command) -> click.Command:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return click.command(context_settings={"allow_interspersed_args": False})(function)
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        with click.open_file(path, "rb") as file:
+            data = file.read(MAX_EACH_BYTES + 1)
+    except OSError as error:
+        raise ConfigurationError(f"--each {path} cannot be read: {error.strerror}") from None
+    if len(data) > MAX_EACH_BYTES:
+        raise ConfigurationError(f"--each {path} is larger than the limit of 256 MiB: split it")
+    text = decode_text(data).rstrip("\x1a")
+    if "\0" in text:
+        raise ConfigurationError(f"--each {path} is not a text file")
+    # Joining two files leaves the second one's byte order mark at the start of a line.
+    lines = [line for line in (line.lstrip("\ufeff") for line in text.split("\n")) if line.strip()]
+    if not lines:
+        raise ConfigurationError(f"--each {path} has no lines")
+    return lines
+
+
+def _pairs(option: str, given: tuple[str, ...], bare: dict[str, str]) -> dict[str, str]:
+    pairs = {}
+    for key, equals, value in (text.partition("=") for text in given):
+        if not key.strip() or not (equals or key in bare):
+            raise ConfigurationError(f"{option} {key}{equals}: expected KEY=VALUE")
+        pairs[key.strip()] = value if equals else bare[key]
+    return pairs
+
+
+def _specs(options: dict[str, Any]) -> Iterator[JobSpec]:
+    requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
+    settings = overlaid(_pairs("--set", options["settings"], {}), requests)
+    env = _pairs("--env", options["env"], dict(os.environ))
+    command, inputs, outputs = options["command"], options["inputs"], options["outputs"]
+    lines = ["{}"] if options["each"] is None else _lines(options["each"])
+    if options["each"] and not any("{}" in word for word in (*command, *inputs, *outputs, *env.values())):
+        notice("The command has no {}, so all its subjobs do the same.")
+    for line in lines:
+        yield JobSpec(
+            [word.replace("{}", line) for word in command],
+            env={name: value.replace("{}", line) for name, value in env.items()},
+            inputs=[path.replace("{}", line) for path in inputs],
+            outputs=[path.replace("{}", line) for path in outputs],
+            settings=settings,
+        )
+
+
+def _submit(client: Client, specs: list[JobSpec], options: dict[str, Any]) -> Job:
+    job = client.submit(specs, **{key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight")})
+    client.recover()  # Only now, so that this job's unsent subjobs are sent without first being failed.
+    return job
+
+
+@contextlib.contextmanager
+def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
+    """The configuration with its chosen manager sent to a fresh pool."""
+    from ..sandbox import Sandbox
+
+    chosen = config.manager(name)
+    kind = "queued_htcondor" if find_spec("htcondor2") and chosen.type != "queued_condor" else "queued_condor"
+    settings = {key: value for key, value in chosen.settings.items() if not canonical_key(key).startswith("htcondor_")}
+    settings.pop("num_concurrent_jobs", None)
+    with Sandbox() as pool:
+        for variable in [variable for variable in os.environ if variable.upper().startswith("_CONDOR_")]:
+            del os.environ[variable]
+        os.environ.update(pool.environ)
+        yield config._replace(managers={chosen.name: chosen._replace(type=kind, settings=settings)})
+
+
+@_job_command
+@click.option("--sandbox", is_flag=True, help="Run on a real, private pool that lasts as long as this command.")
+def run(common: Common, sandbox: bool, **options: Any) -> None:
+    """Submit a job and wait for it. A single job's output is printed."""
+    specs, config = list(_specs(options)), load_config(common.config)
+    with contextlib.ExitStack() as stack:
+        if sandbox:
+            config = stack.enter_context(_in_sandbox(config, options["manager"]))
+        client = stack.enter_context(Client(config, store=common.store, recover=False))
+        job = _submit(client, specs, options)
+        report = attend(job, common, job.wait, doomed=sandbox)
+    conclude(report, common, with_output=True)
+
+
+@_job_command
+def submit(common: Common, **options: Any) -> None:
+    """Submit a job, and print its name once all of it is in the queue."""
+    specs = list(_specs(options))
+    with common.client(recover=False) as client:
+        if not client.manager(options["manager"]).durable:
+            raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")
+        job = _submit(client, specs, options)
+        report = attend(job, common, job.wait_submitted)
+    if not common.as_json:
+        show(job.name)
+    conclude(report, common)

@@ -1,0 +1,73 @@
+"""Staying with a job until it is in the queue or has ended, and saying how it went."""
+
+import codecs
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from ..htcondor import PulsarLikeError, ScheddError
+from ..jobs import Job, Report
+from .options import Common
+from .output import notice, safe, show_json
+from .progress import progress
+from .reports import failure_lines, headline
+
+
+def attend(job: Job, common: Common, wait: Callable[[], Report], doomed: bool = False) -> Report:
+    """Show progress during `wait`. A `doomed` job's pool ends with this process."""
+    try:
+        with progress(job):
+            return wait()
+    except KeyboardInterrupt:
+        if doomed or not job.durable:
+            with contextlib.suppress(PulsarLikeError):
+                job.cancel()
+            notice(f"Interrupted. {job.name} is cancelled, as it cannot go on without this process.")
+        else:
+            notice(f"Interrupted. What is in the pool of {job.name} keeps running.")
+            _say_how_to_go_on(job, common)
+        sys.exit(130)
+    except ScheddError:
+        if not doomed:
+            notice(f"{job.name} is on record, and not all of it is in the queue.")
+            _say_how_to_go_on(job, common)
+        raise
+
+
+def _say_how_to_go_on(job: Job, common: Common) -> None:
+    notice(f"  To attach, and submit the rest: {common.line('wait', job.name)}")
+    notice(f"  To stop it:                     {common.line('cancel', job.name)}")
+
+
+def conclude(report: Report, common: Common, with_output: bool = False) -> None:
+    """Print the outcome so far, and exit with 1 if any of it is bad."""
+    if common.as_json:
+        show_json(report.as_dict())
+    elif with_output and len(report.subjobs) == 1:
+        _copy(report.subjobs[0].stdout, sys.stdout)
+        _copy(report.subjobs[0].stderr, sys.stderr)
+    notice(headline(report.name, report.state, report.counts))
+    if with_output and len(report.subjobs) > 1:
+        notice(f"Output: {os.path.dirname(report.subjobs[0].stdout)}")
+    for line in failure_lines(report, common):
+        notice(line)
+    sys.exit(1 if report.counts.keys() & {"failed", "cancelled"} else 0)
+
+
+def _copy(path: str, stream: TextIO) -> None:
+    """Byte for byte, but that a terminal gets control characters written out."""
+    if os.path.isfile(path):
+        pieces = _pieces(path)
+        if stream.isatty():
+            texts = codecs.iterdecode(pieces, "utf-8", "backslashreplace")
+            pieces = (safe(text.replace("\r\n", "\n")).encode() for text in texts)
+        stream.buffer.writelines(pieces)
+        stream.flush()
+
+
+def _pieces(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            yield piece
