@@ -16,7 +16,8 @@ from .summary import AD_ATTRIBUTES
 GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
 # Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
 _MOST_TAGS = 200
-_CLUSTERS_PER_CALL = 400
+# One argument of a command-line tool can have 128 KiB.
+_CONSTRAINT_LENGTH = 80_000
 # History is in the order of leaving the queue, by the schedd's clock.
 _HISTORY_SLACK = 3600
 
@@ -87,9 +88,14 @@ class Lookup:
         for (cluster, tag, log), procs in clusters.items():
             # A job that another program submitted has no tag, and its log's path is as good as one.
             name = f"{self.tagging.tag} =?= {quote_string(tag)}" if tag else f"UserLog =?= {quote_string(log)}"
-            terms.append(f"ClusterId == {cluster} && {name}{_proc_constraint(procs)}")
-        groups = (terms[start : start + _CLUSTERS_PER_CALL] for start in range(0, len(terms), _CLUSTERS_PER_CALL))
-        return [f"({' || '.join(group)}) && ({self.tagging.scope})" for group in groups]
+            numbers = [0, 2**31] if None in procs else [proc or 0 for proc in procs]
+            text = f"ClusterId == {cluster} && {name}{_proc_constraint(procs)}"
+            terms.append(_Term(cluster or 0, min(numbers), max(numbers), text))
+        groups: dict[int, list[_Term]] = {}
+        terms.sort()
+        for term, end in zip(terms, itertools.accumulate(len(term.text) + 20 for term in terms)):
+            groups.setdefault(end // _CONSTRAINT_LENGTH, []).append(term)
+        return [f"({_any_of(group)}) && ({self.tagging.scope})" for group in groups.values()]
 
     def _projection(self, attributes: Sequence[str]) -> list[str]:
         names = ("ClusterId", "ProcId", "UserLog", self.tagging.tag, self.tagging.job, *attributes)
@@ -140,6 +146,24 @@ def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[st
 def at(attempt: Attempt, ad: Ad) -> Attempt:
     """The attempt as if this ad's proc were its own, to act on that proc."""
     return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
+
+
+class _Term(NamedTuple):
+    cluster: int
+    first_proc: int
+    last_proc: int
+    text: str
+
+
+def _any_of(terms: Sequence[_Term]) -> str:
+    """Sorted terms as a tree of ranges: the schedd tries a constraint on every job, and a flat list stalls it."""
+    if len(terms) <= 8:
+        return " || ".join(term.text for term in terms)
+    first, last, middle = terms[0], terms[-1], len(terms) // 2
+    bounds = f"ClusterId >= {first.cluster} && ClusterId <= {last.cluster}"
+    if first.cluster == last.cluster:
+        bounds += f" && ProcId >= {first.first_proc} && ProcId <= {max(term.last_proc for term in terms)}"
+    return f"{bounds} && ({_any_of(terms[:middle])} || {_any_of(terms[middle:])})"
 
 
 def _proc_constraint(procs: set[int | None]) -> str:
