@@ -34,8 +34,8 @@ def read_with_bindings(text: str) -> tuple[list[ev.Event], int]:
     On the live file it would hold two descriptors, sleep for a second on an event that is half written, lose the event
     after a torn one and miss a replaced file.
     """
-    blocks, damage = ev.split_events(text)
-    wanted = [block for block in blocks if int(block[:3]) in _WITH_DETAILS]
+    headers, damage = ev.split_events(text)
+    wanted = [header.string for header in headers if int(header[1]) in _WITH_DETAILS]
     if not wanted or damage or not _importable():
         return ev.read_text(text)
     bindings = import_bindings()
@@ -50,4 +50,4 @@ def read_with_bindings(text: str) -> tuple[list[ev.Event], int]:
     if len(details) != len(wanted):
         return ev.read_text(text)
     parsed = iter(details)
-    return ev.parse_events(blocks, {**ev.DETAILS, **dict.fromkeys(_WITH_DETAILS, lambda _: next(parsed))}), 0
+    return ev.parse_events(headers, {**ev.DETAILS, **dict.fromkeys(_WITH_DETAILS, lambda _: next(parsed))}), 0

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import os
 import re
+from typing import Mapping
 
-from .values import parse_boolean, parse_count, parse_size
+from .quoting import quote_environment
+from .values import parse_boolean, parse_count, parse_duration, parse_size
 
 BOOLEAN_COMMANDS = frozenset(
     """copy_to_spool docker_override_entrypoint encrypt_execute_directory nice_user noop_job preserve_relative_paths
@@ -17,6 +22,12 @@ EXPRESSION_COMMANDS = frozenset(
     periodic_hold_reason periodic_hold_subcode periodic_release periodic_remove periodic_vacate rank require_gpus
     requirements retry_until""".split()
 )
+#: HTCondor takes these in seconds only.
+DURATION_COMMANDS = frozenset(
+    """allowed_execute_duration allowed_job_duration deferral_window job_lease_duration job_max_vacate_time
+    keep_claim_idle max_job_retirement_time next_job_start_delay""".split()
+)
+_SIZE_UNITS = {"request_memory": "m", "request_disk": "k", "gpus_minimum_memory": "m"}
 #: Commands that no destination may give, and why.
 RESERVED = {
     **dict.fromkeys(("executable", "arguments", "args"), "it comes from the job's command"),
@@ -29,18 +40,18 @@ RESERVED = {
 }
 #: Not all that HTCondor has: other keys pass through too. These are spared a warning, and suggested for misspellings.
 KNOWN_COMMANDS = frozenset(
-    """accounting_group accounting_group_user allowed_execute_duration allowed_job_duration batch_name
-    checkpoint_exit_code concurrency_limits container_image container_service_names container_target_dir coresize
-    cuda_version deferral_time deferral_window description docker_image docker_network_type docker_pull_policy
-    email_attributes environment getenv gpus_maximum_capability gpus_minimum_capability gpus_minimum_memory
-    gpus_minimum_runtime grid_resource image_size input job_ad_information_attrs job_lease_duration job_machine_attrs
-    job_max_vacate_time keep_claim_idle kill_sig machine_count max_job_retirement_time max_retries
-    max_transfer_input_mb max_transfer_output_mb next_job_start_delay notification notify_user output_destination
-    priority remote_initialdir request_cpus request_disk request_gpus request_memory scitokens_file
-    should_transfer_files stack_size success_exit_code transfer_checkpoint_files transfer_input_files
-    transfer_output_files transfer_output_remaps transfer_plugins universe use_oauth_services when_to_transfer_output
-    x509userproxy""".split()
-).union(BOOLEAN_COMMANDS, EXPRESSION_COMMANDS)
+    """accounting_group accounting_group_user batch_name checkpoint_exit_code concurrency_limits
+    concurrency_limits_expr container_image container_service_names container_target_dir coresize cuda_version
+    deferral_time description docker_image docker_network_type docker_pull_policy email_attributes environment getenv
+    gpus_maximum_capability gpus_minimum_capability gpus_minimum_runtime grid_resource image_size input
+    job_ad_information_attrs job_machine_attrs kill_sig machine_count max_retries max_transfer_input_mb
+    max_transfer_output_mb notification notify_user output_destination priority remote_initialdir request_cpus
+    request_gpus scitokens_file should_transfer_files stack_size success_exit_code transfer_checkpoint_files
+    transfer_input_files transfer_output_files transfer_output_remaps transfer_plugins universe use_oauth_services
+    when_to_transfer_output x509userproxy retry_request_disk retry_request_memory_increase retry_request_memory_max
+    checkpoint_destination deferral_prep_time erase_output_and_error_on_restart hold_kill_sig kill_sig_timeout
+    output_directory public_input_files remove_kill_sig""".split()
+).union(BOOLEAN_COMMANDS, EXPRESSION_COMMANDS, DURATION_COMMANDS, _SIZE_UNITS)
 
 # An attribute would silently replace what the submission protocol relies on.
 _RESERVED_ATTRIBUTE = re.compile(
@@ -54,6 +65,8 @@ def check_command(key: str) -> None:
         raise ValueError("not the name of a setting, a submit command or a +Attribute")
     if key in RESERVED:
         raise ValueError(f"cannot be set here: {RESERVED[key]}")
+    if key.startswith("pl_"):
+        raise ValueError("cannot be set here: names that start with pl_ carry the jobs of a batch")
     if key[0] == "+" and _RESERVED_ATTRIBUTE.fullmatch(key[1:]):
         raise ValueError("cannot be set as an attribute: use the submit command, if it has one")
 
@@ -62,24 +75,31 @@ def command_value(key: str, value: object) -> str:
     """The value as submit-file text, or "" if it asks for nothing."""
     if isinstance(value, (list, tuple)) and key.endswith(("_files", "_attrs", "_limits", "getenv")):
         value = ", ".join(map(str, value))
-    if not isinstance(value, (str, int, float)):
-        raise ValueError("expected a single value")
-    text = str(value).lower() if isinstance(value, bool) else str(value).strip()
+    if isinstance(value, Mapping) and key == "environment":
+        value = quote_environment({str(name): _plain(item) for name, item in value.items()}) if value else ""
+    text = _plain(value).strip()
     if key in EXPRESSION_COMMANDS:
         text = " ".join(line.strip() for line in text.split("\n"))
     if re.search("[\n\r\0\ud800-\udfff]", text):
         raise ValueError("a submit command cannot hold a line break, a NUL or bytes that are not UTF-8")
-    if key in ("request_memory", "request_disk", "request_cpus", "request_gpus") and not _EXPRESSION.search(text):
+    if text and not _EXPRESSION.search(text):
         if key in ("request_cpus", "request_gpus"):
             return str(parse_count(text) or "")
-        return str(parse_size(text, "m" if key == "request_memory" else "k"))
+        if key in _SIZE_UNITS:
+            return str(parse_size(text, _SIZE_UNITS[key]))
+        if key in DURATION_COMMANDS:
+            return str(math.ceil(parse_duration(text)))
     if key in BOOLEAN_COMMANDS and "(" not in text:
         return str(parse_boolean(text)).lower()
     # YAML reads an unquoted YES or NO as a boolean, and HTCondor wants its own word for each.
     yes, no = {"should_transfer_files": ("YES", "NO"), "notification": ("Always", "Never")}.get(key, ("true", "false"))
     if key in ("should_transfer_files", "notification", "getenv"):
-        try:
+        with contextlib.suppress(ValueError):
             return yes if parse_boolean(text) else no
-        except ValueError:
-            pass
     return text
+
+
+def _plain(value: object) -> str:
+    if not isinstance(value, (str, int, float, os.PathLike)):
+        raise ValueError("expected a single value")
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -39,7 +39,8 @@ class Describer:
     def __init__(self, destination: Destination) -> None:
         self.destination = destination
         commands = {"notification": "Never", **destination.commands, **policy_commands(destination)}
-        self._base = {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
+        #: What the destination gives every job.
+        self.base = {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
         self._programs: dict[tuple[str, str], dict[str, str]] = {}
 
     def shared_commands(self, spec: JobSpec) -> dict[str, str]:
@@ -48,14 +49,14 @@ class Describer:
         key = (name, cwd if "/" in name and name[0] != "/" else "")
         if key not in self._programs:
             # A script beside the job travels with it. An installed program would not work away from its libraries.
-            transfer = self._base.get("transfer_executable", "true" if key[1] else "false")
+            transfer = self.base.get("transfer_executable", "true" if key[1] else "false")
             path = find_program(name, self.destination)
             if "/" in path:
                 path = os.path.normpath(os.path.join(cwd, path)) if key[1] else path
                 # condor_submit would refuse it and the bindings would not; this way both give the same answer.
                 if transfer == "true" and not os.path.isfile(path):
                     raise ProgramNotFound(f"The program {path!r} does not exist.")
-            self._programs[key] = dict(self._base, executable=quote_path(path), transfer_executable=transfer)
+            self._programs[key] = dict(self.base, executable=quote_path(path), transfer_executable=transfer)
         return self._programs[key]
 
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
@@ -72,9 +73,9 @@ class Describer:
         return commands
 
     def _transfers(self, spec: JobSpec) -> dict[str, str]:
-        if self._base.get("should_transfer_files", "").upper() == "NO":
+        if self.base.get("should_transfer_files", "").upper() == "NO":
             return {}
-        commands = {"should_transfer_files": self._base.get("should_transfer_files", "YES")}
+        commands = {"should_transfer_files": self.base.get("should_transfer_files", "YES")}
         shared = tuple(self.destination["shared_paths"])
         inputs = [path for path in spec.inputs if not (path[:1] == "/" and os.path.normpath(path).startswith(shared))]
         for key, paths, what in (
@@ -82,12 +83,12 @@ class Describer:
             ("transfer_output_files", spec.outputs, "The output file"),
         ):
             if paths:
-                commands[key] = ", ".join(filter(None, (self._base.get(key), *quote_paths(paths, what))))
+                commands[key] = ", ".join(filter(None, (self.base.get(key), *quote_paths(paths, what))))
         for path in spec.outputs:
             if path[0] == "/" or ".." in path.split("/"):
                 raise ConfigurationError(f"The output file {path!r} must be named from the job's directory, inside it")
         nested = [path for path in (*inputs, *spec.outputs) if "/" in path.rstrip("/") and path[0] != "/"]
-        if nested and "preserve_relative_paths" not in self._base:
+        if nested and "preserve_relative_paths" not in self.base:
             for path in nested:
                 if ".." in path.split("/"):
                     raise ConfigurationError(f"The input file {path!r} leaves the job's directory: give its full path")
@@ -108,7 +109,7 @@ def tag_commands(tag: str, owner: str, log: str | None) -> dict[str, str]:
 
 
 def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:
-    """The description of one cluster with a proc for each of `jobs`, which all have the same keys and no empty value."""
+    """The description of one cluster with a proc for each of `jobs`, which have the same keys and no empty value."""
     first = jobs[0]
     varying = [key for key, value in first.items() if any(job[key] != value for job in jobs)]
     commands = {**shared, **first, **{key: f"$(pl_c{column})" for column, key in enumerate(varying)}}

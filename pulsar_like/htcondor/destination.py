@@ -12,7 +12,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Tuple
 from .commands import KNOWN_COMMANDS, RESERVED, check_command, command_value
 from .errors import ConfigurationError
 from .holds import HoldRule, parse_rules
-from .values import parse_boolean, parse_count, parse_duration, parse_list, parse_size
+from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size
 
 #: As `htcondor_config`: the files that HTCondor finds by itself, whatever CONDOR_CONFIG says.
 SYSTEM_CONFIG = "system"
@@ -83,6 +83,8 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "shared_paths": (_directories, ()),
     "missing_log_grace": (parse_duration, 60.0),
     "status_error_grace": (parse_duration, 30.0),
+    # HTCondor's default job lease: for that long a job can run on without a schedd that knows it.
+    "forgotten_job_grace": (parse_duration, 2400.0),
     "silence_interval": (_positive, 180.0),
     "query_interval": (_positive, 5.0),
     "outage_grace": (parse_duration, 60.0),
@@ -135,7 +137,9 @@ class Destination:
         self._values: dict[str, Any] = {}
         skipped = []
         for layer in layers:
-            for key, value in sorted(layer.items(), key=lambda item: str(item[0]).lower().startswith("submit_")):
+            for key, value in sorted(
+                layer.items(), key=lambda item: str(item[0]).strip().lower().startswith("submit_")
+            ):
                 name = canonical_key(key)
                 try:
                     self._set(name, value)
@@ -143,8 +147,8 @@ class Destination:
                     if lenient and name not in (*SETTINGS, *KNOWN_COMMANDS, "hold") and name[:1] != "+":
                         skipped.append(str(key))
                         continue
-                    shown = repr(value) if len(repr(value)) < 200 else repr(value)[:200] + "..."
-                    raise ConfigurationError(f"{source}{source and ': '}{key} = {shown}: {error}") from None
+                    given = excerpt(f"{key} = {value!r}")
+                    raise ConfigurationError(f"{source}{source and ': '}{given}: {error}") from None
         self.skipped = tuple(skipped)
         self.hold_rules = tuple(HoldRule(**rule) for rule in self["hold_rules"])
         try:

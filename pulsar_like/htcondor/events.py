@@ -30,24 +30,26 @@ Reader = Callable[[str], Tuple[List[Event], int]]
 TERMINATOR = "\n...\n"
 _HEADER = re.compile(
     r"(\d\d\d) \((-?\d{1,10})\.(-?\d{1,10})\.-?\d+\) "
-    r"((?:\d{4}-[01]\d-[0-3]\d[ T]|[01]\d/[0-3]\d(?:/\d+)? )[0-2]\d:[0-5]\d:[0-6]\d)"
+    r"((?:\d\d\d\d-[01]\d-[0-3]\d[ T]|[01]\d/[0-3]\d(?:/\d+)? )[0-2]\d:[0-5]\d:[0-6]\d)(?!\d)",
+    re.ASCII,
 )
-_TAG = re.compile(r"\bpl-[0-9a-f]{20}\b")
-_SLOT = re.compile(r"\tSlotName: (\S+)")
+# These start with a literal where they can, which makes a search several times as fast.
+_TAG = re.compile(r"pl-(?<!\wpl-)[0-9a-f]{20}\b")
+_SLOT = re.compile(r"SlotName: (?:[^\s@]*@)+(\S+)")
 _ADDRESS = re.compile(r"host: (\S+)")
-_HOST = re.compile(r"alias=([^&>]+)|^<?(\[[^]]*\]|[^:>?]+)(?!.*alias=)")
-_PROVISIONED = re.compile(r"\tMemory = (\d{1,15})")
+_ALIAS = re.compile(r"alias=([^&>]+)")
+_HOST = re.compile(r"<?(\[[^]]*\]|[^:>?]+)")
+_PROVISIONED = re.compile(r"Memory = (?<=\sMemory = )(\d{1,15})")
 _CPU = re.compile(r"Usr (\d{1,9}) (\d\d):(\d\d):(\d\d), Sys (\d{1,9}) (\d\d):(\d\d):(\d\d)")
 _EXIT = re.compile(r"termination \((?:return value (-?\d{1,10})|signal (\d{1,10}))\)")
 _MEMORY_ROW = re.compile(r"Memory \(MB\) +: +(\d{1,15})(?:\.\d+)? +\d+ +\d")
-_MEMORY_USAGE = re.compile(r"\t(\d{1,15})  -  MemoryUsage")
-_HOLD_CODES = re.compile(r"\n\s*Code (\d{1,10}) Subcode (-?\d{1,10})\s*$")
-# Events that quote a person's words, which could look like the start of another event.
-_FREE_TEXT = ("000", "004", "007", "008", "009", "012", "013", "021", "028")
-
-
-def _number(match: re.Match[str] | None) -> int | None:
-    return int(match.group(1)) if match else None
+_MEMORY_USAGE = re.compile(r"\n[ \t]*(\d{1,15}) +- +MemoryUsage")
+_HOLD_CODES = re.compile(r"\n[ \t]*Code (\d{1,10}) Subcode (-?\d{1,10})\s*$")
+# Events that give a reason or a note on an indented line, and what can follow that line.
+_FREE_TEXT = ("000", "004", "007", "009", "012", "013", "021")
+_AFTER_FREE_TEXT = re.compile(r".*(?:$|\n[ \t]*(?:Code \d+ Subcode|\d+ +- +Run Bytes|Partitionable Resources))")
+# Event 028 lists attributes, reasons among them.
+_REST_OF_STRING = re.compile(r'.*"(?:\n|$)')
 
 
 def _tag(text: str) -> str | None:
@@ -55,11 +57,9 @@ def _tag(text: str) -> str | None:
     return match.group() if match else None
 
 
-def _host(slot: str, address: str) -> str | None:
-    if "@" in slot:
-        return slot.rpartition("@")[2]
-    match = _HOST.search(address)
-    return match.group(1) or match.group(2) if match else None
+def _host(address: str) -> str | None:
+    match = _ALIAS.search(address) or _HOST.match(address)
+    return match[1] if match else None
 
 
 def _cpu(text: str) -> int | None:
@@ -71,21 +71,22 @@ def _cpu(text: str) -> int | None:
 
 
 def _execute(text: str) -> tuple[str | None, int | None]:
-    slot = _SLOT.search(text)
-    if slot and "@" in slot.group(1):
-        host = _host(slot.group(1), "")
-    else:
-        address = _ADDRESS.search(text)
-        host = _host("", address.group(1) if address else "")
-    return host, _number(_PROVISIONED.search(text))
+    slot, memory = _SLOT.search(text), _PROVISIONED.search(text)
+    address = None if slot else _ADDRESS.search(text)
+    return slot[1] if slot else _host(address[1] if address else ""), int(memory[1]) if memory else None
+
+
+def _image_size(text: str) -> int | None:
+    match = _MEMORY_USAGE.search(text)
+    return int(match[1]) if match else None
 
 
 def _terminated(text: str) -> tuple[int | None, int | None, int | None, int | None]:
-    match = _EXIT.search(text)
+    match, memory = _EXIT.search(text), _MEMORY_ROW.search(text)
     if not match:
         raise ValueError("no exit status")
     code, signal = match.groups()
-    return int(code) if code else None, int(signal) if signal else None, _cpu(text), _number(_MEMORY_ROW.search(text))
+    return int(code) if code else None, int(signal) if signal else None, _cpu(text), int(memory[1]) if memory else None
 
 
 def _reason(text: str) -> str:
@@ -104,7 +105,7 @@ DETAILS: Dict[int, Callable[[str], Any]] = {
     EXECUTE: _execute,
     EVICTED: _cpu,
     TERMINATED: _terminated,
-    IMAGE_SIZE: lambda text: _number(_MEMORY_USAGE.search(text)),
+    IMAGE_SIZE: _image_size,
     ABORTED: _reason,
     HELD: _held,
 }
@@ -116,7 +117,8 @@ def details_from_attributes(number: int, ad: Mapping[str, Any]) -> Any:
         return _tag(f"{ad.get('LogNotes')} {ad.get('UserNotes')}")
     if number == EXECUTE:
         memory = (ad.get("ExecuteProps") or {}).get("Memory")
-        return _host(str(ad.get("SlotName", "")), str(ad.get("ExecuteHost", ""))), whole(memory)
+        _, at, machine = str(ad.get("SlotName", "")).rpartition("@")
+        return machine if at else _host(str(ad.get("ExecuteHost", ""))), whole(memory)
     if number == EVICTED:
         return _cpu(str(ad.get("RunRemoteUsage")))
     if number == TERMINATED:
@@ -138,31 +140,41 @@ def whole(value: object) -> int | None:
     return int(value) if type(value) in (int, float) and isinstance(value, (int, float)) else None
 
 
-def split_events(text: str) -> tuple[list[str], int]:
-    """The text of each whole event, without the junk and torn events between them, and how often that was."""
+def split_events(text: str) -> tuple[list[re.Match[str]], int]:
+    """The header of each whole event, whose `string` is the event's text, and the number of damaged stretches."""
     blocks = text.split(TERMINATOR)
     rest = blocks.pop()
+    headers = list(filter(None, map(_HEADER.match, blocks)))
     # Every header holds ".000) ", so this count finds a torn event without looking at each block.
-    if not rest and text.count(".000) ") == len(blocks) and "\0" not in text and all(map(_HEADER.match, blocks)):
-        return blocks, 0
+    if not rest and text.count(".000) ") == len(blocks) == len(headers) and "\0" not in text:
+        return headers, 0
     sound, damage = [], 0
     for block in re.split(r"\n\.\.\.[ \t]*(?=\n)", text)[:-1]:
-        headers = [match.start() for match in _HEADER.finditer(block)]
-        start = headers[0] if headers else len(block)
-        for later in headers[1:]:
-            line = block.rfind("\n", 0, later) + 1
-            if not (block.startswith(_FREE_TEXT, start) and line > start and block[line] in " \t"):
+        # NULs stand for lost bytes, and what follows them may be the end of another job's event.
+        starts = [match.start() for match in _HEADER.finditer(block, block.rfind("\0") + 1)]
+        start = starts[0] if starts else len(block)
+        for later in starts[1:]:
+            if not _is_quoted(block, start, later):
                 start = later
-        damage += bool(block[:start].strip()) or "\0" in block or len(headers) > 1
-        if headers:
-            sound.append(re.sub(r"\n\s*\n", "\n", block[start:].replace("\0", "")).rstrip())
-    return sound, damage
+        damage += bool(block[:start].strip()) or len(starts) > 1
+        sound.append(re.sub(r"\n\s*\n", "\n", block[start:]).rstrip())
+    return list(filter(None, map(_HEADER.match, sound))), damage
 
 
-def parse_events(blocks: list[str], details: Mapping[int, Callable[[str], Any]] = DETAILS) -> list[Event]:
-    """An event for each block of `split_events`, but for those that lack what their number promises."""
+def _is_quoted(block: str, start: int, later: int) -> bool:
+    """Is the header at `later` somebody's words within the event at `start`, rather than the event after a torn one?"""
+    line = block.rfind("\n", start, later) + 1
+    if not line or line == later:
+        return False
+    if block.startswith(_FREE_TEXT, start):
+        return block[line] in " \t" and bool(_AFTER_FREE_TEXT.match(block, later))
+    return block.startswith("028", start) and bool(_REST_OF_STRING.match(block, later))
+
+
+def parse_events(headers: list[re.Match[str]], details: Mapping[int, Callable[[str], Any]] = DETAILS) -> list[Event]:
+    """An event for each result of `split_events`, but for those that lack what their number promises."""
     events = []
-    for header in filter(None, map(_HEADER.match, blocks)):
+    for header in headers:
         digits, cluster, proc, when = header.groups()
         number = int(digits)
         parse = details.get(number)
@@ -175,6 +187,6 @@ def parse_events(blocks: list[str], details: Mapping[int, Callable[[str], Any]] 
 
 def read_text(text: str) -> tuple[list[Event], int]:
     """The reader that needs no bindings."""
-    blocks, damage = split_events(text)
-    events = parse_events(blocks)
-    return events, damage + len(blocks) - len(events)
+    headers, damage = split_events(text)
+    events = parse_events(headers)
+    return events, damage + len(headers) - len(events)

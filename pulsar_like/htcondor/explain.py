@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
+import re
 
 from .destination import Destination
 from .errors import ConfigurationError
 from .events import Reader, read_text
-from .formats import MAX_EVENT_BYTES, read_events, whole_events
+from .formats import read_pieces
 from .outcomes import status_of
 from .status import JobStatus
 from .summary import EventLogSummary, fold
@@ -19,31 +21,32 @@ log = logging.getLogger(__name__)
 MAX_LOG_BYTES = 1024**3
 
 
-def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[EventLogSummary]:
-    """A summary of each job in a log of any format and encoding. Damage is skipped, with a warning."""
+def _read(path: str | os.PathLike[str]) -> bytes:
+    """The file as HTCondor would have written it, whatever has saved it since."""
     try:
-        if os.stat(path).st_size > MAX_LOG_BYTES:
-            raise ConfigurationError(f"{path} is larger than the limit of 1 GiB for an event log: split it")
         with open(path, "rb") as file:
-            data = decode_text(file.read(MAX_LOG_BYTES)).encode("utf-8", "replace").rstrip() + b"\n"
+            too_large = os.fstat(file.fileno()).st_size > MAX_LOG_BYTES
+            data = b"" if too_large else file.read(MAX_LOG_BYTES + 1)  # A pipe has no size.
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
+    if too_large or len(data) > MAX_LOG_BYTES:
+        raise ConfigurationError(f"{path} is larger than the limit of 1 GiB for an event log: split it")
+    text = re.sub(r"\n(\.\.\.|</c>|\})[ \t]+(?=\n)", r"\n\1", decode_text(data))
+    return text.encode("utf-8", "replace").rstrip(b" \t\n\x1a") + b"\n"
+
+
+def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[EventLogSummary]:
+    """A summary of each job in a log of any format and encoding. Damage is skipped, with a warning."""
+    data = _read(path)
     summaries: dict[tuple[int, int], EventLogSummary] = {}
     displaced, damage, offset, count = [], 0, 0, 0
-    while offset < len(data):
-        piece = data[offset : offset + MAX_EVENT_BYTES]
-        end = whole_events(piece)
-        if end:
-            events, skipped = read_events(piece[:end], reader)
-            displaced += fold(events, summaries)
-            damage, count = damage + skipped, count + len(events)
-        elif len(piece) == MAX_EVENT_BYTES:
-            log.warning("%s: skipped an event that is longer than the limit of 4 MiB", path)
-        elif count and piece.strip() not in (b"", b"</classads>", b"]", b"..."):
-            log.warning("%s ends in the middle of an event, which was left out", path)
-        offset += end or len(piece)
+    for piece, events, skipped in read_pieces(io.BytesIO(data), 0, len(data), reader):
+        displaced += fold(events, summaries)
+        damage, offset, count = damage + skipped, offset + len(piece), count + len(events)
     if not count and data.strip():
         raise ConfigurationError(f"{path} is not an HTCondor event log: it holds no whole event")
+    if data[offset:].strip() not in (b"", b"</classads>", b"]", b"..."):
+        log.warning("%s ends in the middle of an event, which was left out", path)
     if damage:
         log.warning("%s: skipped %d damaged part%s; events may be missing", path, damage, "s" * (damage > 1))
     return sorted([*displaced, *summaries.values()], key=lambda summary: (summary.cluster, summary.proc))

@@ -95,12 +95,14 @@ def parse_rules(value: object) -> list[dict[str, object]]:
     """Check the `hold_rules` setting, and return it as keyword arguments for HoldRule."""
     kinds = (*NAMED_CAUSES, FAILURE_HOLD)
     expected = ValueError(f"expected a list of rules with `failure` ({', '.join(kinds)}) and code, subcode or text")
+    value = [value] if isinstance(value, Mapping) else value
     if not isinstance(value, (list, tuple)) or not all(isinstance(row, Mapping) for row in value):
         raise expected
     rules: list[dict[str, object]] = []
     for row in value:
         rule = {str(key).lower(): item for key, item in row.items() if item not in (None, "")}
-        if rule.get("failure") not in kinds or len(rule) < 2 or not set(rule) <= set(HoldRule._fields):
+        rule["failure"] = str(rule.get("failure")).strip().lower()
+        if rule["failure"] not in kinds or len(rule) < 2 or not set(rule) <= set(HoldRule._fields):
             raise expected
         rules.append({key: parse_count(item) if key.endswith("code") else str(item) for key, item in rule.items()})
     return rules

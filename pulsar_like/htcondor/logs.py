@@ -8,7 +8,7 @@ import stat
 import zlib
 
 from .events import Reader, read_text
-from .formats import MAX_EVENT_BYTES, read_events, whole_events
+from .formats import read_pieces
 from .summary import EventLogSummary, fold
 
 _ANCHOR_BYTES = 1024
@@ -54,17 +54,8 @@ class EventLog:
             last = file.read(min(self._offset, _ANCHOR_BYTES))
             if self._inode not in (-1, seen.st_ino) or zlib.crc32(last) != self._anchor:
                 self.suspect, self.summaries, self._offset, self._anchor, last = True, {}, 0, 0, b""
-            while self._offset < seen.st_size:
-                file.seek(self._offset)
-                data = file.read(min(seen.st_size - self._offset, MAX_EVENT_BYTES))
-                end = whole_events(data)
-                if end:
-                    events, damage = read_events(data[:end], self._reader)
-                    fold(events, self.summaries)
-                elif len(data) == MAX_EVENT_BYTES:
-                    end, damage = len(data), 1
-                else:
-                    break
+            for data, events, damage in read_pieces(file, self._offset, seen.st_size, self._reader):
+                fold(events, self.summaries)
                 self.suspect |= damage > 0
-                last = (last + data[max(0, end - _ANCHOR_BYTES) : end])[-_ANCHOR_BYTES:]
-                self._offset, self._anchor = self._offset + end, zlib.crc32(last)
+                last = (last + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
+                self._offset, self._anchor = self._offset + len(data), zlib.crc32(last)

@@ -51,19 +51,24 @@ def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
     if summary.phase is TERMINATED:
         status = exit_status(summary.exit_code, summary.signal)
     elif summary.phase is HELD and hold:
-        status = JobStatus(HELD, kind, message=_hold_message(summary, hold, kind, destination))
+        status = hold_status(summary, hold, destination)
     elif summary.phase is ABORTED:
-        reason = redact(summary.remove_reason) or "no reason given"
+        reason = redact(summary.remove_reason).rstrip(".") or "no reason given"
         expired = "HoldReasonCode =?= 15" in reason.replace(" is ", " =?= ") and "PeriodicRemove" in reason
         if summary.untouched and (expired or (hold and hold.code == GATES[1])):
             status = INTERRUPTED
         elif hold and kind in NAMED_CAUSES:
-            message = f"{_hold_message(summary, hold, kind, destination)} It was then removed: {reason}"
+            message = f"{_hold_message(summary, hold, kind, destination)} It was then removed: {reason}."
             status = JobStatus(FAILED, kind, message=message)
         else:
             held = f" It was on hold: {redact(hold.reason)}" if hold and hold.code not in GATES else ""
             status = JobStatus(FAILED, FAILURE_REMOVED, message=f"The job was removed from the queue: {reason}.{held}")
     return JobStatus._make((*status[:5], f"{summary.cluster}.{summary.proc}", summary.usage, *status[7:]))
+
+
+def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) -> JobStatus:
+    kind = classify_hold(hold, destination.hold_rules)
+    return JobStatus(HELD, kind, message=_hold_message(summary, hold, kind, destination))
 
 
 def is_idle_hold(hold: Hold | None) -> bool:
@@ -83,7 +88,9 @@ def _hold_message(summary: EventLogSummary, hold: Hold, kind: str | None, destin
         what = f"The job used more disk than its limit{_of(limit and format_size(limit / 1024))}. Raise request_disk."
     elif kind == FAILURE_WALLTIME:
         setting = _DURATION_COMMANDS.get(hold.code, "request_walltime")
-        limit, ran = _number(destination[setting]), summary.usage.wall_seconds
+        # A site's own time limit, named in hold_rules, is not the one that the destination asked for.
+        limit = _number(destination[setting]) if hold.code in _DURATION_COMMANDS else None
+        ran = summary.usage.wall_seconds
         use = f" (it ran for {format_duration(ran)})" if ran else ""
         what = f"The job ran longer than its time limit{_of(limit and format_duration(limit))}{use}. Raise {setting}."
     else:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from .destination import NEVER, Destination, from_terms
 from .holds import HOLD_REASON_USER, NAMED_CAUSES, classify_hold
 from .ledger import Attempt
-from .outcomes import is_idle_hold, status_of
-from .status import FAILED, FAILURE_MEMORY, FAILURE_UNKNOWN, HELD, JobStatus
+from .outcomes import hold_status, is_idle_hold, status_of
+from .status import FAILED, FAILURE_MEMORY, FAILURE_UNKNOWN, HELD, QUEUED, RUNNING, JobStatus
 from .summary import EventLogSummary
 from .values import format_duration
 
@@ -44,6 +44,9 @@ class Decision(NamedTuple):
 
 
 def doubt_grace(evidence: Evidence, destination: Destination) -> float:
+    """How long a job keeps its state when its log gives no answer, or its schedd does not know it."""
+    if not evidence.log_problem and not evidence.from_schedd and evidence.summary and evidence.summary.phase is RUNNING:
+        return float(destination["forgotten_job_grace"])
     return float(destination["status_error_grace" if evidence.log_error else "missing_log_grace"])
 
 
@@ -74,6 +77,12 @@ def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     )
     if summary.phase is HELD and summary.hold and summary.hold.code != HOLD_REASON_USER:
         return _decide_hold(attempt, status, summary, evidence, now)
+    # A job that is released as fast as it is held may never be seen on hold. A run that has begun is left to finish.
+    if summary.phase is QUEUED and summary.holds and not evidence.from_schedd:
+        counted = _counted(len(summary.holds), evidence, destination)
+        if 0 < destination["max_held_count"] <= counted:
+            held = hold_status(summary, summary.holds[-1], destination)._replace(usage=status.usage)
+            return Decision(attempt.closed(held._replace(state=FAILED, message=held.message + _too_often(counted))))
     return Decision(attempt._replace(status=status, held_since=None))
 
 
@@ -89,13 +98,26 @@ def _memory_holds(summary: EventLogSummary, destination: Destination) -> int:
     return sum(classify_hold(hold, destination.hold_rules) == FAILURE_MEMORY for hold in summary.holds)
 
 
+def _counted(holds: int, evidence: Evidence, destination: Destination) -> int:
+    """Towards max_held_count. The holds by which memory is stepped up were asked for, and do not count."""
+    steps = max(0, len(destination.memory_steps) - 1)
+    if evidence.summary and not evidence.from_schedd:
+        steps = min(steps, _memory_holds(evidence.summary, destination))
+    return holds - steps
+
+
+def _too_often(counted: int) -> str:
+    return f" It has been held {counted} times (max_held_count)." if counted > 1 else ""
+
+
 def _decide_hold(
     attempt: Attempt, status: JobStatus, summary: EventLogSummary, evidence: Evidence, now: float
 ) -> Decision:
     destination = from_terms(attempt.terms)
-    # An ad tells of one hold, and its NumHolds overcounts. Then we count the ones that we see.
-    seen = attempt.holds + (attempt.held_since is None)
-    holds = seen if evidence.from_schedd else max(len(summary.holds), seen)
+    # An ad tells of one hold (its NumHolds overcounts), and a log may have lost some. Then we count the ones we see.
+    holds = len(summary.holds)
+    if evidence.from_schedd or holds < attempt.holds:
+        holds = attempt.holds + (attempt.held_since is None)
     since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
     attempt = attempt._replace(holds=holds, held_since=since)
 
@@ -111,11 +133,9 @@ def _decide_hold(
     else:
         grace = 0 if status.failure in NAMED_CAUSES and not destination["periodic_release"] else DEFAULT_HOLD_GRACE
 
-    # The holds by which memory is stepped up were asked for, and do not count against the job.
-    steps = max(0, len(destination.memory_steps) - 1)
-    counted = holds - (steps if evidence.from_schedd else min(steps, _memory_holds(summary, destination)))
+    counted = _counted(holds, evidence, destination)
     if not stepping and 0 < destination["max_held_count"] <= counted:
-        why = f" It has been held {counted} times (max_held_count)." if counted > 1 else ""
+        why = _too_often(counted)
     elif now >= since + grace:
         why = f" Nothing released it within {format_duration(grace)} (hold_grace)." if grace else ""
     else:

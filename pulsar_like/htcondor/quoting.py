@@ -6,6 +6,7 @@ import re
 from typing import Iterable, Mapping
 
 from .errors import ConfigurationError
+from .values import excerpt
 
 #: Linux refuses to start a program with a longer argument or variable.
 MAX_WORD_BYTES = 128 * 1024 - 1
@@ -18,7 +19,7 @@ _UNESCAPABLE = re.compile(r"(?i)\$\$\(|\$\(DOLLAR\)")
 
 
 def _refuse(what: str, text: str, why: str) -> ConfigurationError:
-    return ConfigurationError(f"{what} {text[:200]!r} {why}")
+    return ConfigurationError(f"{what} {excerpt(repr(text))} {why}")
 
 
 def _check(what: str, text: str, shown: str | None = None) -> None:
@@ -26,7 +27,7 @@ def _check(what: str, text: str, shown: str | None = None) -> None:
     if _UNSENDABLE.search(text):
         raise _refuse(what, shown, "holds a line break, a NUL or bytes that are not UTF-8, which HTCondor cannot carry")
     if len(text) > MAX_WORD_BYTES // 4 and len(text.encode()) > MAX_WORD_BYTES:
-        raise _refuse(what, shown[:40], f"is longer than the limit of {MAX_WORD_BYTES} bytes")
+        raise _refuse(what, shown, f"is longer than the limit of {MAX_WORD_BYTES} bytes")
 
 
 def _word(word: str) -> str:

@@ -163,7 +163,8 @@ def fold(events: Iterable[ev.Event], summaries: dict[tuple[int, int], EventLogSu
     """
     displaced = []
     for number, cluster, proc, when, details in events:
-        if number in _TOLD and proc >= 0:
+        # A whole cluster's events have proc -1, and those that DAGMan makes up for a NOOP node have cluster 0.
+        if number in _TOLD and proc >= 0 and cluster > 0:
             summary = summaries.get((cluster, proc))
             if summary is None or number == ev.SUBMIT:
                 if summary is not None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from datetime import timedelta
+
+from .errors import redact
 
 _NUMBER = r"(?:\d{1,15}(?:\.\d*)?|\.\d+)"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -12,15 +15,27 @@ _CLOCK = re.compile(r"(?:(\d{1,6})-(?=\d+:\d+:))?(?:(\d{1,9}):)?(\d{1,9}):([0-5]
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:i?b|i)?|(b))?")
 _KIB = {"b": 1 / 1024, "k": 1, "m": 1024, "g": 1024**2, "t": 1024**3, "p": 1024**4}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SECRET = re.compile(r"(?i)((?:passw|secret|(?<!sci)token|credential|api.?key)\w{0,40}['\"]?\s?[=:]\s?).+")
 
 
 def _text(value: object) -> str:
     return str(value).strip().lower()
 
 
+def conceal(text: str) -> str:
+    """A user's settings or arguments for a message: without the rest of any line that names a password or token."""
+    return _SECRET.sub(r"\1***", redact(text))
+
+
+def excerpt(text: str) -> str:
+    """The start of a text, concealed before it is cut: half of a URL would no longer show where its password ends."""
+    text = conceal(text[:4000])
+    return text[:200] + "..." * (len(text) > 200)
+
+
 def parse_duration(value: object) -> float:
     """Seconds, from seconds, MM:SS, HH:MM:SS, D-HH:MM:SS or spans such as `90m` and `1h 30m`."""
-    text = _text(value)
+    text = _text(f"{value.total_seconds():f}" if isinstance(value, timedelta) else value)
     if re.fullmatch(_NUMBER, text):
         return float(text)
     clock = _CLOCK.fullmatch(text)

@@ -9,7 +9,10 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..htcondor import ConfigurationError, Ledger
-from ..htcondor.destination import SYSTEM_CONFIG, canonical_key
+from ..htcondor.commands import KNOWN_COMMANDS, RESERVED
+from ..htcondor.destination import SETTINGS, SYSTEM_CONFIG, canonical_key
+from ..htcondor.errors import redact
+from ..htcondor.values import excerpt
 from .base import DEFAULT_MANAGER, ManagerInterface
 from .local import LocalManager
 from .queued import QueuedCondorManager, QueuedHTCondorManager
@@ -25,7 +28,10 @@ _BUILT_IN: dict[str, type[ManagerInterface]] = {
     "local": LocalManager,
     "scripted": ScriptedManager,
 }
+_NOT_PATHS = ("", SYSTEM_CONFIG, "ONLY_ENV")
 _SYSTEM_FILES = ("/etc/condor/condor_config", "/usr/local/etc/condor_config", "~condor/condor_config")
+#: Every key that means something to us or is known to mean something to HTCondor.
+KNOWN_KEYS = frozenset((*SETTINGS, *KNOWN_COMMANDS, *RESERVED, *LocalManager.own_keys, "type"))
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -35,6 +41,20 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
     from difflib import get_close_matches
 
     return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(known), 1, cutoff))
+
+
+def misspelling(key: str) -> str:
+    """What looks wrong with a key, or nothing. HTCondor takes any key without a word."""
+    if key.lower().startswith("submit_submit_"):
+        return f"{key} has the prefix submit_ twice. Write submit_{canonical_key(key)}."
+    name = canonical_key(key)
+    if name in KNOWN_KEYS or name.startswith("+"):
+        return ""
+    prefix = "submit_" * key.lower().startswith("submit_")
+    usable = KNOWN_KEYS - RESERVED.keys()
+    meant = [word for word in (f"request_{name}", f"request_{name}s", f"htcondor_{name}") if word in usable]
+    hint = nearest(meant[0] if meant else name, sorted(usable), 0.85).replace("mean ", f"mean {prefix}")
+    return hint and f"{key} is neither a setting nor a known submit command.{hint}"
 
 
 def manager_class(kind: str) -> type[ManagerInterface]:
@@ -96,6 +116,9 @@ class Config(NamedTuple):
     #: A MongoDB URL or the path of a SQLite file. None: the default.
     store: str | None = None
 
+    def __repr__(self) -> str:
+        return f"Config(managers={list(self.managers)}, store={self.store and redact(self.store)!r})"
+
     def manager(self, name: str | None = None) -> ManagerConfig:
         """By name. Without one: `_default_`, or the only one."""
         if name is None and len(self.managers) == 1:
@@ -106,45 +129,64 @@ class Config(NamedTuple):
         return self.managers[wanted]
 
 
-def _mapping(value: object, where: str) -> dict[str, Any]:
+def mapping(value: object, where: str) -> dict[str, Any]:
+    """A section that has to hold keys and values, or nothing."""
     if not isinstance(value, Mapping | None):
-        raise ConfigurationError(f"{where} = {value!r}: expected keys and values")
+        raise ConfigurationError(f"{where} = {excerpt(repr(value))}: expected keys and values")
     return {str(key): item for key, item in (value or {}).items()}
 
 
 def manager_config(name: str, given: object, where: str, directory: str) -> ManagerConfig:
     """One manager's section. Paths in it start at `directory`."""
+    if name in ("", ".", "..") or "/" in name or not name.isprintable():
+        raise ConfigurationError(f"{where}: a manager's name is also a directory's, so it cannot be {name!r}")
     kind, settings, seen = None, {}, dict[tuple[str, bool], str]()
-    for key, value in _mapping(given, where).items():
+    for key, value in mapping(given, where).items():
         canonical = canonical_key(key).lower()
         twin = seen.setdefault((canonical, key.lower().startswith("submit_")), key)
         if twin != key:
             raise ConfigurationError(f"{where}: {twin} and {key} are the same setting")
         if key.lower() == "type":
             kind = str(value).strip().lower() if value else None
-        elif canonical == "htcondor_config" and isinstance(value, str) and value not in ("", SYSTEM_CONFIG, "ONLY_ENV"):
+        elif canonical == "htcondor_config" and isinstance(value, str) and value.strip() not in _NOT_PATHS:
             settings[key] = os.path.join(directory, os.path.expanduser(value))
         else:
             settings[key] = value
     return ManagerConfig(name, kind, settings, where)
 
 
+def read_source(source: ConfigSource) -> tuple[dict[str, Any], str, str]:
+    """The data of a configuration, its name for errors, and the directory at which its paths start."""
+    if isinstance(source, Mapping | None):
+        return dict(source or {}), "configuration", os.getcwd()
+    from .yaml_file import read_yaml
+
+    return read_yaml(source), os.fspath(source), os.path.dirname(os.path.abspath(source))
+
+
 def load_config(source: ConfigSource = None) -> Config:
     """A configuration from a YAML file, from the same data as a mapping, or the default one."""
-    if isinstance(source, Mapping | None):
-        document, where, directory = dict(source or {}), "configuration", os.getcwd()
-    else:
-        from .yaml_file import read_yaml
+    config = parse_config(*read_source(source))
+    for manager in config.managers.values():
+        if manager.type is None or manager.type in _BUILT_IN:  # Another package's type has keys of its own.
+            for warning in filter(None, map(misspelling, manager.settings)):
+                log.warning("%s: %s", manager.source, warning)
+    return config
 
-        document, where, directory = read_yaml(source), os.fspath(source), os.path.dirname(os.path.abspath(source))
+
+def parse_config(document: Mapping[str, Any], where: str, directory: str) -> Config:
     top = {str(key).lower(): value for key, value in document.items()}
-    sections = _mapping(top.get("managers"), f"{where}: managers")
+    if len(top) < len(document):
+        raise ConfigurationError(f"{where}: a key at the top is given twice, in different case")
+    sections = mapping(top.get("managers"), f"{where}: managers")
     if "manager" in top:  # Pulsar's short form.
-        sections.setdefault(DEFAULT_MANAGER, top["manager"])
-    # Other keys may be a host's own, but not if they leave us running jobs somewhere that nobody chose.
-    for key in top.keys() - {"managers", "manager", "store"}:
+        if DEFAULT_MANAGER in sections:
+            raise ConfigurationError(f"{where}: manager and managers: {DEFAULT_MANAGER} are the same manager")
+        sections[DEFAULT_MANAGER] = top["manager"]
+    # Other keys may be a host's own, but not if they leave us running jobs somewhere or somehow that nobody chose.
+    for key in (key for key in top if key not in ("managers", "manager", "store")):
         hint = nearest(key, ("managers", "store"), 0.8)
-        if hint or not sections:
+        if hint or not sections or canonical_key(key) in KNOWN_KEYS:
             raise ConfigurationError(f"{where}: unknown key {key!r}.{hint or ' Settings go under managers: NAME:'}")
     store = top.get("store") or None
     if not isinstance(store, str | None):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -13,6 +13,7 @@ MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
 #: Counted with every alias written out, which is what a few lines of anchors can blow up.
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 16 * MAX_BYTES
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,22 +38,32 @@ for _kind in ("int", "float", "timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_written)
 
 
-def _size(node: yaml.Node, sizes: dict[int, int], depth: int = 0) -> int:
-    """The number of values under a node. Also refuses a key that is given twice, of which YAML would drop one."""
-    if id(node) not in sizes:
-        if depth > MAX_DEPTH:
-            raise ValueError(f"its aliases nest deeper than the limit of {MAX_DEPTH} levels")
-        children = node.value if isinstance(node, yaml.SequenceNode) else []
+class _Extent(NamedTuple):
+    values: int
+    characters: int
+    levels: int
+
+
+def _measure(node: yaml.Node, known: dict[int, _Extent], depth: int = 0) -> _Extent:
+    """Hold a node to the limits. Also refuses a key that is given twice, of which YAML would drop one."""
+    if isinstance(node, yaml.ScalarNode):
+        return _Extent(1, len(node.value), 0)
+    if id(node) not in known and depth < MAX_DEPTH:
+        children = node.value
         if isinstance(node, yaml.MappingNode):
             children, seen = [part for pair in node.value for part in pair], set()
-            for key, _ in node.value:
-                if str(key.value) in seen and key.value != "<<":
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+                if key.value in seen:
                     raise ValueError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice")
-                seen.add(str(key.value))
-        sizes[id(node)] = 1 + sum(_size(child, sizes, depth + 1) for child in children)
-        if sizes[id(node)] > MAX_VALUES:
-            raise ValueError(f"with its aliases written out it exceeds the limit of {MAX_VALUES} values")
-    return sizes[id(node)]
+                seen.add(key.value)
+        values, characters, levels = zip((1, 0, 0), *(_measure(c, known, depth + 1) for c in children), strict=True)
+        known[id(node)] = _Extent(sum(values), sum(characters), max(levels) + 1)
+    extent = known.get(id(node))
+    if extent is None or extent.levels > MAX_DEPTH:
+        raise ValueError(f"its aliases nest deeper than the limit of {MAX_DEPTH} levels")
+    if extent.values > MAX_VALUES or extent.characters > MAX_CHARACTERS:
+        raise ValueError(f"with its aliases written out it exceeds the limit of {MAX_VALUES} values or 16 MiB")
+    return extent
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -66,13 +77,16 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         text = re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent.group()), decode_text(data))
         loader = _Loader(text)
         node = loader.get_single_node()
-        document = loader.construct_document(node) if node and _size(node, {}) else None
+        document = loader.construct_document(node) if node and _measure(node, {}) else None
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         # PyYAML's own text quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigurationError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+        problem = re.sub(r"(alias|tag|handle) '.*", r"\1; quote a value that starts with * or !", str(error.problem))
+        raise ConfigurationError(f"{path}, line {line}: not valid YAML: {problem}") from None
+    except (KeyError, TypeError):
+        raise ConfigurationError(f"{path}: not valid YAML: a value does not fit its !!tag") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigurationError(f"{path}: {error}") from None
     if not isinstance(document, dict | None):
