@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from typing import Any, Iterator, Sequence
+import time
+from typing import Any, Callable, Sequence, TypeVar
 
-from .errors import AccessDenied, ScheddError, ScheddUnreachable
+from .errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
 from .schedd import NO_HISTORY, REASON, RELEASE, Ad, ScheddClient, only_schedd, schedd_error, submit_error
+
+T = TypeVar("T")
+# A call that fails this soon has met a stale address or session, not a stalled schedd.
+_PROMPT_SECONDS = 5.0
 
 
 class BindingsClient(ScheddClient):
@@ -30,17 +34,19 @@ class BindingsClient(ScheddClient):
             raise ScheddUnreachable(f"The collector knows no schedd named {name}")
         return self._bindings.Schedd(location)
 
-    @contextlib.contextmanager
-    def _connected(self, doing: str) -> Iterator[Any]:
+    def _call(self, doing: str, call: Callable[[Any], T], repeatable: bool = True) -> T:
+        known, began = self._schedd, time.monotonic()
         try:
-            schedd = self._schedd = self._schedd or self._locate()
+            schedd = self._schedd = known or self._locate()
         except self._bindings.HTCondorException as error:
             raise schedd_error("find the schedd", f"{error} (unable to locate it; is it running?)") from None
         try:
-            yield schedd
+            return call(schedd)
         except self._bindings.HTCondorException as error:
-            # A Schedd is only an address, and a restarted schedd may have another.
+            # A Schedd is only an address. A restarted schedd may have another, and has forgotten our session.
             self._schedd = None
+            if known and repeatable and time.monotonic() - began < _PROMPT_SECONDS:
+                return self._call(doing, call, repeatable=False)
             raise submit_error(str(error)) if doing == "submit" else schedd_error(doing, str(error)) from None
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
@@ -48,8 +54,12 @@ class BindingsClient(ScheddClient):
             parsed = self._bindings.Submit(description)
         except (ValueError, self._bindings.HTCondorException) as error:
             raise submit_error(str(error), sent=False) from None
-        with self._connected("submit") as schedd:
-            result = schedd.submit(parsed, spool=spool)
+        try:
+            result = self._call("submit", lambda schedd: schedd.submit(parsed, spool=spool), repeatable=False)
+        except (ConfigurationError, UnicodeError):
+            raise
+        except ValueError as error:  # The queue statement is parsed only now.
+            raise submit_error(str(error), sent=False) from None
         if spool:
             # Clusters that lost the race to be recorded are never spooled, so only the latest few are kept.
             self._unspooled = dict([*self._unspooled.items(), (result.cluster(), result)][-64:])
@@ -59,21 +69,18 @@ class BindingsClient(ScheddClient):
         result = self._unspooled.pop(cluster, None)
         if result is None:
             raise ScheddError(f"The process that submitted cluster {cluster} ended before it had sent the input files")
-        with self._connected("send the input files") as schedd:
-            schedd.spool(result)
+        self._call("send the input files", lambda schedd: schedd.spool(result), repeatable=False)
 
     def retrieve(self, constraint: str) -> None:
-        with self._connected("fetch the output files") as schedd:
-            schedd.retrieve(constraint)
+        self._call("fetch the output files", lambda schedd: schedd.retrieve(constraint), repeatable=False)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        with self._connected("query the schedd") as schedd:
-            return _plain(schedd.query(constraint, list(attributes)))
+        return _plain(self._call("query the schedd", lambda schedd: schedd.query(constraint, list(attributes))))
 
     def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        doing = "read the schedd's history"
         try:
-            with self._connected("read the schedd's history") as schedd:
-                return _plain(schedd.history(constraint, list(attributes), since=until))
+            return _plain(self._call(doing, lambda schedd: schedd.history(constraint, list(attributes), since=until)))
         except ScheddError as error:
             if NO_HISTORY.search(str(error)):
                 return []
@@ -81,9 +88,8 @@ class BindingsClient(ScheddClient):
 
     def act(self, action: str, constraint: str) -> None:
         verb = self._bindings.JobAction.Release if action == RELEASE else self._bindings.JobAction.Remove
-        with self._connected(f"{action} jobs") as schedd:
-            # The reason is dropped unless it comes in a pair.
-            totals = schedd.act(verb, constraint, (REASON, None))
+        # The reason is dropped unless it comes in a pair.
+        totals = self._call(f"{action} jobs", lambda schedd: schedd.act(verb, constraint, (REASON, None)))
         if totals is None or totals["TotalError"]:
             raise ScheddError(f"The schedd failed to {action} jobs")
         if totals["TotalPermissionDenied"]:

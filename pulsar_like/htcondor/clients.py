@@ -6,9 +6,9 @@ import contextlib
 import threading
 
 from .bindings import BindingsClient
-from .destination import Pool, ambient_config
+from .destination import Pool
 from .errors import ScheddUnreachable
-from .helper import HelperClient, import_bindings
+from .helper import HelperClient, bindings_config, import_bindings
 from .schedd import ScheddClient
 from .tools import ToolsClient
 
@@ -18,7 +18,7 @@ def connect(pool: Pool) -> ScheddClient:
     if pool.client == "tools":
         return ToolsClient(pool)
     # The bindings read their configuration once for the whole process, so any other one needs a helper.
-    if pool.client == "in_process" and pool.config == ambient_config():
+    if pool.client == "in_process" and pool.config == bindings_config():
         return BindingsClient(import_bindings(), pool.collector, pool.schedd)
     return HelperClient(pool)
 

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from .destination import Destination, from_terms
 from .errors import PulsarLikeError, ScheddError
 from .expressions import AT_GATE
+from .fetching import DISCARDED, awaits_fetching, fetch
+from .holds import HOLD_REASON_SUBMITTED_ON_HOLD
 from .idle import why_idle
 from .ledger import Attempt, load
 from .lookup import Lookup, gate, relevant
 from .schedd import RELEASE, Ad
-from .status import FAILED, FAILURE_FILES, HELD, JobStatus
+from .status import JobStatus
 from .summary import AD_ATTRIBUTES, EventLogSummary
 from .watch import Watch
 
@@ -22,9 +24,6 @@ if TYPE_CHECKING:
     from .monitor import Monitor
 
 log = logging.getLogger(__name__)
-_EXPIRED = JobStatus(
-    FAILED, FAILURE_FILES, message="The job ended, but the schedd discarded its output files unfetched."
-)
 
 
 class Errands:
@@ -73,8 +72,12 @@ class Errands:
     def drain(self, timeout: float) -> list[str]:
         """Wait until no removal is owed, or a round fails. Returns the jobs that still owe one."""
         with self._changed:
-            self.start_if_due(self._monitor.clock())
-            self._changed.wait_for(lambda: not self._owed or self.error is not None, timeout)
+            # An earlier failure says nothing of the schedd as it is now.
+            self._new_debt |= bool(self._owed)
+            if self._owed:
+                self.start_if_due(self._monitor.clock())
+            failed = self._failures
+            self._changed.wait_for(lambda: not self._owed or self._failures > failed or self._stopped, timeout)
             return [watch.attempt.job_id for watch in self._owed]
 
     def stop(self) -> None:
@@ -129,72 +132,69 @@ class Errands:
                 for watch, attempt in zip(owed, stored):
                     self._monitor.update(watch, attempt)
 
+    def _due(self, now: float) -> list[Watch]:
+        """The live jobs to ask about, up to date with the ledger and their logs."""
+        monitor = self._monitor
+        with self._changed:
+            # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
+            due = [watch for watch in self.watches if watch.ask_at <= now + _slack(watch)]
+        # Another process may have cancelled them, or their host may have deleted them.
+        stored = load(monitor.ledger, [watch.attempt.job_id for watch in due])
+        with self._changed:
+            due = [
+                watch
+                for watch, attempt in zip(due, stored)
+                if watch in self.watches and (attempt == watch.attempt or monitor.update(watch, attempt))
+            ]
+            return self._reviewed(due)
+
+    def _reviewed(self, watches: list[Watch]) -> list[Watch]:
+        self._monitor.review(watches)
+        return [watch for watch in watches if watch in self.watches and not watch.attempt.status.final]
+
     def _ask(self) -> None:
         monitor = self._monitor
         with self._changed:
             now = monitor.clock()
             if max(self._ask_at, self._not_before) > now:
                 return
-            # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
-            due = [watch for watch in self.watches if watch.ask_at <= now + _slack(watch)]
-        # Another process may have cancelled them, or their host may have deleted them.
-        stored = load(monitor.ledger, [watch.attempt.job_id for watch in due])
+        due = self._due(now)
         with self._changed:
-            due = [watch for watch, attempt in zip(due, stored) if monitor.update(watch, attempt)]
-            monitor.review(due)
-            due = [watch for watch in due if watch in self.watches and not watch.attempt.status.final]
             attempts = [watch.attempt for watch in due]
             unexplained = [watch.attempt for watch in due if watch.waits_for_idle_reason()]
         lookup = monitor.protocol(self._destination).lookup
-        queued = relevant(attempts, lookup.queued(attempts, AD_ATTRIBUTES))
-        missing = [attempt for attempt in attempts if attempt.job_id not in queued]
-        found = {**queued, **relevant(missing, lookup.departed(missing, AD_ATTRIBUTES))}
-        ads = {job_id: listed[0] for job_id, listed in found.items()}
-        lookup.act(RELEASE, [a for a in attempts if a.tag and gate(ads.get(a.job_id, {})) == 15], AT_GATE)
-        unfetched = [a for a in attempts if not a.log and _awaits_fetching(ads.get(a.job_id, {}))]
-        obstacles = _fetch(lookup, [attempt for attempt in unfetched if attempt.job_id in queued])
-        obstacles.update({attempt.job_id: _EXPIRED for attempt in unfetched if attempt.job_id not in queued})
-        reasons = why_idle(lookup, unexplained, held=True)
+        ads, obstacles = _look_up(lookup, attempts, monitor.ledger.owner)
+        try:
+            reasons = why_idle(lookup, unexplained, held=True)
+        except ScheddError as error:
+            reasons = {attempt.job_id: f"Why is not known. {error}" for attempt in unexplained}
         with self._changed:
-            monitor.review(due)
+            due = self._reviewed(due)
             for watch in due:
-                if watch in self.watches and not watch.attempt.status.final:
-                    job_id = watch.attempt.job_id
-                    watch.obstacle = obstacles.get(job_id)
-                    ad = dict(ads[job_id], JobStatus=2) if watch.obstacle else ads.get(job_id)
-                    watch.hear(EventLogSummary.from_ad(ad) if ad else None, now)
-                    if watch.attempt in unexplained:
-                        watch.idle_reason = reasons.get(job_id, "")
-                    watch.review_at = -math.inf
-            monitor.review(due)
+                job_id = watch.attempt.job_id
+                watch.obstacle, watch.idle_reason = obstacles.get(job_id), reasons.get(job_id, watch.idle_reason)
+                ad = dict(ads[job_id], JobStatus=2) if watch.obstacle else ads.get(job_id)
+                watch.hear(EventLogSummary.from_ad(ad) if ad else None, now)
+                watch.review_at = -math.inf
+            live = [watch.attempt for watch in self._reviewed(due)]
             self._ask_at = min((watch.ask_at for watch in self.watches), default=math.inf)
+        # Last, so that a refusal does not cost the other jobs their answers.
+        shut = [a for a in live if a.tag and gate(ads.get(a.job_id, {})) == HOLD_REASON_SUBMITTED_ON_HOLD]
+        lookup.act(RELEASE, shut, AT_GATE)
+
+
+def _look_up(lookup: Lookup, attempts: list[Attempt], owner: str) -> tuple[dict[str, Ad], dict[str, JobStatus]]:
+    """By job id, the schedd's ads, and what keeps spooled jobs from ending. Their output is fetched on the way."""
+    queued = relevant(attempts, lookup.queued(attempts, AD_ATTRIBUTES))
+    missing = [attempt for attempt in attempts if attempt.job_id not in queued]
+    found = {**queued, **relevant(missing, lookup.departed(missing, AD_ATTRIBUTES))}
+    ads = {job_id: listed[0] for job_id, listed in found.items()}
+    ended = [attempt for attempt in attempts if not attempt.log and awaits_fetching(ads.get(attempt.job_id, {}))]
+    obstacles = fetch(lookup, [attempt for attempt in ended if attempt.job_id in queued], owner)
+    return ads, {**obstacles, **{attempt.job_id: DISCARDED for attempt in ended if attempt.job_id not in queued}}
 
 
 def _slack(watch: Watch) -> float:
     destination = from_terms(watch.attempt.terms)
     merely_silent = watch.told is not None and watch.attempt.doubted_since is None
     return float(destination["silence_interval"] / 2 if merely_silent else destination["query_interval"])
-
-
-def _awaits_fetching(ad: Ad) -> bool:
-    return ad.get("JobStatus") == 4 and not ad.get("StageOutFinish")
-
-
-def _fetch(lookup: Lookup, attempts: list[Attempt]) -> dict[str, JobStatus]:
-    """Fetch spooled output, and return what stands in the way for each job where that fails.
-
-    The schedd keeps a job until a fetch has succeeded, so a crash or failure here only means fetching again.
-    """
-    try:
-        for constraint in lookup.constraints(attempts):
-            lookup.client.retrieve(f"{constraint} && JobStatus == 4")
-    except ScheddError as error:
-        # This raises if the trouble is with the schedd rather than with a job's files.
-        queued = lookup.queued(attempts, ("JobStatus", "StageOutFinish"))
-        if len(attempts) > 1:
-            left = [a for a in attempts if any(map(_awaits_fetching, queued.get(a.job_id, ())))]
-            halves = left[: len(left) // 2], left[len(left) // 2 :]
-            return {**_fetch(lookup, halves[0]), **_fetch(lookup, halves[1])}
-        message = f"The job has ended and its output is safe with the schedd, but not yet here. {error}"
-        return {attempts[0].job_id: JobStatus(HELD, FAILURE_FILES, message=message)}
-    return {}

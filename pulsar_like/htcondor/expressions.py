@@ -9,6 +9,7 @@ from .values import format_duration
 AT_GATE = f"JobStatus == 5 && HoldReasonCode =?= {HOLD_REASON_SUBMITTED_ON_HOLD}"
 #: A cluster that nobody releases removes itself after this many seconds.
 GATE_LIFETIME = 86400
+_SPOOL_LIFETIME = 10 * 86400
 
 
 def policy_commands(destination: Destination) -> dict[str, str]:
@@ -17,6 +18,10 @@ def policy_commands(destination: Destination) -> dict[str, str]:
     # The user's expressions are kept off a cluster that waits at the gate: it is not theirs to open or to remove.
     remove = destination["periodic_remove"] or "false"
     commands["periodic_remove"] = f"ifThenElse({AT_GATE}, time() - QDate > {GATE_LIFETIME}, {remove})"
+    if destination["spool"] and destination["leave_in_queue"]:
+        # It replaces the expression by which HTCondor keeps a spooled job until its output has been fetched.
+        unfetched = f"JobStatus == 4 && isUndefined(StageOutFinish) && time() - CompletionDate < {_SPOOL_LIFETIME}"
+        commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue']})"
     releases = [f"({destination['periodic_release']})"] if destination["periodic_release"] else []
     if destination.memory_steps:
         commands["request_memory"], release = _memory_steps(destination)

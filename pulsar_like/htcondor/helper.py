@@ -27,6 +27,7 @@ _BOOT = (
 )
 _START_SECONDS = 60.0
 _import_lock = threading.Lock()
+_imported_config: str | None = None
 
 
 class _Helper:
@@ -184,11 +185,18 @@ class HelperClient(ScheddClient):
             self._discard()
 
 
+def bindings_config() -> str:
+    """The configuration that the bindings have, or will have, in this process. They read it once."""
+    return _imported_config or ambient_config()
+
+
 def import_bindings() -> Any:
     """htcondor2, once a helper has survived importing it: with a bad configuration it exits the process."""
+    global _imported_config
     with _import_lock:
+        config = bindings_config()
         if "htcondor2" not in sys.modules:
-            probe = HelperClient(Pool(config=ambient_config()))
+            probe = HelperClient(Pool(config=config))
             try:
                 probe._call()
             except ScheddError as error:
@@ -200,4 +208,5 @@ def import_bindings() -> Any:
         if unset:
             # Finding no configuration, the import sets it to /dev/null for this process and all its children.
             os.environ.pop("CONDOR_CONFIG", None)
+        _imported_config = config
         return bindings

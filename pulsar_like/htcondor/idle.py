@@ -12,7 +12,7 @@ from typing import Any, Mapping, Sequence
 
 from .destination import Destination
 from .ledger import Attempt
-from .lookup import Lookup
+from .lookup import Lookup, gate
 from .schedd import Ad, ScheddClient
 from .values import format_size
 
@@ -131,12 +131,14 @@ def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) ->
     # The jobs of a cluster have the same requirements. The schedd adds the attributes that these refer to.
     samples = {(attempt.tag, attempt.cluster): attempt for attempt in reversed(attempts)}
     constraints = lookup.constraints(samples.values())
-    wanted = ["ClusterId", "JobStatus", "Requirements"]
+    wanted = ["ClusterId", "JobStatus", "HoldReasonCode", "Requirements"]
     by_cluster, by_kind = {}, {}  # type: dict[int, str], dict[str, str]
     for ad in (ad for constraint in constraints for ad in lookup.client.query(constraint, wanted)):
         job = {key.lower(): value for key, value in ad.items()}
         kind = for_slots(_expression(job.get("requirements")), job, True)
-        if held or ad["JobStatus"] in (1, 2):
+        if gate(ad):
+            by_cluster[ad["ClusterId"]] = "Its submitter has not released it, or has not sent its input files, yet."
+        elif held or ad["JobStatus"] in (1, 2):
             if kind not in by_kind and len(by_kind) < _MOST_KINDS:
                 by_kind[kind] = explain_wait(lookup.client, ad)
             if kind in by_kind:

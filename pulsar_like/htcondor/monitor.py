@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from typing import Callable, Iterable, Sequence
 
 from .bindings_reader import read_with_bindings
@@ -45,17 +46,25 @@ class Monitor:
         with self.lock:
             watches = self.look(job_ids)
             now = self.clock()
-            rounds = [errands.start_if_due(now) for errands in self._errands.values()]
-        for finished in filter(None, rounds):
-            finished.wait(SCHEDD_WAIT_SECONDS)
+            rounds = {pool: errands.start_if_due(now) for pool, errands in self._errands.items()}
+        if any(rounds.values()):
+            # One pool's schedd is no reason to keep another pool's jobs waiting.
+            concerned = {from_terms(terms).pool for terms in {watch.attempt.terms for watch in watches}} or rounds
+            deadline = time.monotonic() + SCHEDD_WAIT_SECONDS
+            for finished in filter(None, map(rounds.get, concerned)):
+                finished.wait(deadline - time.monotonic())
         return dict(zip(job_ids, [watch.status for watch in watches]))
 
     def look(self, job_ids: Sequence[str]) -> list[Watch]:
         """Bring these jobs up to date with their logs."""
         with self.lock:
             known = self._watches
-            new = {a.job_id: self.follow(a) for a in load(self.ledger, [key for key in job_ids if key not in known])}
-            watches = [known.get(job_id) or new[job_id] for job_id in job_ids]
+            try:
+                watches = list(map(known.__getitem__, job_ids))
+            except KeyError:
+                unknown = load(self.ledger, [job_id for job_id in job_ids if job_id not in known])
+                new = {attempt.job_id: self.follow(attempt) for attempt in unknown}
+                watches = [known.get(job_id) or new[job_id] for job_id in job_ids]
             self.review(watches)
             return watches
 

@@ -12,6 +12,9 @@ from .policy import Evidence, doubt_grace
 from .status import HELD, JobStatus
 from .summary import EventLogSummary
 
+# A fetch that failed may have moved gigabytes first, so it is not repeated with every question.
+_REFETCH_INTERVALS = 6
+
 
 class Watch:
     __slots__ = (
@@ -52,7 +55,7 @@ class Watch:
         if told is not None:
             self.heard_at = min(now, log.modified) if self.heard_at == -math.inf else now
             self.told_count = told.event_count
-            self.ad = self.unknown_at = None
+            self.ad = self.unknown_at = self.idle_reason = None
         self.told = told
         return True
 
@@ -90,6 +93,8 @@ class Watch:
             return math.inf
         interval: float = destination["query_interval"]
         soon = self.asked_at + interval
+        if self.obstacle and self.obstacle.failure:
+            return self.asked_at + interval * _REFETCH_INTERVALS
         if self.log is None or self.ad is not None or self.waits_for_idle_reason():
             return soon
         if attempt.doubted_since is not None:
