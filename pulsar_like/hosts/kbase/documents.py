@@ -19,8 +19,8 @@ MARKS = "pulsar_like"
 VERSION = 1
 #: The marks that say that the detector still has something to do.
 OWED = f"{MARKS}.owed"
-#: For a projection: what `now` reads.
-CLOCK = {"_now": "$$NOW"}
+#: For a projection: when the document was saved, and what `now` reads.
+TIMES = {"_began": {"$ifNull": [{"$min": "$transition_times.time"}, "$_update_time"]}, "_now": "$$NOW"}
 
 
 def field(source: object, *path: str) -> Any:
@@ -30,7 +30,7 @@ def field(source: object, *path: str) -> Any:
     return source
 
 
-def now(document: Document) -> float:
+def now(document: Mapping[str, Any]) -> float:
     """When it was read, by the slower of MongoDB's clock and ours: one fast clock then gives no job up early."""
     return float(min(document["_now"].timestamp(), time.time()))
 

@@ -10,14 +10,13 @@ from ...htcondor.ledger import Change
 from ...htcondor.quoting import quote_string
 from ...stores.mongo_calls import Document
 from .database import Collection
-from .documents import CLOCK, CREATED, ENDED, ERROR, MARKS, SUBMITTED, field, marked, merged, now, transition
+from .documents import CREATED, ENDED, ERROR, MARKS, SUBMITTED, TIMES, field, marked, merged, now, transition
 from .errors import ClusterIdConflict, NoSuchJob
 
 log = logging.getLogger(__name__)
 _IDS = "htcondor_details.cluster_id"
 _FIELDS = ("id", "state", _IDS, MARKS, "job_input.cluster", "job_input.num_containers")
-_BEGAN = {"$ifNull": [{"$min": "$transition_times.time"}, "$_update_time"]}
-_PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), "_began": _BEGAN, **CLOCK}}
+_PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), **TIMES}}
 
 
 def cluster_id_of(job: object) -> int | None:
@@ -57,7 +56,7 @@ def _attempt(job: Document) -> Attempt:
 
 
 def read_at(attempt: Attempt) -> float:
-    return now(dict(attempt.notes or {}))
+    return now(attempt.notes or {})
 
 
 def _transition(state: str) -> Document:

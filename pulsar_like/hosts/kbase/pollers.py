@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from ...htcondor import (
@@ -23,14 +24,14 @@ from ...htcondor.procs import NO_RECORD, Proc, find_procs
 from ...htcondor.schedd import REMOVE
 from ...stores.mongo_calls import Conditional, Document
 from .database import Collection
-from .documents import CLOCK, ENDED, ERROR, OWED, VERSION, marked, now, transition
+from .documents import ENDED, ERROR, OWED, TIMES, VERSION, marked, now, transition
 from .ledger import JobLedger, read_at
 
 log = logging.getLogger(__name__)
 _JOBS_PER_BATCH = 200
 _UNFINISHED = {"state": {"$nin": list(ENDED)}}
 _NO_STATS = {"stats.missing": None}
-_PROJECTION = {"$project": {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, **CLOCK}}
+_PROJECTION = {"$project": {"id": 1, "sub_id": 1, "state": 1, **TIMES}}
 
 _NO_JOB = JobStatus(FAILED, FAILURE_SUBMIT, message="Its job was never saved, or has been deleted.")
 _UNREPORTED = JobStatus(FAILED, FAILURE_UNKNOWN, 0, message="It exited with code 0, but never reported its result.")
@@ -80,8 +81,8 @@ class Pollers:
 
     def _expired(self, subjob: Document) -> bool:
         """Subjobs are saved before their job, so only an old one is an orphan."""
-        saved = subjob.get("_update_time")
-        return not hasattr(saved, "timestamp") or now(subjob) - subjob["_update_time"].timestamp() > self.give_up_after
+        saved = subjob.get("_began")
+        return isinstance(saved, datetime) and now(subjob) - saved.timestamp() > self.give_up_after
 
     def detect_dead_subjobs(self) -> int:
         failed = 0
