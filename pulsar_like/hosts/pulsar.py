@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import quote
 
 from pulsar.managers import status as pulsar_status
-from pulsar.managers.base.directory import JOB_FILE_RETURN_CODE
 from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseManager
 from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
 
@@ -28,6 +27,8 @@ _STATUSES: dict[str, str] = {
     FAILED: pulsar_status.FAILED,
     CANCELLED: pulsar_status.CANCELLED,
 }
+#: Kept apart from the tool's own exit code, which a job that is being stopped may still write.
+_FAILURE_CODE = "failure_exit_code"
 
 
 class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
@@ -42,6 +43,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         self._ledger_name = f".pulsar_like-{quote(name, safe='')}"
         root = os.path.join(self.persistence_directory or self.staging_directory, f"{self._ledger_name}-removals")
         self._engine = ScriptEngine(root, self._settings, f"Manager {name}", self._ledger_name)
+        self._index = ActiveJobs.from_manager(self)
         self._index_interrupted_launches()
 
     def _script(self, job_id: str) -> Script:
@@ -123,11 +125,14 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
                 if tail != reason:
                     stderr.write(reason if tail[-1:] in (b"", b"\n") else b"\n" + reason)
             if self._failure_exit_code:
-                self._write_job_file(job_id, JOB_FILE_RETURN_CODE, str(self._failure_exit_code))
+                self._job_directory(job_id).store_metadata(_FAILURE_CODE, self._failure_exit_code)
                 return status._replace(state=COMPLETE)
         except OSError as error:
             log.warning("The reason for job %s's failure cannot be written down: %s", job_id, error)
         return status
+
+    def return_code(self, job_id: str) -> Any:
+        return self._job_directory(job_id).load_metadata(_FAILURE_CODE) or super().return_code(job_id)
 
     def kill(self, job_id: str) -> None:
         self._record_cancel(job_id)
@@ -145,6 +150,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def clean(self, job_id: str) -> None:
         self._cancel(job_id)  # Without its directory, nobody would own a job that still runs.
+        self._index.deactivate_job(job_id)  # Or Pulsar ignores the next job with this id, as a duplicate.
         self._deactivate_job(job_id)
         super().clean(job_id)
 
@@ -155,7 +161,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             ended = map(directory.has_metadata, (JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED))
             if directory.contains_file(self._ledger_name) and not any(ended):
                 log.warning("The launch of job %s was interrupted, and is resumed", job_id)
-                ActiveJobs.from_manager(self).activate_job(job_id)
+                self._index.activate_job(job_id)
                 directory.store_metadata(JOB_FILE_PREPROCESSED, True)
 
     def _recover_active_job(self, job_id: str) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import threading
+import time
 import uuid
 from typing import Callable
 
@@ -17,6 +18,11 @@ from .lookup import Lookup
 from .protocol import Protocol
 
 log = logging.getLogger(__name__)
+
+
+def _lapsed(attempt: Attempt) -> bool:
+    """A cluster that was never released removes itself after a day, and its schedd may be a misspelling."""
+    return attempt.cluster is None and time.time() > attempt.began + 7 * 86400
 
 
 class Debts:
@@ -65,7 +71,7 @@ class Debts:
         for name in names:
             try:
                 ledger = self._ledger(name)
-                attempts = load(ledger, ledger.unsettled())
+                attempts = [a for a in load(ledger, ledger.unsettled()) if not _lapsed(a)]
                 for attempt in attempts:
                     batches.setdefault(from_terms(attempt.terms).pool, {}).setdefault(attempt.job_id, (name, attempt))
                 if not attempts:

@@ -1,0 +1,214 @@
+"""A real Galaxy server on a pool that refuses `getenv = true`.
+
+It is slow to start, so it starts twice and runs its jobs side by side. First the runner `switched` is the stock one.
+Then Galaxy is killed, and starts again with ours in its place. Only Galaxy's cleaning of directories differs otherwise.
+"""
+
+from concurrent.futures import wait
+from importlib.util import find_spec
+
+import pytest
+from hosts.galaxy_server import OURS, STOCK, Galaxy
+from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, Trial
+from hosts.server import SHOW_ENVIRONMENT, assert_right, begin, stall_at
+from support import pools, wait_for
+
+from pulsar_like.sandbox import Sandbox
+from pulsar_like.sandbox.pytest_plugin import unavailable
+
+pytestmark = pytest.mark.timeout(1200)
+
+BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
+TABLE = [scenario.name for scenario in SCENARIOS if not scenario.host_dies]
+STALLS = ("intent", "submit", "start")
+IN_FLIGHT = {"left_running": "sigkill", "left_held": "memory", "left_removed": "removed", "left_cancelled": "sigkill"}
+RUNNER = {**OURS, **QUICK, "workers": 6, "recheck_missing_job_retries": 0}
+#: As templates render them at a large site, with Galaxy's own keys and some meant for Pulsar among them.
+SITE = {
+    "request_cpus": "2",
+    "request_memory": "1.1999999999999999G",
+    "request_gpus": "0",
+    "request_walltime": "1-0:00:00",
+    "max_held_count": "0",
+    "Requirements": 'OpSys == "LINUX"',
+    "+Group": '"site"',
+    "priority": -3,
+    "initialdir": "/",
+    "submit_request_cpus": 7,
+    "submit_requirements": "",
+    "submit_user": "someone",
+    "tmp_dir": True,
+    "metadata_strategy": "directory",
+    "docker_enabled": False,
+    "docker_volumes": "$defaults,\n/data:ro",
+    "container": [{"type": "docker", "identifier": "none"}],
+    "env": [{"name": "GREETING", "value": "hello"}],
+}
+REFUSED = {
+    "refused": ({"requirements": "OpSys == == 1"}, "Parse error"),
+    "invalid": ({"request_walltime": "a while"}, "request_walltime = 'a while'"),
+    "no_schedd": ({"htcondor_config": "/dev/null", "outage_grace": 0}, "could not be submitted"),
+}
+LIMITS = {"memory": "memory_limit_reached", "walltime": "walltime_reached", "site_hold": "memory_limit_reached"}
+
+
+@pytest.fixture(scope="module")
+def other_pool():
+    """With HTCondor's default for SUBMIT_ALLOW_GETENV."""
+    with Sandbox() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def galaxy(htcondor_pool, other_pool, tmp_path_factory):
+    if not find_spec("galaxy") or not find_spec("galaxy.jobs"):
+        unavailable("galaxy-app is not installed")
+    with Galaxy(tmp_path_factory.mktemp("galaxy"), htcondor_pool) as server:
+        server.trials = {}
+
+        def add(name, scenario, settings=None, runner="htcondor", line="{}"):
+            trial = server.trials[name] = Trial(BY_NAME[scenario], htcondor_pool, server.directory / "trials" / name)
+            server.add(name, line.replace("{}", trial.line), {**trial.settings, **(settings or {})}, runner)
+
+        for name in TABLE:
+            add(name, name)
+        for point in STALLS:
+            add(f"killed_at_{point}", "host_killed", stall_at(point))
+        for name, scenario in IN_FLIGHT.items():
+            add(name, scenario, {"getenv": "PATH", "request_walltime": "ignored then"}, "switched")
+        for name, condition in LIMITS.items():
+            second_time = f"if mkdir '{server.directory}/{name}.tried'; then {{}}; else echo again; fi"
+            add(
+                f"resubmit_{name}",
+                name,
+                {"resubmit": [{"condition": condition, "environment": "big"}]},
+                line=second_time,
+            )
+        server.destinations["big"] = {"runner": "htcondor", "request_memory": 900, "request_walltime": "1h"}
+        add("cancelled", "sigkill")
+        add("across_restart", "sigkill")
+        for name, (settings, _) in REFUSED.items():
+            server.add(name, "true", settings)
+        show = f"{SHOW_ENVIRONMENT}; echo $GREETING $GALAXY_SLOTS $GALAXY_MEMORY_MB $GALAXY_MEMORY_MB_PER_SLOT"
+        server.add("site", show, SITE)
+        server.add("other", show, {"embed_metadata_in_job": False}, "other")
+        server.add("no_exit_code", "true", {"env": [{"execute": "exit 0"}]})
+        server.add(
+            "time_limit", "sleep 600", {"+Limited": True}, requirements='<resource type="timelimit">2</resource>'
+        )
+        server.runners = {"htcondor": RUNNER, "other": {**OURS, "htcondor_config": str(other_pool.config_file)}}
+        yield server.start({**server.runners, "switched": STOCK}, stalling=True)
+
+
+@pytest.fixture(scope="module")
+def outcomes(galaxy):
+    futures = begin(galaxy, [galaxy.trials[name] for name in TABLE], 900)
+    for name in (*(f"resubmit_{name}" for name in LIMITS), *REFUSED, "site", "other", "no_exit_code", "time_limit"):
+        galaxy.submit(name)
+    return futures
+
+
+@pytest.fixture(scope="module")
+def restarted(galaxy, outcomes):
+    wait(outcomes.values())
+    for name in list(galaxy.jobs):
+        galaxy.outcome(name)
+    for name in (*IN_FLIGHT, "across_restart"):
+        galaxy.submit(name)
+        wait_for(galaxy.trials[name].starts, 240)
+    for point in STALLS:
+        galaxy.submit(f"killed_at_{point}")
+    for point in STALLS:
+        galaxy.await_stall(point)
+    assert galaxy.told("left_held") is None
+    galaxy.kill()
+    galaxy.trials["left_removed"].disturb()
+    return galaxy.start({**galaxy.runners, "switched": RUNNER}, {"cleanup_job": "always"})
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_scenario(galaxy, outcomes, name):
+    assert_right(galaxy, galaxy.trials[name], outcomes[name].result())
+
+
+@pytest.mark.parametrize("name", ["memory", "walltime"])
+def test_a_limit_triggers_its_resubmit_rule(galaxy, outcomes, name):
+    assert galaxy.outcome(f"resubmit_{name}").output == "again\n"
+    trial = galaxy.trials[f"resubmit_{name}"]
+    trial.assert_clean()
+    assert len(wait_for(lambda: pools.history(galaxy.pool, trial.constraint))) == 2
+
+
+def test_a_sites_hold_is_not_taken_for_memory(galaxy, outcomes):
+    assert_right(galaxy, galaxy.trials["resubmit_site_hold"], galaxy.outcome("resubmit_site_hold"))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_why_a_job_was_not_submitted_reaches_the_user(galaxy, outcomes, name):
+    told = galaxy.outcome(name)
+    assert not told.ok and REFUSED[name][1] in told.message
+
+
+def test_a_sites_destination_as_the_stock_runner_takes_it(galaxy, outcomes):
+    assert galaxy.outcome("site").output == f"{galaxy.bin}/python\nunset\nhello 2 1229 614\n"
+    [ad] = wait_for(lambda: pools.history(galaxy.pool, 'Group =?= "site"', "JobPrio", "RequestCpus", "Iwd", "UserLog"))
+    assert (ad["JobPrio"], ad["RequestCpus"]) == (-3, 2)
+    number = ad["Iwd"].rpartition("/")[2]
+    assert ad["UserLog"] == f"{ad['Iwd']}/galaxy_{number}.condor.log"
+    [(saved,)] = galaxy.query("SELECT job_runner_external_id FROM job WHERE id = ?", number)
+    assert saved == str(ad["ClusterId"])
+
+
+def test_another_pool_that_allows_getenv_with_metadata_set_by_galaxy(galaxy, outcomes, other_pool):
+    assert galaxy.outcome("other").output == f"{galaxy.bin}/python\ninherited\n1 900 900\n"
+    assert wait_for(lambda: pools.history(other_pool))
+    assert galaxy.api("GET", f"/api/datasets/{galaxy.jobs['other'][1]}")["metadata_data_lines"] == 3
+
+
+def test_a_script_that_leaves_no_exit_code_is_not_a_success(galaxy, outcomes):
+    told = galaxy.outcome("no_exit_code")
+    assert not told.ok and "without writing the tool's exit code" in told.message
+
+
+def test_a_tools_own_time_limit(galaxy, outcomes):
+    assert "tool time limit" in galaxy.outcome("time_limit").message
+    pools.assert_empty(galaxy.pool, "Limited")
+
+
+def test_cancel(galaxy):
+    galaxy.submit("cancelled")
+    wait_for(lambda: galaxy.state("cancelled") == "running", 240)
+    galaxy.cancel("cancelled")
+    wait_for(lambda: galaxy.state("cancelled") == "deleted")
+    pools.assert_empty(galaxy.pool, galaxy.trials["cancelled"].constraint)
+
+
+@pytest.mark.parametrize("point", STALLS)
+def test_scenario_host_killed(restarted, point):
+    assert_right(restarted, restarted.trials[f"killed_at_{point}"], restarted.outcome(f"killed_at_{point}"))
+
+
+@pytest.mark.parametrize("name", ["left_held", "left_removed"])
+def test_a_job_of_the_stock_runner_that_has_failed(restarted, name):
+    assert_right(restarted, restarted.trials[name], restarted.outcome(name))
+
+
+@pytest.mark.parametrize("name", ["left_running", "across_restart"])
+def test_a_job_that_still_runs(restarted, name):
+    assert restarted.state(name) == "running"
+    restarted.trials[name].finish()
+    assert restarted.outcome(name).output == FULL_OUTPUT
+    restarted.trials[name].assert_clean()
+
+
+def test_a_job_of_the_stock_runner_can_be_cancelled(restarted):
+    restarted.cancel("left_cancelled")
+    wait_for(lambda: restarted.state("left_cancelled") == "deleted")
+    restarted.trials["left_cancelled"].assert_clean()
+
+
+def test_nothing_went_wrong_inside_the_runner(restarted):
+    complaints = [
+        line for line in restarted.log().splitlines() if "pulsar_like/" in line or "Unhandled exception" in line
+    ]
+    assert not complaints

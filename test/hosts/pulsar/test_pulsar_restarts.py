@@ -1,0 +1,114 @@
+"""A real Pulsar server that is killed, stopped, or switched from `queued_condor`."""
+
+import contextlib
+import threading
+
+import pytest
+import requests
+from hosts.pulsar_server import Pulsar
+from hosts.scenarios import QUICK, SCENARIOS, Trial
+from hosts.server import assert_right, stall_at
+from support import pools, wait_for
+
+OURS = {"_default_": {"type": "queued_htcondor", **QUICK}}
+BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
+
+
+@pytest.fixture
+def pulsar(plug, pool, tmp_path):
+    with Pulsar(tmp_path / "pulsar", pool) as server:
+        yield server
+
+
+def add(pulsar, name, scenario, settings):
+    trial = Trial(BY_NAME[scenario], pulsar.pool, pulsar.directory / name)
+    pulsar.add(name, trial.line, {**trial.settings, **settings})
+    return trial
+
+
+def submit_until_stalled(pulsar, name, point):
+    def submit():
+        with contextlib.suppress(requests.ConnectionError):
+            pulsar.submit(name)
+
+    threading.Thread(target=submit).start()
+    pulsar.await_stall(point)
+
+
+@pytest.mark.parametrize("sent_again", [True, False])
+def test_scenario_host_killed(pulsar, sent_again):
+    """At each point of a launch. A broker would send the job again, and a REST client would not."""
+    pulsar.start(OURS, stalling=True)
+    trials = {point: add(pulsar, point, "host_killed", stall_at(point)) for point in ("intent", "submit", "start")}
+    for point in trials:
+        submit_until_stalled(pulsar, point, point)
+    pulsar.kill()
+    assert not list(pulsar.directory.glob("staging/*/external_id"))
+    pulsar.start(OURS)
+    for point in trials if sent_again else ():
+        pulsar.send(point)
+    for point, trial in trials.items():
+        assert_right(pulsar, trial, pulsar.outcome(point))
+
+
+def test_a_repeated_launch_adopts_and_kill_finds_a_job_whose_id_was_never_saved(pulsar):
+    """Both arrive while the first launch is still under way, so that no recovery at start-up can help."""
+    pulsar.start(OURS, stalling=True)
+    repeated = add(pulsar, "repeated", "log_deleted", stall_at("start"))
+    killed = add(pulsar, "killed", "removed", stall_at("submit"))
+    submit_until_stalled(pulsar, "repeated", "start")
+    submit_until_stalled(pulsar, "killed", "submit")
+    script = pulsar.directory / "staging/repeated/command.sh"
+    first, written = repeated.external_id(), script.read_text()
+
+    pulsar.add("repeated", "echo another command", repeated.settings)
+    pulsar.send("repeated")
+    wait_for(lambda: pulsar.state("repeated") == "running")
+    assert (repeated.external_id(), script.read_text()) == (first, written)
+
+    assert killed.queue() and not (pulsar.directory / "staging/killed/external_id").exists()
+    pulsar.cancel("killed")
+    pools.assert_empty(pulsar.pool, killed.constraint)
+    assert not killed.starts()
+
+
+def test_jobs_that_queued_condor_left_in_flight_are_picked_up(pulsar):
+    pulsar.start({"_default_": {"type": "queued_condor", "submit_getenv": "PATH"}})
+    ignored_then = {"max_held_count": "many"}
+    trials = {name: add(pulsar, name, name, ignored_then) for name in ("exit_3", "memory", "removed")}
+    running, cancelled = (add(pulsar, name, "sigkill", {}) for name in ("running", "cancelled"))
+    for name in (*trials, "running", "cancelled"):
+        pulsar.submit(name)
+    wait_for(lambda: running.starts() and cancelled.starts())
+    pulsar.stop()
+    trials["removed"].disturb()
+
+    pulsar.start(OURS)
+    assert pulsar.state("running") == "running"
+    running.finish()
+    pulsar.cancel("cancelled")
+    for name, trial in trials.items():
+        assert_right(pulsar, trial, pulsar.outcome(name))
+    assert pulsar.outcome("running").ok and pulsar.state("cancelled") == "cancelled"
+    pools.assert_empty(pulsar.pool)
+
+
+def test_a_removal_outlives_the_jobs_directory_and_the_server(pulsar):
+    managers = {"_default_": {**OURS["_default_"], "htcondor_timeout": 5}}
+    pulsar.start(managers)
+    trial = add(pulsar, "job", "exit_0", {"requirements": "false"})
+    pulsar.submit("job")
+    with pools.paused(pulsar.pool.pid("schedd")):
+        pulsar.clean("job")
+        pulsar.kill()
+    assert trial.queue() and not (pulsar.directory / "staging/job").exists()
+    pulsar.start(managers)
+    pools.assert_empty(pulsar.pool)
+    wait_for(lambda: not list(pulsar.directory.glob("persisted/*-removals/*")))
+
+
+@pytest.mark.parametrize("key, value", [("hold_grace", "a while"), ("failure_exit_code", 0)])
+def test_a_bad_setting_stops_the_start_and_is_named(pulsar, key, value):
+    with pytest.raises(AssertionError):
+        pulsar.start({"_default_": {"type": "queued_htcondor", key: value}})
+    assert f"{key} = {value!r}: expected" in pulsar.log()
