@@ -6,12 +6,13 @@ import json
 import time
 from typing import Any, Callable, Sequence, TypeVar
 
-from .errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
+from .errors import AccessDenied, ScheddError, ScheddUnreachable
 from .schedd import NO_HISTORY, REASON, RELEASE, Ad, ScheddClient, only_schedd, schedd_error, submit_error
 
 T = TypeVar("T")
 # A call that fails this soon has met a stale address or session, not a stalled schedd.
 _PROMPT_SECONDS = 5.0
+_UNLOCATED = "(unable to locate it: is the pool up, and does it let us in?)"
 
 
 class BindingsClient(ScheddClient):
@@ -39,9 +40,14 @@ class BindingsClient(ScheddClient):
         try:
             schedd = self._schedd = known or self._locate()
         except self._bindings.HTCondorException as error:
-            raise schedd_error("find the schedd", f"{error} (unable to locate it; is it running?)") from None
+            named = f" {self._schedd_name}" if self._schedd_name else ""
+            raise schedd_error(f"find the schedd{named}", f"{error} {_UNLOCATED}") from None
         try:
             return call(schedd)
+        except ValueError as error:
+            # A constraint or a queue statement that does not parse, or else a reply that is not UTF-8.
+            sent = isinstance(error, UnicodeError)
+            raise submit_error(str(error), sent) if doing == "submit" else schedd_error(doing, str(error)) from None
         except self._bindings.HTCondorException as error:
             # A Schedd is only an address. A restarted schedd may have another, and has forgotten our session.
             self._schedd = None
@@ -54,12 +60,7 @@ class BindingsClient(ScheddClient):
             parsed = self._bindings.Submit(description)
         except (ValueError, self._bindings.HTCondorException) as error:
             raise submit_error(str(error), sent=False) from None
-        try:
-            result = self._call("submit", lambda schedd: schedd.submit(parsed, spool=spool), repeatable=False)
-        except (ConfigurationError, UnicodeError):
-            raise
-        except ValueError as error:  # The queue statement is parsed only now.
-            raise submit_error(str(error), sent=False) from None
+        result = self._call("submit", lambda schedd: schedd.submit(parsed, spool=spool), repeatable=False)
         if spool:
             # Clusters that lost the race to be recorded are never spooled, so only the latest few are kept.
             self._unspooled = dict([*self._unspooled.items(), (result.cluster(), result)][-64:])
@@ -103,4 +104,11 @@ class BindingsClient(ScheddClient):
 
 
 def _plain(ads: Sequence[Any]) -> list[Ad]:
-    return [json.loads(ad.printJson(), strict=False) for ad in ads]
+    return [json.loads(_json(ad), strict=False) for ad in ads]
+
+
+def _json(ad: Any) -> str:
+    try:
+        return str(ad.printJson())
+    except UnicodeDecodeError as error:  # One job's hold reason must not cost all jobs their answers.
+        return error.object.decode(errors="replace")

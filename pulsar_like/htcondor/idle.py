@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from .destination import Destination
+from .holds import GATES
 from .ledger import Attempt
-from .lookup import Lookup, gate
+from .lookup import Lookup
 from .schedd import Ad, ScheddClient
 from .values import format_size
 
@@ -22,6 +23,9 @@ _RESOURCES = {"memory": "Memory", "cpus": "Cpus", "disk": "Disk", "gpus": "GPUs"
 _REQUEST = re.compile(r"(?i)TARGET\.(\w+) >= (?:MY\.)?Request\1\b")
 #: Each distinct set of requirements costs the collector a query or more, so one call explains no more than this.
 _MOST_KINDS = 20
+_REQUESTED = ("Cpus", "Memory", "Disk")
+# How far one attribute is followed to the next, which may refer back to it.
+_DEEPEST = 8
 
 
 def _expression(value: Any) -> str:
@@ -44,7 +48,8 @@ def for_slots(expression: str, job: Mapping[str, Any], when_empty: bool, depth: 
             return token.group()
         key = name.lower()
         if scope == "my" or (not scope and key in job):
-            return f"({for_slots(_expression(job.get(key)), job, when_empty, depth + 1)})" if depth < 8 else "undefined"
+            value = _expression(job.get(key)) if depth < _DEEPEST else "undefined"
+            return f"({for_slots(value, job, when_empty, depth + 1)})"
         return f"(TotalSlot{name} ?: {name})" if when_empty and key in _RESOURCES else name
 
     return _TOKEN.sub(replace, expression)
@@ -72,19 +77,29 @@ def _machines(client: ScheddClient, constraint: str) -> int:
     return len({ad.get("Machine") for ad in client.machines(constraint, ["Machine"])})
 
 
+def _lowered(ad: Ad) -> Ad:
+    return {key.lower(): value for key, value in ad.items()}
+
+
+def _requirements(job: Mapping[str, Any]) -> str:
+    """With the requests that a slot checks for itself, since a job's requirements may leave them out."""
+    requests = [f"TARGET.{name} >= Request{name}" for name in _REQUESTED if f"request{name.lower()}" in job]
+    return " && ".join((f"({_expression(job.get('requirements', True))})", *requests))
+
+
 def never_matches(client: ScheddClient, ad: Ad) -> str | None:
     """Why no machine of the pool could run this job even when empty, or None if one could."""
-    job = {key.lower(): value for key, value in ad.items()}
-    requirements = _expression(job.get("requirements", True))
+    job = _lowered(ad)
+    requirements = _requirements(job)
     if _machines(client, for_slots(requirements, job, True)):
         return None
     if not _machines(client, "true"):
         return "No machine can run it: the pool has no machines at present."
-    unmet = [
+    unmet = dict.fromkeys(
         _unmet(client, clause, job)
-        for clause in clauses(requirements)
+        for clause in dict.fromkeys(clauses(requirements))
         if not _machines(client, for_slots(clause, job, True))
-    ]
+    )
     together = f"each of its requirements is met somewhere, but no machine meets them all: {requirements}"
     return f"No machine can ever match: {'; '.join(unmet) or together}."
 
@@ -115,8 +130,8 @@ def _amount(resource: str, amount: float) -> str:
 
 
 def explain_wait(client: ScheddClient, ad: Ad) -> str:
-    job = {key.lower(): value for key, value in ad.items()}
-    requirements = _expression(job.get("requirements", True))
+    job = _lowered(ad)
+    requirements = _requirements(job)
     matching = _machines(client, for_slots(requirements, job, True))
     if not matching:
         return never_matches(client, ad) or "The pool's machines are changing."
@@ -126,23 +141,36 @@ def explain_wait(client: ScheddClient, ad: Ad) -> str:
     return f"{count}, and {'it is' if matching == 1 else 'all are'} busy."
 
 
+def _job_ads(lookup: Lookup, attempts: Iterable[Attempt]) -> list[Ad]:
+    """Queued jobs' ads, with lower-case keys and with all that their requirements refer to."""
+    constraints = lookup.constraints(attempts)
+    wanted = {"ClusterId", "JobStatus", "HoldReasonCode", "Requirements", *(f"Request{name}" for name in _REQUESTED)}
+    for _ in range(_DEEPEST):
+        jobs = [_lowered(ad) for constraint in constraints for ad in lookup.client.query(constraint, sorted(wanted))]
+        # The schedd adds them to its answer, but condor_q prints only those that were asked for.
+        texts = {_expression(value) for job in jobs for value in job.values()}
+        tokens = [token for text in texts for token in _TOKEN.finditer(text) if token.group(2)]
+        names = {token.group(2) for token in tokens if (token.group(1) or "").lower() != "target"}
+        if names <= wanted:
+            break
+        wanted |= names
+    return jobs
+
+
 def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) -> dict[str, str]:
     """By job id, the reason for each of these jobs that is idle (or, with `held`, still in the queue)."""
-    # The jobs of a cluster have the same requirements. The schedd adds the attributes that these refer to.
-    samples = {(attempt.tag, attempt.cluster): attempt for attempt in reversed(attempts)}
-    constraints = lookup.constraints(samples.values())
-    wanted = ["ClusterId", "JobStatus", "HoldReasonCode", "Requirements"]
+    # The jobs of a cluster have the same requirements, and its last is the likeliest to be waiting still.
+    samples = {(attempt.tag, attempt.cluster): attempt for attempt in attempts}
     by_cluster, by_kind = {}, {}  # type: dict[int, str], dict[str, str]
-    for ad in (ad for constraint in constraints for ad in lookup.client.query(constraint, wanted)):
-        job = {key.lower(): value for key, value in ad.items()}
-        kind = for_slots(_expression(job.get("requirements")), job, True)
-        if gate(ad):
-            by_cluster[ad["ClusterId"]] = "Its submitter has not released it, or has not sent its input files, yet."
-        elif held or ad["JobStatus"] in (1, 2):
+    for job in _job_ads(lookup, samples.values()):
+        kind = for_slots(_requirements(job), job, True)
+        if job["jobstatus"] == 5 and job.get("holdreasoncode") in GATES:
+            by_cluster[job["clusterid"]] = "Its submitter has not released it, or has not sent its input files, yet."
+        elif held or job["jobstatus"] in (1, 2):
             if kind not in by_kind and len(by_kind) < _MOST_KINDS:
-                by_kind[kind] = explain_wait(lookup.client, ad)
+                by_kind[kind] = explain_wait(lookup.client, job)
             if kind in by_kind:
-                by_cluster[ad["ClusterId"]] = by_kind[kind]
+                by_cluster[job["clusterid"]] = by_kind[kind]
     return {attempt.job_id: by_cluster[attempt.cluster] for attempt in attempts if attempt.cluster in by_cluster}
 
 

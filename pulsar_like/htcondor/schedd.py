@@ -16,8 +16,10 @@ RELEASE = "release"
 REMOVE = "remove"
 REASON = "by pulsar_like"
 
-_DENIED = re.compile(r"(?i)authenticat|no auth methods|permission.denied|not authorized|\"DENIED\"")
-_UNSENT = re.compile(r"(?i)failed to connect|unable to locate|(can't|could not) find (the )?(address|local)")
+DENIED = re.compile(r"(?i)authenticat|no auth methods|permission.denied|not authorized|\"DENIED\"")
+_UNSENT = re.compile(
+    r"(?i)failed to connect|unable to locate|(can't|could not) find (the )?(address|local)|no record of schedd"
+)
 _FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)|Schedd says -[23]\b")
 _REJECTED = re.compile(
     r"(?s)Failed to create job ad|MAX_JOBS_PER_SUBMISSION|Schedd says -4\b|commit transaction, SCHEDD:\d+:\s*\S"
@@ -64,7 +66,7 @@ class ScheddClient(ABC):
 
 def schedd_error(doing: str, text: str) -> ScheddError:
     text = " ".join(text.partition("Extra Info:")[0].split())
-    if _DENIED.search(text):
+    if DENIED.search(text):
         return AccessDenied(
             f"The pool refused to let us {doing}. Check the token or other credentials in the HTCondor configuration"
             f" (htcondor_config), and that the pool authorizes them. HTCondor: {text}"

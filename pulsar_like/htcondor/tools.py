@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import subprocess
@@ -22,6 +23,7 @@ from .schedd import (
 )
 
 _TOTALS = re.compile(r"\d+ Succeeded, (\d+) Failed,.* (\d+) Permission Denied")
+_NO_JOBS = re.compile(r"(?m)^Total for query: 0 jobs")
 # condor_submit's words for trouble with the schedd. Any other ERROR is about the description.
 _CONNECTION = re.compile(r"ERROR: Failed to (commit|create (cluster|proc)|queue|connect|send)")
 
@@ -61,18 +63,24 @@ class ToolsClient(ScheddClient):
         return [*self._collector, "-name", name] if name else []
 
     def _ads(self, doing: str, tool: str, options: list[str], constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        code, out, err = self._run(
-            tool, *options, "-constraint", constraint, "-json", "-attributes", ",".join(attributes)
-        )
-        if code:
-            raise schedd_error(doing, err or out or f"{tool} ended with status {code}")
+        def ask(question: str, *form: str) -> str:
+            code, out, err = self._run(tool, *options, "-constraint", question, *form)
+            if code:
+                raise schedd_error(doing, err or out or f"{tool} ended with status {code}")
+            return out
+
+        as_json = ("-json", "-attributes", ",".join(attributes))
+        out = ask(constraint, *as_json)
         if not out.strip():
             return []
         start = re.search(r"(?m)^\[\s*[{\]]", out)  # Sites wrap the tools in scripts that print notices.
-        try:
-            return list(json.JSONDecoder(strict=False).raw_decode(out, start.start() if start else len(out))[0])
-        except ValueError:
-            raise ScheddError(f"Could not {doing}: {tool} printed {out[:200]!r}") from None
+        if start:
+            with contextlib.suppress(ValueError):
+                return list(json.JSONDecoder(strict=False).raw_decode(out, start.start())[0])
+        # No ads are printed as nothing at all, so this is notices alone or an answer that we cannot read.
+        elif _NO_JOBS.search(ask(constraint, "-totals")) if tool == "condor_q" else out == ask("false", *as_json):
+            return []
+        raise ScheddError(f"Could not {doing}: {tool} printed {out[:200]!r}")
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
         # Without its file checks, a missing input ends in the same hold as it does through the bindings.
@@ -90,7 +98,8 @@ class ToolsClient(ScheddClient):
         raise ConfigurationError("Spooling needs the bindings")
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        return self._ads("query the schedd", "condor_q", [*self._schedd(), "-allusers"], constraint, attributes)
+        doing = f"query the schedd {self._pool.schedd or ''}".rstrip()
+        return self._ads(doing, "condor_q", [*self._schedd(), "-allusers"], constraint, attributes)
 
     def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         options = [*self._schedd(), "-since", until]

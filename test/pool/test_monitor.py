@@ -1,0 +1,177 @@
+"""What following jobs costs the schedd, and what happens when the log or the schedd lets the monitor down."""
+
+import os
+import shutil
+import threading
+import time
+
+import pytest
+from support import pools, until_file, wait_for
+from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell
+
+from pulsar_like import ScheddError
+from pulsar_like.htcondor import Destination, Engine, MemoryLedger, launch, monitor
+
+
+class Rig:
+    """An engine on a real pool, whose clock the test moves on and whose every status waits for the schedd."""
+
+    def __init__(self, directory, client):
+        self.directory, self.logs, self.ahead, self.tap = directory, directory / "logs", 0, Tap()
+        self.logs.mkdir()
+        destination = Destination({"htcondor_client": client})
+        self.engine = Engine(MemoryLedger(), destination, log_directory=self.logs, clock=self.now, clients=self.tap)
+
+    def now(self):
+        return time.time() + self.ahead
+
+    def launch(self, count, line="true", prefix="j", **settings):
+        jobs = {f"{prefix}{n}": shell(line, self.directory, settings=settings) for n in range(count)}
+        return list(self.engine.launch(jobs))
+
+    def poll(self, job_ids, after=0):
+        """The distinct outcomes at a poll some seconds from now. The tap has that poll's calls."""
+        self.ahead += after
+        self.tap.calls.clear()
+        self.engine.status(job_ids)
+        wait_for(lambda: not any(thread.name == "pulsar_like errands" for thread in threading.enumerate()))
+        return set(outcomes(self.engine.status(job_ids)).values())
+
+    def lose_logs(self):
+        shutil.rmtree(self.logs)
+        self.logs.touch()
+
+
+@pytest.fixture(params=["helper", "tools"])
+def rig(request, pool, tmp_path):
+    built = Rig(tmp_path, request.param)
+    yield built
+    built.engine.shutdown()
+
+
+@pytest.mark.parametrize("count", [10, 1000])
+def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
+    monkeypatch.setattr(launch, "BATCH_SIZE", 40)
+    jobs = rig.launch(count, **NEVER_STARTS)
+    wait_for(lambda: sum(log.read_text().count("was released") for log in rig.logs.iterdir()) == count)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(3):
+        assert rig.poll(jobs, after=10) == {"queued"} and not rig.tap.calls
+    assert rig.poll(jobs, after=180) == {"queued"} and rig.tap.count() == {"query": 1}
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+    rig.tap.calls.clear()
+    assert len(rig.engine.why_idle(jobs)) == count
+    assert rig.tap.count()["query"] <= 3 and rig.tap.count()["machines"] <= 20  # One or two for each clause.
+
+    rig.tap.calls.clear()
+    rig.engine.kill(jobs[::2]), rig.engine.drain(100)
+    assert rig.tap.count()["act"] == 1
+    assert sorted(ad["PulsarLikeJob"] for ad in pools.queue(pool, "true", "PulsarLikeJob")) == sorted(jobs[1::2])
+
+    rig.lose_logs()
+    pools.empty(pool)
+    assert rig.poll(jobs[1::2]) == {"queued"} and not rig.tap.calls
+    assert rig.poll(jobs[1::2], after=61) == {"removed"} and rig.tap.count() == {"query": 1, "history": 1}
+
+
+def test_a_look_at_history_stops_at_jobs_that_left_before_ours_began(rig, pool):
+    rig.engine.kill(rig.launch(1, prefix="old", **NEVER_STARTS)), rig.engine.drain()
+    rig.ahead = 2 * 3600
+    jobs = rig.launch(1, **NEVER_STARTS)
+    rig.lose_logs()
+    pools.empty(pool)
+    rig.poll(jobs), rig.poll(jobs, after=61)
+    [(_, _, attributes, until)] = [call for call in rig.tap.calls if call[0] == "history"]
+    assert pools.history(pool) and not rig.tap[rig.engine.destination.pool].history("true", attributes, until)
+
+
+@pytest.mark.core
+def test_with_no_log_the_schedd_names_the_cause(rig):
+    """As where a missing credential keeps both the log from being written and the job from starting."""
+    reason = {"periodic_hold": "JobStatus == 1", "periodic_hold_reason": '"no Kerberos credential"'}
+    [job] = rig.launch(1, hold_grace=0, **reason, **NEVER_STARTS)
+    rig.lose_logs()
+    wait_for(lambda: rig.poll([job], after=61) == {"hold"})
+    assert "no Kerberos credential" in rig.engine.status([job])[job].message
+
+
+def test_unusual_states_in_the_queue_keep_no_job_from_its_answer(rig, pool):
+    def query(real, *arguments):
+        odd = {0: 6, 1: 7, 2: "WARNING", 3: None}
+        return [dict(ad, JobStatus=odd.get(ad["ProcId"], ad["JobStatus"])) for ad in real(*arguments)]
+
+    jobs = rig.launch(5, **NEVER_STARTS)
+    rig.lose_logs()
+    pool.run("condor_hold", "-constraint", "ProcId == 4")
+    rig.tap.hooks["query"] = query
+    rig.poll(jobs), rig.poll(jobs, after=61)
+    assert [status.state for status in rig.engine.status(jobs).values()] == [*["running"] * 2, *["queued"] * 2, "held"]
+
+
+def test_neither_an_outage_nor_a_passing_empty_answer_fails_a_running_job(rig, tmp_path):
+    def down(real, *arguments):
+        raise ScheddError("down")
+
+    [job] = rig.launch(1, until_file(tmp_path / "go"))
+    reaches(rig.engine, job, "running")
+    for query in (lambda *arguments: [], lambda real, *arguments: real(*arguments), down, down, down):
+        rig.tap.hooks["query"] = query
+        assert rig.poll([job], after=3600) == {"running"} and rig.tap.count()["query"]
+    (tmp_path / "go").touch()
+    assert outcomes(finish(rig.engine, [job])) == {job: "complete"}
+
+
+def test_a_job_that_the_schedd_keeps_denying_is_unknown(rig):
+    jobs = rig.launch(1, **NEVER_STARTS)
+    rig.poll(jobs)
+    rig.tap.hooks["query"] = lambda *arguments: []
+    assert [rig.poll(jobs, after) for after in (181, 30, 31)] == [{"queued"}, {"queued"}, {"unknown"}]
+
+
+@pytest.mark.parametrize("rig", ["tools"], indirect=True)
+@pytest.mark.parametrize("listing", ["echo '1.0 someone R'", "echo '[{ \"ClusterId\": '"])
+def test_an_unreadable_listing_is_no_answer(rig, tmp_path, monkeypatch, caplog, listing):
+    jobs = rig.launch(1, **NEVER_STARTS)
+    rig.poll(jobs)
+    (tmp_path / "condor_q").write_text(f"#!/bin/sh\n{listing}\n")
+    (tmp_path / "condor_q").chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        assert [rig.poll(jobs, after=3600) for _ in range(3)] == [{"queued"}] * 3
+    assert len(caplog.messages) == 1 and "condor_q printed" in caplog.text
+
+
+def test_status_does_not_wait_for_the_schedd_of_other_jobs(rig, monkeypatch):
+    monkeypatch.setattr(monitor, "SCHEDD_WAIT_SECONDS", 600)
+    stalled, resumed = threading.Event(), threading.Event()
+
+    def stall(real, *arguments):
+        stalled.set(), resumed.wait(100)
+        return real(*arguments)
+
+    # Other terms of access make another client, as another pool would.
+    theirs = rig.launch(1, prefix="theirs", htcondor_timeout=99, **NEVER_STARTS)
+    ours = rig.launch(1, silence_interval="10h", **NEVER_STARTS)
+    rig.poll(theirs + ours)
+    rig.tap.hooks["query"], rig.ahead = stall, 200
+    polling = threading.Thread(target=rig.engine.status, args=[ours])
+    polling.start()
+    assert stalled.wait(60)
+    polling.join(60)
+    assert not polling.is_alive()
+    resumed.set()
+
+
+def test_drain_asks_again_once_the_schedd_is_back(rig, pool):
+    def down(real, *arguments):
+        raise ScheddError("down")
+
+    jobs = rig.launch(1, **NEVER_STARTS)
+    rig.tap.hooks["act"] = down
+    rig.engine.kill(jobs)
+    with pytest.raises(ScheddError, match="down"):
+        rig.engine.drain()
+    del rig.tap.hooks["act"]
+    rig.engine.drain()
+    assert not pools.queue(pool)
