@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Callable, Mapping, NamedTuple, Sequence
 
@@ -93,7 +94,9 @@ class Launch:
             raise ConfigurationError("The job has no event log: give its spec a `log`")
         quote_path(log, "The event log")
         self._members[attempt.job_id] = _Member(describer, shared, own, log)
-        alone = attempt.job_id if SEPARATOR in "".join(own.values()) else None
+        # One unreadable file fails the spooling of its whole cluster.
+        unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
+        alone = attempt.job_id if unsendable or SEPARATOR in "".join(own.values()) else None
         return id(shared), tuple(own), log, attempt.tag, alone
 
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
@@ -110,6 +113,9 @@ class Launch:
         member = self._members[attempts[0].job_id]
         in_directory = member.log == self._log_directory or os.path.isdir(member.log)
         log = os.path.join(member.log, f"{tag}.log") if in_directory else member.log
+        if member.log == self._log_directory:
+            with contextlib.suppress(OSError):  # HTCondor then says why. Schedds before 25 do not make the directory.
+                os.makedirs(member.log, exist_ok=True)
         terms = member.describer.destination.terms
 
         def change(attempt: Attempt) -> Attempt:
