@@ -1,0 +1,72 @@
+"""The life of a large job, each stage as a whole command: its time, memory and descriptors."""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from support import pools
+from support.commands import COMMAND
+from support.crashes import DYING
+
+from .submitting import Bench, bench
+
+
+class Cost(NamedTuple):
+    seconds: float
+    #: Of the command and its helper together.
+    megabytes: float
+    descriptors: int
+
+
+def footprint(pid: int, field: str = "VmHWM") -> tuple[float, int]:
+    """The megabytes and descriptors of a process and its children."""
+    megabytes, descriptors = 0.0, 0
+    for process in (pid, *pools.children(pid)):
+        with contextlib.suppress(OSError, IndexError):
+            kib = Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]
+            megabytes += int(kib) * 1024 / 1e6
+            descriptors += len(os.listdir(f"/proc/{process}/fd"))
+    return megabytes, descriptors
+
+
+def _cost(here: Bench, *arguments: str) -> Cost:
+    began, samples = time.perf_counter(), []
+    process = subprocess.Popen(
+        [*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **here.options
+    )
+    while process.poll() is None:
+        samples.append(footprint(process.pid))
+        time.sleep(0.02)
+    seconds, err = time.perf_counter() - began, process.communicate()[1]
+    if process.returncode:
+        raise RuntimeError(err.decode())
+    return Cost(seconds, *map(max, zip(*samples, strict=True)))
+
+
+def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
+    costs = {}
+    with bench() as here:
+        store = new_store()
+        costs["submit"] = _cost(here, *here.submit_command(store, subjobs))
+        here.check_idle(subjobs)
+        costs["status"] = _cost(here, "status", "--store", store, "job")
+        costs["cancel"] = _cost(here, "cancel", "--store", store, "job")
+        if pools.queue(here.pool):
+            raise RuntimeError("The cancel left jobs in the queue")
+    with bench() as here:
+        submit = here.submit_command(new_store(), subjobs)
+        # Four steps record the job and eight send a batch. This is with the last batch in, and its id not recorded.
+        step = 8 * math.ceil(subjobs / 1000)
+        died = subprocess.run([sys.executable, DYING, str(step), *submit], capture_output=True, **here.options)
+        if died.returncode != -signal.SIGKILL or b"killed after submit" not in died.stderr:
+            raise RuntimeError(died.stderr.decode())
+        costs["restart and recover"] = _cost(here, *submit)
+        here.check_idle(subjobs)
+    return costs
