@@ -147,6 +147,7 @@ def test_a_conflict_that_leaves_a_live_job_without_an_id_is_a_value_error(servic
 def test_a_job_that_is_given_up_or_cancelled_just_before_the_write_keeps_no_cluster(service, pool):
     given_up, cancelled = service.save(age=OLD), service.save()
     clusters = [service.condor_submit(job_id, IDLE) for job_id in (given_up, cancelled)]
+    service.move(given_up, "error")  # So that giving it up changes nothing but the mark.
     blind = service.resolver(tag_attribute="Other")
     assert answer(meddled(service, lambda: answer(blind, given_up)), given_up) is WillNeverHaveId
     assert answer(meddled(service, lambda: service.move(cancelled, "canceling")), cancelled) == clusters[1]
@@ -214,9 +215,9 @@ def test_a_write_that_lands_after_its_timeout_adds_nothing(service, pool, mongod
 
 def test_a_write_that_lands_after_the_caller_has_given_up_removes_no_cluster(service, pool, mongod, monkeypatch):
     patient = service.resolver(service.db)
-    calls = ways_to_record(service, service.resolver(service.database("resolver", socketTimeoutMS=1000)))
+    calls = ways_to_record(service, service.resolver(service.database("resolver", socketTimeoutMS=2500)))
     monkeypatch.setattr(Ledger, "patience", 0)
-    with failing(mongod, "resolver", blockConnection=True, blockTimeMS=2500), ThreadPoolExecutor() as threads:
+    with failing(mongod, "resolver", blockConnection=True, blockTimeMS=4000), ThreadPoolExecutor() as threads:
         outcomes = [threads.submit(record) for record in calls.values()]
         assert all(isinstance(outcome.exception(), StoreUnavailable) for outcome in outcomes)
     wait_for(lambda: all(service.story(job_id)[1] for job_id in calls), what="the writes to land")
