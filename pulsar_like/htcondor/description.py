@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 from .destination import Destination
 from .errors import ConfigurationError
 from .expressions import policy_commands
-from .quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_paths
+from .quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_paths, quote_stream
 from .spec import JobSpec
 
 TAG_ATTRIBUTE = "PulsarLikeTag"
@@ -41,6 +41,7 @@ class Describer:
         commands = {"notification": "Never", **destination.commands, **policy_commands(destination)}
         #: What the destination gives every job.
         self.base = {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
+        self._may_transfer = self.base.get("should_transfer_files", "").upper() != "NO"
         self._programs: dict[tuple[str, str], dict[str, str]] = {}
 
     def shared_commands(self, spec: JobSpec) -> dict[str, str]:
@@ -63,9 +64,9 @@ class Describer:
         """The commands that can differ between the jobs of a cluster. `spec` is normalized."""
         commands = {"initialdir": quote_path(spec.cwd or ""), "My.Arguments": quote_arguments(spec.command[1:])}
         if spec.stdout:
-            commands["output"] = quote_path(spec.stdout)
+            commands["output"] = quote_stream(spec.stdout, self._may_transfer)
         if spec.stderr:
-            commands["error"] = quote_path(spec.stderr)
+            commands["error"] = quote_stream(spec.stderr, self._may_transfer)
         if spec.env:
             commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
         if spec.inputs or spec.outputs or self.destination["spool"]:
@@ -73,7 +74,7 @@ class Describer:
         return commands
 
     def _transfers(self, spec: JobSpec) -> dict[str, str]:
-        if self.base.get("should_transfer_files", "").upper() == "NO":
+        if not self._may_transfer:
             return {}
         commands = {"should_transfer_files": self.base.get("should_transfer_files", "YES")}
         shared = tuple(self.destination["shared_paths"])

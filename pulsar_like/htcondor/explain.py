@@ -25,11 +25,11 @@ def _read(path: str | os.PathLike[str]) -> bytes:
     """The file as HTCondor would have written it, whatever has saved it since."""
     try:
         with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_LOG_BYTES
-            data = b"" if too_large else file.read(MAX_LOG_BYTES + 1)  # A pipe has no size.
+            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            data = b"" if size > MAX_LOG_BYTES else file.read(size or MAX_LOG_BYTES + 1)
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
-    if too_large or len(data) > MAX_LOG_BYTES:
+    if max(size, len(data)) > MAX_LOG_BYTES:
         raise ConfigurationError(f"{path} is larger than the limit of 1 GiB for an event log: split it")
     text = re.sub(r"\n(\.\.\.|</c>|\})[ \t]+(?=\n)", r"\n\1", decode_text(data))
     return text.encode("utf-8", "replace").rstrip(b" \t\n\x1a") + b"\n"

@@ -25,6 +25,8 @@ SUBCODE_IDLE = 7602
 #: The holds that keep a new cluster from running until its id is recorded.
 GATES = (HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_SPOOLING)
 NAMED_CAUSES = (FAILURE_MEMORY, FAILURE_DISK, FAILURE_WALLTIME, FAILURE_FILES, FAILURE_EXECUTABLE)
+# The start of many reasons. Rules do not look at it, since a machine may well be called bigmemory or disk07.
+_SENDER = "Error from [^ ]*: "
 
 
 class Hold(NamedTuple):
@@ -65,11 +67,12 @@ RULES = (
 
 def classify_hold(hold: Hold, rules: Sequence[HoldRule] = ()) -> str:
     """The FAILURE_* kind of a hold. A destination's `rules` come before the built-in ones."""
+    reason = re.sub(f"^{_SENDER}", "", hold.reason).lower()
     for rule in (*rules, *RULES):
         if (
             rule.code in (None, hold.code)
             and rule.subcode in (None, hold.subcode)
-            and (rule.text or "").lower() in hold.reason.lower()
+            and (rule.text or "").lower() in reason
         ):
             return rule.failure
     return FAILURE_HOLD
@@ -86,7 +89,7 @@ def memory_hold_expression(attribute: str, rules: Sequence[HoldRule]) -> str:
             tests.append(f"{attribute}SubCode =?= {rule.subcode}")
         if rule.text:
             pattern = re.sub(rb"[^\w ]", b".", rule.text.encode()).decode()
-            tests.append(f'regexp("{pattern}", {attribute}, "i") =?= true')
+            tests.append(f'regexp("^({_SENDER})?+.*{pattern}", {attribute}, "i") =?= true')
         expression = f"ifThenElse({' && '.join(tests)}, {str(rule.failure == FAILURE_MEMORY).lower()}, {expression})"
     return expression
 

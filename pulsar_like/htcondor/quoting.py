@@ -15,6 +15,8 @@ NOTHING = "$(pl_nothing)"
 
 _UNSENDABLE = re.compile("[\n\r\0\ud800-\udfff]")
 _MACRO = re.compile(r"\$(?=\w*\()")
+# At match time HTCondor takes dollars in pairs, so only an even number of them starts a substitution.
+_MATCH_TIME = re.compile(r"(?<!\$)((?:\$\$)+)\(")
 _UNESCAPABLE = re.compile(r"(?i)\$\$\(|\$\(DOLLAR\)")
 
 
@@ -66,18 +68,29 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
             raise _refuse("The environment variable", name, "has a name that HTCondor cannot carry")
         _check("The environment variable", value, name)
         # HTCondor joins the pieces again before it looks for $$(...) at match time.
-        words.append(f"{name}={_word(value.replace('$$(', '$$(DOLLARDOLLAR)('))}".replace('"', '""'))
+        escaped = _MATCH_TIME.sub(r"\1(DOLLARDOLLAR)(", value) if "$$(" in value else value
+        words.append(f"{name}={_word(escaped)}".replace('"', '""'))
     return '"' + " ".join(words) + '"'
 
 
 def quote_path(path: str, what: str = "The path") -> str:
     """The value of a command that takes one absolute path."""
     _check(what, path)
+    if "\\" in path and re.search(r"\\[\\/]|/\\", path):
+        raise _refuse(what, path, "has a backslash next to a slash or another one, and HTCondor would drop one of them")
     if "$" in path:
         if _UNESCAPABLE.search(path):
             raise _refuse(what, path, "holds $$( or $(DOLLAR), which HTCondor would expand")
         path = _MACRO.sub("$(DOLLAR)", path)
     return protect_end(path)
+
+
+def quote_stream(path: str, transferred: bool) -> str:
+    """The value of `output` or `error`. File transfer puts it into a list of renamings, without escaping it."""
+    if transferred and (";" in path or protect_end(path) != path):
+        why = "holds a semicolon or ends in a space or backslash, which needs should_transfer_files = NO"
+        raise _refuse("The path", path, why)
+    return quote_path(path)
 
 
 def quote_paths(paths: Iterable[str], what: str) -> list[str]:

@@ -14,6 +14,8 @@ MAX_DEPTH = 32
 #: Counted with every alias written out, which is what a few lines of anchors can blow up.
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 16 * MAX_BYTES
+# Text pasted from a web page has no-break spaces in its indents and after its keys.
+_LAYOUT = re.compile(r"(?m)^[ \xa0-]*(?:[\w+<][\w+.<-]*:[ \xa0]+)?")
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,8 +75,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
-        # Text pasted from a web page is indented with no-break spaces.
-        text = re.sub("(?m)^[ \xa0]+", lambda indent: " " * len(indent.group()), decode_text(data))
+        text = _LAYOUT.sub(lambda layout: layout.group().replace("\xa0", " "), decode_text(data))
         loader = _Loader(text)
         node = loader.get_single_node()
         document = loader.construct_document(node) if node and _measure(node, {}) else None
@@ -84,11 +85,14 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         # PyYAML's own text quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r"(alias|tag|handle) '.*", r"\1; quote a value that starts with * or !", str(error.problem))
+        problem += "; indent with spaces, not tabs" * ("'\\t'" in problem)
         raise ConfigurationError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except (KeyError, TypeError):
         raise ConfigurationError(f"{path}: not valid YAML: a value does not fit its !!tag") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigurationError(f"{path}: {error}") from None
-    if not isinstance(document, dict | None):
+    if not document:
+        raise ConfigurationError(f"{path} is empty")
+    if not isinstance(document, dict):
         raise ConfigurationError(f"{path}: expected keys such as `managers:` at the top")
-    return document or {}
+    return document

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.recorded import (
     ABORTED,
@@ -18,14 +18,13 @@ from support.recorded import (
     held,
     recorded,
 )
+from support.seeded import SEEDED
 
 from pulsar_like.htcondor import Destination, bindings_reader, events, formats
 from pulsar_like.htcondor.logs import EventLog
 from pulsar_like.htcondor.outcomes import status_of
 from pulsar_like.htcondor.summary import EventLogSummary, fold
 from pulsar_like.sandbox.pytest_plugin import unavailable
-
-SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 
 @pytest.fixture(scope="module")

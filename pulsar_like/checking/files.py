@@ -1,0 +1,103 @@
+"""The sections of a configuration, read as whoever owns it would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..hosts.sections import GALAXY_MODULE, failure_exit_code, galaxy_settings, own_settings
+from ..htcondor import ConfigurationError, Destination, MemoryLedger
+from ..managers.base import default_home
+from ..managers.config import ConfigSource, ManagerConfig, mapping, parse_config, read_source
+
+OURS = "pulsar_like"
+_HTCONDOR_TYPES = ("queued_htcondor", "queued_condor")
+_PULSAR_TYPES = ("queued_python", "queued_cli", "queued_drmaa", "queued_external_drmaa", "unqueued", "coexecution")
+_GALAXYS_OWN_RUNNERS = ("galaxy.jobs.runners.htcondor", "galaxy.jobs.runners.condor")
+_NOT_PARAMS = ("id", "tags", "runner", "shell", "env", "resubmit")
+_AS_IF_OURS = "This runs on {}'s own HTCondor code. It is checked as pulsar_like would run it."
+
+
+class Written(NamedTuple):
+    """A section as it stands in the file."""
+
+    name: str
+    type: str
+    keys: list[str]
+    #: Gives None if the section does not lead to HTCondor. Raises ConfigurationError.
+    destination: Callable[[], Destination | None] = lambda: None
+    note: str = ""
+
+
+class File(NamedTuple):
+    kind: str
+    sections: list[Written]
+    #: The path of the SQLite store, if jobs would be kept in one.
+    sqlite: str | None = None
+
+
+def read(source: ConfigSource) -> File:
+    document, where, directory = read_source(source)
+    if "runners" in document:
+        return File("galaxy", list(_galaxy(document, where)))
+    # Pulsar's file has the shape of ours. It shows by its name, its other keys or its types.
+    host_keys = {str(key).lower() for key in document} - {"managers", "manager", "store"}
+    if "staging_directory" in host_keys and not {"managers", "manager"} & document.keys():
+        return File("pulsar", [])
+    config = parse_config(document, where, directory)
+    managers = config.managers.values()
+    named = os.path.basename(where) in ("app.yml", "app.yaml")
+    if not config.store and (named or host_keys or any(manager.type in _PULSAR_TYPES for manager in managers)):
+        return File("pulsar", [_pulsar(manager, document) for manager in managers])
+    store = config.store or os.path.join(default_home(), "store.sqlite")
+    return File(OURS, [_ours(manager.resolved()) for manager in managers], None if "://" in store else store)
+
+
+def _ours(config: ManagerConfig) -> Written:
+    def destination() -> Destination | None:
+        with config.build(MemoryLedger()) as manager:
+            return getattr(manager, "destination", None)
+
+    keys = list(config.settings) if config.type in (*_HTCONDOR_TYPES, "local") else []
+    return Written(config.name, config.type or "", keys, destination)
+
+
+def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
+    kind = config.type or "queued_python"
+    if kind not in _HTCONDOR_TYPES:
+        return Written(config.name, kind, [])
+    # Pulsar knows nothing of the file's directory, so paths are taken as they were written.
+    written = (document.get("managers") or {}).get(config.name) or document.get("manager") or config.settings
+
+    def destination() -> Destination:
+        try:
+            failure_exit_code(written)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{config.source}: {error}") from None
+        return Destination(own_settings(written), source=config.source, lenient=True)
+
+    note = _AS_IF_OURS.format("Pulsar") if kind == "queued_condor" else ""
+    return Written(config.name, kind, list(config.settings), destination, note)
+
+
+def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
+    runners = mapping(document["runners"], f"{where}: runners")
+    environments = mapping(document.get("execution"), f"{where}: execution").get("environments")
+    if isinstance(environments, list):
+        environments = {mapping(item, f"{where}: environment").get("id"): item for item in environments}
+    for name, section in mapping(environments, f"{where}: environments").items():
+        source = f"{where}: environment {name}"
+        environment = mapping(section, source)
+        kind = str(environment.get("runner"))
+        runner = mapping(runners.get(kind), f"{where}: runner {kind}")
+        load = str(runner.get("load"))
+        if kind not in runners and not kind.startswith("dynamic"):
+            yield Written(name, kind, [], note=f"There is no runner {kind!r}.")
+        elif load.startswith((GALAXY_MODULE, *_GALAXYS_OWN_RUNNERS)):
+            flat = {key: value for key, value in environment.items() if key not in _NOT_PARAMS}
+            params = mapping(environment.get("params"), f"{source}: params") or flat
+            build = partial(Destination, own_settings(runner), galaxy_settings(params), source=source, lenient=True)
+            note = "" if load.startswith(GALAXY_MODULE) else _AS_IF_OURS.format("Galaxy")
+            yield Written(name, kind, [*runner, *params], build, note)
+        else:
+            yield Written(name, kind, [])

@@ -1,0 +1,131 @@
+"""The checks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from ..htcondor import ConfigurationError, Destination, ScheddError
+from ..htcondor.clients import Clients
+from ..htcondor.commands import EXPRESSION_COMMANDS
+from ..htcondor.description import Describer
+from ..htcondor.destination import Pool, canonical_key
+from ..htcondor.idle import destination_ad, never_matches
+from ..htcondor.schedd import ScheddClient
+from ..htcondor.values import conceal, excerpt, format_size
+from ..managers.config import KNOWN_KEYS, ConfigSource, misspelling
+from . import files
+from .findings import ERROR, FAULT, NOTE, UNREACHABLE, Finding, Report, Section
+
+MOUNTS = "/proc/self/mounts"
+_NETWORK_FILESYSTEMS = re.compile(
+    r"nfs4?|cifs|smb3|smbfs|afs|lustre|gpfs|beegfs|ceph|panfs|wekafs|glusterfs|9p"
+    r"|fuse\.(sshfs|glusterfs|ceph.*|eos.*|s3fs|gcsfuse|rclone|juicefs)"
+)
+
+
+def check(source: ConfigSource = None) -> Report:
+    """Check our own configuration, a Pulsar app.yml or a Galaxy job_conf.yml. Without one, the default is checked.
+
+    Raises ConfigurationError if it cannot even be divided into sections.
+    """
+    file = files.read(source)
+    with contextlib.closing(Clients()) as clients:
+        failed: dict[Pool, Finding] = {}
+        sections = [_section(written, file.kind, clients, failed) for written in file.sections]
+    findings = list(_store(file.sqlite)) if file.sqlite else []
+    if all(section.description is None and not section.findings for section in sections):
+        findings.append(Finding(NOTE, "Nothing in this configuration leads to HTCondor."))
+    return Report(file.kind, sections, findings)
+
+
+def _section(written: files.Written, kind: str, clients: Clients, failed: dict[Pool, Finding]) -> Section:
+    findings = [Finding(NOTE, written.note)] if written.note else []
+    for key in written.keys:
+        if wrong := misspelling(key):
+            findings.append(Finding(FAULT, wrong))
+        elif kind == files.OURS and canonical_key(key) not in KNOWN_KEYS and canonical_key(key)[:1] != "+":
+            findings.append(Finding(NOTE, f"{key} is not a key that we know. HTCondor may ignore it without a word."))
+    try:
+        destination = written.destination()
+    except ConfigurationError as error:
+        return Section(written.name, written.type, [*findings, Finding(ERROR, str(error))])
+    if destination is None:
+        return Section(written.name, written.type, findings)
+    findings += _settings(destination)
+    pool = destination.pool
+    try:
+        if pool not in failed:  # Each try at a stalled schedd takes the whole timeout.
+            findings += _pool(destination, clients[pool])
+    except (ScheddError, ConfigurationError) as error:
+        failed[pool] = Finding(UNREACHABLE if isinstance(error, ScheddError) else ERROR, str(error))
+    findings += [failed[pool]] if pool in failed else []
+    description = "".join(conceal(f"{key} = {value}") + "\n" for key, value in Describer(destination).base.items())
+    return Section(written.name, written.type, findings, description, pool not in failed)
+
+
+def _settings(destination: Destination) -> Iterator[Finding]:
+    for key, value in destination.commands.items():
+        if re.search(r"(?i)\bJobDurationSeconds\b", value):
+            yield Finding(FAULT, f"{key} uses JobDurationSeconds, which no job has. Use request_walltime.")
+        if key[0] == "+" and re.fullmatch(r"(?i)(?!(true|false|undefined)$)[a-z_][\w-]*", value):
+            given = excerpt(f"{key} = {value}")
+            yield Finding(NOTE, f"{given} names another attribute. If it is text, write it in YAML as '\"text\"'.")
+    for size in destination["retry_request_memory"]:
+        if size not in destination.memory_steps[1:]:
+            yield Finding(FAULT, f"retry_request_memory: {format_size(size)} is not above request_memory: never tried.")
+
+
+def _pool(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
+    client.query("false", ["ClusterId"])
+    unparsable = list(_unparsable(destination, client))
+    yield from unparsable
+    if unparsable or str(destination["universe"]).lower() in ("local", "scheduler", "grid"):
+        return
+    if not client.machines("true", ["Machine"]):
+        yield Finding(NOTE, "The pool has no machines at present, so the requests could not be matched.")
+        return
+    ad = destination_ad(destination)
+    if "$(" in str(ad) or any("$(" in text for key, text in destination.commands.items() if key.startswith("request_")):
+        yield Finding(NOTE, "The requests were not matched, as they may depend on a $(macro).")
+    elif reason := never_matches(client, ad):
+        yield Finding(FAULT, conceal(reason))
+    elif steps := destination.memory_steps:
+        if reason := never_matches(client, dict(ad, RequestMemory=steps[-1])):
+            yield Finding(FAULT, f"At the last size of retry_request_memory: {conceal(reason)}")
+
+
+def _unparsable(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
+    """Put each expression into a query that matches nothing, so that HTCondor's own parser judges it."""
+    for key, value in destination.commands.items():
+        expression = key in EXPRESSION_COMMANDS or key.startswith(("+", "request_"))
+        # A custom resource can have a unit, as in request_swap = 4G.
+        if expression and "$(" not in value and not re.fullmatch(r"(?i)request_\w+=[\d.]+ *\w*", f"{key}={value}"):
+            try:
+                client.query(f"false && ({value})", ["ClusterId"])
+            except ScheddError:
+                client.query("false", ["ClusterId"])  # Raises if the trouble is with the schedd instead.
+                given = excerpt(f"{key} = {value}")
+                yield Finding(FAULT, f"{given} is not a ClassAd expression, so HTCondor would refuse every job.")
+
+
+def _store(path: str) -> Iterator[Finding]:
+    kind = _filesystem(path)
+    if _NETWORK_FILESYSTEMS.fullmatch(kind):
+        yield Finding(
+            FAULT,
+            f"The SQLite store {path} is on a network filesystem ({kind}), where its locks cannot be trusted."
+            " Point store: or PULSAR_LIKE_HOME at a local disk, or use MongoDB.",
+        )
+
+
+def _filesystem(path: str) -> str:
+    """The type of the filesystem that has or would get this file, where the system tells."""
+    real, deepest, kind = os.path.realpath(path), 0, ""
+    with contextlib.suppress(OSError), open(MOUNTS, errors="surrogateescape") as mounts:
+        for _, escaped, mounted, *_ in map(str.split, mounts):
+            point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)
+            # Of two at one place, the later one covers the earlier.
+            if len(point) >= deepest and real.startswith(os.path.join(point, "")):
+                deepest, kind = len(point), mounted
+    return kind
