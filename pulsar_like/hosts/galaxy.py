@@ -4,6 +4,7 @@ import logging
 import os
 from typing import Any
 
+from galaxy.job_execution.output_collect import default_exit_code_file
 from galaxy.jobs.runners import AsynchronousJobRunner, AsynchronousJobState
 from galaxy.jobs.runners.util import runner_states
 from galaxy.model import Job
@@ -11,6 +12,7 @@ from galaxy.util import asbool
 
 from ..htcondor import (
     COMPLETE,
+    FAILED,
     FAILURE_MEMORY,
     FAILURE_WALLTIME,
     HELD,
@@ -39,12 +41,13 @@ _OVER = (Job.states.DELETING, Job.states.DELETED, Job.states.ERROR)
 class _State(AsynchronousJobState):  # type: ignore[misc]
     def __init__(self, wrapper: Any) -> None:
         directory = os.path.abspath(wrapper.working_directory)
-        super().__init__(wrapper, wrapper.job_destination, files_dir=directory, job_id=None)
+        exit_code_file = default_exit_code_file(directory, wrapper.job_id)  # Also for a task, whose tag differs.
+        super().__init__(wrapper, wrapper.job_destination, files_dir=directory, exit_code_file=exit_code_file)
         tag = wrapper.get_id_tag()
         self.user_log = os.path.join(directory, f"galaxy_{tag}.condor.log")
         self.register_cleanup_file_attribute("user_log")
         files = (self.job_file, self.output_file, self.error_file, self.user_log, self.exit_code_file)
-        self.script = Script(tag, directory, *map(os.path.abspath, files))
+        self.script = Script(tag, directory, *files)
         self.settings = galaxy_settings(wrapper.job_destination.params)
         self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
         #: The last status that Galaxy has been told of.
@@ -78,9 +81,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                     state.settings["docker_image"] = container.container_id
             status = self._engine.start(state.script, state.settings)
         except PulsarLikeError as error:
-            log.error("(%s) %s", state.script.job_id, error)
-            wrapper.fail(f"The job could not be submitted. {error}")
-            return
+            status = JobStatus(FAILED, message=f"The job could not be submitted. {error}")
         if status.external_id:
             log.info("(%s) queued as %s", state.script.job_id, status.external_id)
             state.job_id = cluster_id(status)
@@ -88,7 +89,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self.monitor_job(state)
         elif status.final and wrapper.get_state() not in _OVER:
             log.error("(%s) %s", state.script.job_id, status.message)
-            wrapper.fail(status.message)
+            wrapper.fail(_as_info(status.message), tool_stderr=status.message)
 
     def _write_script(self, state: _State) -> bool:
         """False if Galaxy has dealt with the job in another way."""
@@ -186,6 +187,12 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self.mark_as_failed(state)
         return True
 
+    def fail_job(self, state: Any, *arguments: Any, **options: Any) -> None:
+        if reason := getattr(state, "fail_message", None):
+            state.fail_message = _as_info(reason)
+            options["full_status"] = {"stderr": reason}
+        super().fail_job(state, *arguments, **options)
+
     def finish_job(self, state: _State) -> None:
         if not state.embeds_metadata:
             self._handle_metadata_externally(state.job_wrapper, resolve_requirements=True)
@@ -196,6 +203,11 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             super().shutdown()
         finally:
             self._engine.shutdown()
+
+
+def _as_info(reason: str) -> str:
+    """Galaxy keeps 255 characters of a dataset's info. A reason opens with the cause and closes with the detail."""
+    return reason if len(reason) <= 255 else f"{reason[:125]} ... {reason[-125:]}"
 
 
 def _resource_statements(destination: Destination) -> dict[str, str]:

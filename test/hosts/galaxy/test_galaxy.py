@@ -46,7 +46,7 @@ SITE = {
 }
 REFUSED = {
     "refused": ({"requirements": "OpSys == == 1"}, "Parse error"),
-    "invalid": ({"request_walltime": "a while"}, "request_walltime = 'a while'"),
+    "invalid": ({"request_walltime": "a while " * 20}, "request_walltime = 'a while"),
     "no_schedd": ({"htcondor_config": "/dev/null", "outage_grace": 0}, "could not be submitted"),
 }
 LIMITS = {"memory": "memory_limit_reached", "walltime": "walltime_reached", "site_hold": "memory_limit_reached"}
@@ -129,6 +129,12 @@ def restarted(galaxy, outcomes):
 @pytest.mark.parametrize("name", TABLE)
 def test_scenario(galaxy, outcomes, name):
     assert_right(galaxy, galaxy.trials[name], outcomes[name].result())
+
+
+def test_a_reason_too_long_for_the_datasets_info_is_whole_in_stderr(galaxy, outcomes):
+    assert " ... " in galaxy.outcome("invalid").message
+    stderr = galaxy.api("GET", f"/api/jobs/{galaxy.jobs['invalid'][0]}", params={"full": "true"})["tool_stderr"]
+    assert len(stderr) > 255 and "expected a duration" in stderr and " ... " not in stderr
 
 
 @pytest.mark.parametrize("name", ["memory", "walltime"])
