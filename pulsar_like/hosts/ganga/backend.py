@@ -1,0 +1,170 @@
+"""The backend: what Ganga calls to submit, resubmit and kill."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from GangaCore.Core.exceptions import BackendError, IncompleteJobSubmissionError
+from GangaCore.GPIDev.Adapters.ApplicationRuntimeHandlers import allHandlers
+from GangaCore.GPIDev.Adapters.IBackend import IBackend
+from GangaCore.GPIDev.Schema import Schema, SimpleItem, Version
+from GangaCore.Utility.Config import getConfig, makeConfig
+
+from ...htcondor import CANCELLED, PulsarLikeError, StoreError
+from . import NAME
+from .jobs import LIVE, describe, flush, log, move, roll_up, show, subjobs_in
+from .specs import Specs
+from .tracker import tracker
+
+
+def _reported(doc: str, default: object = "") -> Any:
+    return SimpleItem(defvalue=default, typelist=[str, int, None], protected=1, copyable=0, doc=doc)
+
+
+class HTCondor(IBackend):  # type: ignore[misc]
+    """Runs jobs on HTCondor through pulsar_like, and reports what really happened to each.
+
+    j = Job(backend=HTCondor(settings={"request_memory": "2G", "request_walltime": "4h"}))
+    """
+
+    _category = "backends"
+    _name = NAME
+    _schema = Schema(
+        Version(1, 0),
+        {
+            "settings": SimpleItem(
+                defvalue={}, changable_at_resubmit=1, doc="pulsar_like's settings and HTCondor's submit commands"
+            ),
+            "id": _reported("HTCondor's job id"),
+            "status": _reported("queued, running, held, complete, failed or cancelled"),
+            "failure": _reported("The kind of failure or hold, such as exit_code, memory or walltime"),
+            "exitcode": _reported("The exit code, if the program exited", None),
+            "reason": _reported("Why the job failed or is held"),
+            "actualCE": _reported("The machine that ran the job"),
+        },
+    )
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        """Splitting makes two copies for each subjob, and the general way is slow."""
+        twin = self.getNew()
+        twin._data = {name: item["defvalue"] for name, item in self._schema.allItems()}
+        twin._data["settings"] = copy.deepcopy(self.settings)
+        return twin
+
+    # Ganga's default for keep_going is False, and cannot be told from a choice. This backend always goes on.
+    def master_submit(self, rjobs: Any, configs: Any, masterjobconfig: Any, keep_going: bool = True) -> bool:
+        owner, jobs = self.getJobObject(), list(rjobs)
+        _check(self.settings)
+        with tracker().submitting(owner):
+            for job in jobs:
+                move(job, "submitting")
+                job.info.increment()
+            flush(owner)  # Recovery can only adopt subjobs that Ganga has saved.
+            tracker().mark(owner)
+            _send(owner, jobs, configs, masterjobconfig)
+        if all(job.status == "failed" and (job is owner or not job.backend.id) for job in jobs):
+            # The one way to end `failed`: a return makes it `submitted`, and any other error `new`.
+            raise IncompleteJobSubmissionError(f"Job {jobs[0].fqid}: {jobs[0].backend.reason}")
+        return True
+
+    def master_resubmit(self, rjobs: Any, backend: Any = None) -> bool:
+        owner, jobs = self.getJobObject(), list(rjobs)
+        engine, ids = tracker().engine, [job.fqid for job in jobs]
+        with tracker().submitting(owner):
+            try:
+                _check((backend or self).settings)
+                configs = [job._getJobSubConfig([job])[0] for job in jobs]
+                shared = owner._getJobMasterConfig()
+                tracker().mark(owner)
+                engine.reopen(engine.kill(ids))  # One that was forced to `failed` may still run.
+            except Exception as error:
+                # Ganga restores the status of the job that was asked, but not of its master.
+                if owner.master:
+                    move(owner, "failed")
+                    roll_up(owner.master)
+                raise BackendError(NAME, str(error)) from error
+            for job in (owner, *jobs) if backend else ():
+                job.backend.settings = dict(backend.settings)
+            for job in jobs:
+                move(job, "submitting")
+            flush(owner)
+            _send(owner, jobs, configs, shared)
+        return True
+
+    def master_kill(self) -> bool:
+        owner = self.getJobObject()
+        with tracker().lock:
+            jobs = subjobs_in(owner, LIVE)
+            try:
+                statuses = tracker().engine.kill(jobs)
+            except PulsarLikeError as error:
+                raise BackendError(NAME, str(error)) from error
+            for key, status in statuses.items():
+                # Ganga marks the job that was asked.
+                (describe if jobs[key] is owner and status.state == CANCELLED else show)(jobs[key], status)
+            if not any(status.state == CANCELLED for status in statuses.values()):
+                roll_up(owner.master or owner)
+                raise BackendError(NAME, f"Job {owner.fqid} had already ended, and is {owner.status}")
+        return True
+
+    def remove(self) -> None:
+        """Ganga is about to delete the ledger, and with it the record of any removal that is still owed."""
+        try:
+            tracker().engine.drain()
+        except PulsarLikeError as error:
+            log.warning("Job %s may be left in HTCondor's queue: %s", self.getJobObject().fqid, error)
+
+    @staticmethod
+    def master_updateMonitoringInformation(jobs: Any) -> None:
+        tracker().wake()
+
+
+def _check(settings: Any) -> None:
+    try:
+        tracker().engine.destination_for(settings)
+    except PulsarLikeError as error:
+        raise BackendError(NAME, str(error)) from None
+
+
+def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config: Any) -> None:
+    """Take each job from `submitting` to `submitted` or `failed`.
+
+    No ordinary error may get out: Ganga would delete the subjobs, whatever HTCondor has of them.
+    """
+    engine, size = tracker().engine, max(1, getConfig(NAME)["batch_size"])
+    try:
+        specs = Specs(owner.master or owner, shared_config)
+        for start in range(0, len(jobs), size):
+            batch = {job.fqid: job for job in jobs[start : start + size]}
+            ready, statuses = {}, {}
+            for (key, job), config in zip(batch.items(), configs[start : start + size], strict=True):
+                try:
+                    ready[key] = specs.of(job, config)
+                except Exception as error:  # Each of Ganga's file types has errors of its own.
+                    statuses.update(engine.abandon([key], f"The job could not be prepared: {error}"))
+            statuses.update(engine.launch(ready))
+            tracker().show_all(batch, statuses)
+            tracker().save_later(job for job in batch.values() if job.master and job.status == "submitted")
+    except BaseException as error:
+        rest = {job.fqid: job for job in jobs if job.status == "submitting"}
+        with contextlib.suppress(StoreError):
+            tracker().show_all(rest, engine.abandon(rest, f"Not submitted: {str(error) or 'interrupted'}"))
+        if not isinstance(error, Exception):  # Ctrl-C, which Ganga does not tidy up after.
+            roll_up(owner.master or owner)
+            raise
+        if any(job.status == "submitting" for job in rest.values()):
+            raise IncompleteJobSubmissionError(f"{error}. The next start of Ganga settles this job.") from error
+
+
+def register() -> None:
+    config = makeConfig(NAME, "The HTCondor backend of pulsar_like")
+    config.addOption("settings", {}, "Settings and submit commands for every job. A job's own beat them.")
+    config.addOption("batch_size", 500, "How many subjobs go to HTCondor at a time")
+    config.addOption("poll_rate", 5.0, "Seconds between two looks at the live jobs")
+    for application in allHandlers.getAllApplications("Condor"):
+        allHandlers.add(application, NAME, allHandlers.get(application, "Condor"))
+    output = getConfig("Output")
+    for kind in output:
+        if isinstance(output[kind], dict) and "backendPostprocess" in output[kind]:
+            output[kind]["backendPostprocess"].setdefault(NAME, "client")

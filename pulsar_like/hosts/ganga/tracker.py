@@ -1,0 +1,202 @@
+"""The session's engine, and the one thread that follows jobs and settles what a killed session left."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import GangaCore.Core
+from GangaCore.Core.GangaRepository import getRegistry
+from GangaCore.Core.GangaRepository.Registry import RegistryLockError
+from GangaCore.Core.GangaThread import GangaThread
+from GangaCore.GPIDev.Base.Proxy import stripProxy
+from GangaCore.GPIDev.Lib.Job.utils import lazyLoadJobStatus
+from GangaCore.Utility.Config import getConfig
+
+from ...htcondor import Destination, Engine, FileLedger, JobStatus
+from . import NAME
+from .jobs import LIVE, UNSENT, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
+
+#: Among a master's records from before its first job is sent, until a start-up finds nothing left to do for it.
+_OPEN = "open"
+#: How long start-up waits for recovery before leaving it to the background.
+_START_SECONDS = 10
+
+
+class Tracker(GangaThread):  # type: ignore[misc]
+    """Ganga's monitor decides whether jobs are followed, but it passes over a master that is being submitted."""
+
+    def __init__(self) -> None:
+        super().__init__(name=NAME)
+        self._root = records("any").parents[1]
+        #: Held while statuses are fetched and put on jobs, so that an old one never lands on a new attempt.
+        self.lock = threading.RLock()
+        self._submitting: dict[int, Any] = {}
+        self._unsaved: list[Any] = []
+        self._began = _now()
+        self._due, self._tried_recovery = threading.Event(), threading.Event()
+        self._complaints: dict[int, str] = {}
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Made on first use, so that a mistake in the settings does not keep Ganga from starting."""
+        ledger = FileLedger(self._root, lambda job_id: _ledger_of(job_id.partition(".")[0]))
+        defaults = {"should_transfer_files": "YES"}
+        return Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
+
+    def begin(self) -> None:
+        self.start()
+        self._tried_recovery.wait(_START_SECONDS)
+
+    def wake(self) -> None:
+        self._due.set()
+
+    def stop(self) -> None:
+        super().stop()
+        self.wake()
+
+    def mark(self, job: Any) -> None:
+        directory = records((job.master or job).id)
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / _OPEN).touch()
+
+    @contextlib.contextmanager
+    def submitting(self, owner: Any) -> Iterator[None]:
+        master = owner.master or owner
+        with self.lock:
+            self._submitting[master.id] = owner
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._submitting.pop(master.id, None)
+
+    def show_all(self, jobs: Mapping[str, Any], statuses: Mapping[str, JobStatus]) -> None:
+        with self.lock:
+            for key, job in jobs.items():
+                try:
+                    show(job, statuses[key])
+                except Exception as error:  # From a post-processor, say. The other jobs are not to suffer.
+                    log.error("Job %s could not be updated: %s", key, error)
+
+    def save_later(self, jobs: Iterable[Any]) -> None:
+        """Leave these subjobs to Ganga's background flush, and not to `submit()`. The ledger has all that is new."""
+        with self.lock:
+            for job in jobs:
+                job._dirty = False
+                self._unsaved.append(job)
+
+    def _allow_saving(self) -> None:
+        with self.lock:
+            if not self._submitting or self.should_stop():
+                while self._unsaved:
+                    self._unsaved.pop()._setDirty()
+
+    def run(self) -> None:
+        left = self._left_over()
+        while not self.should_stop():
+            left = [job for job in left if not self._attempt(self._recover, job)]
+            self._tried_recovery.set()
+            monitor = GangaCore.Core.monitoring_component
+            if monitor and monitor.enabled:
+                for job in [*monitor.active_backends.get(NAME, ()), *list(self._submitting.values())]:
+                    self._attempt(self._follow, job)
+            self._due.wait(getConfig(NAME)["poll_rate"])
+            self._due.clear()
+            self._allow_saving()
+        if "engine" in vars(self):
+            self.engine.shutdown()
+        self.unregister()
+
+    def _attempt(self, step: Callable[[Any], None], job: Any) -> bool:
+        try:
+            step(job)
+        except RegistryLockError:  # Another session has the job. A dead one's lock expires.
+            return False
+        except Exception as error:
+            if self._complaints.get(job.id) != str(error):
+                log.warning("Job %s cannot be brought up to date yet: %s", job.id, error)
+            self._complaints[job.id] = str(error)
+            return False
+        return True
+
+    def _follow(self, job: Any) -> None:
+        if job.id not in self._submitting and lazyLoadJobStatus(job) not in LIVE:
+            return
+        job._getSessionLock()
+        with self.lock:
+            busy = (job.master or job).id in self._submitting
+            if busy and not job.subjobs:  # Ganga is about to set its status.
+                return
+            jobs = subjobs_in(job, LIVE)
+            self.show_all(jobs, self.engine.status(jobs))
+            if not busy and job.status in LIVE:
+                roll_up(job)
+
+    def _left_over(self) -> list[Any]:
+        """Ganga's index is as of the last clean exit, so it can say `new` of a job that has long been submitted."""
+        registry, left = getRegistry("jobs"), []
+        for key, job in registry.items():
+            with contextlib.suppress(OSError, AttributeError):
+                if (records(key) / _OPEN).exists() or (
+                    lazyLoadJobStatus(job) in UNSENT
+                    and f'name="{NAME}"'.encode() in Path(registry.repository.get_fn(key)).read_bytes()
+                ):
+                    left.append(job)
+        return left
+
+    def _recover(self, job: Any) -> None:
+        if lazyLoadJobStatus(job) == "removed":
+            return
+        ours_since = _now()
+        if not _claim(job):
+            ours_since = self._began
+        with self.lock:
+            if type(job.backend).__name__ != NAME or job.time.timestamps.get("submitting", datetime.min) > ours_since:
+                return
+            if (records(job.id) / _OPEN).exists():
+                self._settle(job)
+            elif job.status == "submitting" or (job.status == "new" and job.subjobs):  # Nothing was sent.
+                move(job, "submitting")
+                job.updateStatus("new")
+        flush(job)
+        if job.status != "submitting":
+            job._releaseSessionLockAndFlush()
+
+    def _settle(self, job: Any) -> None:
+        ids, jobs = list(statuses_of(job)), subjobs_in(job, (*UNSENT, *LIVE))
+        self.show_all(jobs, self.engine.recover(ids))
+        if jobs or job.status in (*UNSENT, *LIVE):
+            roll_up(job)
+        elif all(attempt.settled for attempt in self.engine.ledger.read(ids).values()):
+            (records(job.id) / _OPEN).unlink()
+
+
+@functools.lru_cache(maxsize=256)
+def _ledger_of(master_id: str) -> str:
+    return str(records(master_id))
+
+
+def _now() -> datetime:
+    return datetime.now(timezone.utc).replace(tzinfo=None)
+
+
+def _claim(job: Any) -> bool:
+    """Lock the job and load it afresh, since another session may have changed it. False if it was ours already."""
+    if getattr(job, "_registry_locked", False):
+        return False
+    job._getSessionLock()
+    registry = job._getRegistry()
+    with registry._flush_lock, job.const_lock:
+        registry.repository.load([job.id])
+        if job.subjobs:
+            stripProxy(job._subjobs_proxy()).objects = job.subjobs
+    return True
+
+
+@functools.cache
+def tracker() -> Tracker:
+    return Tracker()
