@@ -63,13 +63,14 @@ class Describer:
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
         """The commands that can differ between the jobs of a cluster. `spec` is normalized."""
         commands = {"initialdir": quote_path(spec.cwd or ""), "My.Arguments": quote_arguments(spec.command[1:])}
+        spooled = self.destination["spool"]
         if spec.stdout:
-            commands["output"] = quote_stream(spec.stdout, self._may_transfer)
+            commands["output"] = quote_stream(spec.stdout, self._may_transfer, spooled)
         if spec.stderr:
-            commands["error"] = quote_stream(spec.stderr, self._may_transfer)
+            commands["error"] = quote_stream(spec.stderr, self._may_transfer, spooled)
         if spec.env:
             commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
-        if spec.inputs or spec.outputs or self.destination["spool"]:
+        if spec.inputs or spec.outputs or spooled:
             commands.update(self._transfers(spec))
         return commands
 
@@ -79,6 +80,9 @@ class Describer:
         commands = {"should_transfer_files": self.base.get("should_transfer_files", "YES")}
         shared = tuple(self.destination["shared_paths"])
         inputs = [path for path in spec.inputs if not (path[:1] == "/" and os.path.normpath(path).startswith(shared))]
+        for path in inputs if self.destination["spool"] else ():
+            if " " in path or "\t" in path:
+                raise ConfigurationError(f"The input file {path!r} cannot be spooled: HTCondor splits it at whitespace")
         for key, paths, what in (
             ("transfer_input_files", inputs, "The input file"),
             ("transfer_output_files", spec.outputs, "The output file"),
@@ -121,3 +125,19 @@ def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:
     lines.append(f"queue pl_first,{','.join(f'pl_c{column}' for column in range(len(varying)))},pl_last from (")
     lines.extend(SEPARATOR.join(("x", *[job[key] for key in varying], "x")) for job in jobs)
     return "\n".join((*lines, ")\n"))
+
+
+def for_condor_submit(description: str) -> str:
+    """What `render` gave, with a macro for each item. It takes three times as long to read.
+
+    The condor_submit of 23.9 splits a row at spaces and commas instead of SEPARATOR, which could shift the fields.
+    """
+    commands, found, table = description.partition("\nqueue pl_first,")
+    if not found:
+        return description
+    names, *rows = table.split("\n")[:-2]
+    lines = [commands]
+    for column, items in zip(names.split(",")[:-1], zip(*(row.split(SEPARATOR)[1:-1] for row in rows))):
+        lines.append(f"{column} = $({column}_$(Step))")
+        lines.extend(f"{column}_{step} = {item}" for step, item in enumerate(items))
+    return "\n".join((*lines, f"queue {len(rows)}\n"))

@@ -85,8 +85,12 @@ def quote_path(path: str, what: str = "The path") -> str:
     return protect_end(path)
 
 
-def quote_stream(path: str, transferred: bool) -> str:
+def quote_stream(path: str, transferred: bool, spooled: bool) -> str:
     """The value of `output` or `error`. File transfer puts it into a list of renamings, without escaping it."""
+    if spooled and re.search(r"[ =;\\\t\a\b\f\v]", path):
+        raise _refuse(
+            "The path", path, "holds whitespace, =, ; or a backslash: spooled output would not come back to it"
+        )
     if transferred and (";" in path or protect_end(path) != path):
         why = "holds a semicolon or ends in a space or backslash, which needs should_transfer_files = NO"
         raise _refuse("The path", path, why)

@@ -21,6 +21,7 @@ AD_ATTRIBUTES = (
     *("LastHoldReason", "LastHoldReasonCode", "LastHoldReasonSubCode"),
     *("RemoteUserCpu", "RemoteSysCpu", "ResidentSetSize", "MemoryUsage", "MemoryProvisioned"),
     *("RemoteHost", "LastRemoteHost", "JobCurrentStartDate", "JobCurrentStartExecutingDate", "StageOutFinish"),
+    "LastRemoteWallClockTime",
 )
 _TOLD = frozenset(
     (ev.SUBMIT, ev.EXECUTE, ev.EVICTED, ev.TERMINATED, ev.IMAGE_SIZE, ev.SHADOW_EXCEPTION, ev.ABORTED, ev.HELD)
@@ -136,6 +137,8 @@ class EventLogSummary:
                 self.peak_memory_mib = (kib + 1023) // 1024
             if self.phase is not RUNNING and ad.get("LastJobStatus") in (2, 6, 7):
                 self._stopped = ad.get("EnteredCurrentStatus")
+            elif self.phase is not RUNNING and ev.whole(ad.get("LastRemoteWallClockTime")) is not None:
+                self._stopped = self._started + ad["LastRemoteWallClockTime"]  # It has changed state again since.
         return self
 
 

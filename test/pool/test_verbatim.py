@@ -149,6 +149,22 @@ def test_what_cannot_be_carried_is_refused_by_name_and_the_rest_goes_on(kind, po
     assert (statuses["good"].state, len(pools.queue(pool))) == ("queued", 1)
 
 
+def test_paths_when_spooling(pool, tmp_path):
+    name = 'it\'s"é":$(x)#'
+    directory = tmp_path / name
+    directory.mkdir()
+    (directory / name).write_text("sent")
+    sound = JobSpec(["/bin/sh", "-c", 'tee "a b" < "$0"', name], str(directory), inputs=[name], outputs=["a b"])
+    refused = {"input": {"inputs": ["a b"]}, "space": {"stdout": "a b"}, "equals": {"stderr": "a=b"}}
+    jobs = {"sound": sound._replace(stdout=f"o{name}"), **{key: sound._replace(**own) for key, own in refused.items()}}
+    with manager_of(spool=True) as manager:
+        manager.launch(jobs)
+        statuses = finish(manager, jobs)
+    assert outcomes(statuses) == {"sound": "complete", **dict.fromkeys(refused, "submit")}, statuses
+    assert all("b'" in statuses[key].message and "spooled" in statuses[key].message for key in refused)
+    assert (directory / "a b").read_text() == (directory / f"o{name}").read_text() == "sent"
+
+
 PASSED_ON = {
     "gpus": (
         {"submit_request_gpus": "2", "require_gpus": "Capability >= 8.0", "gpus_minimum_memory": "16 GiB"},

@@ -1,9 +1,13 @@
 """Loading a configuration file."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from pulsar_like import ConfigurationError, build_managers
 from pulsar_like.htcondor import Destination
+from pulsar_like.htcondor.destination import SETTINGS
 from pulsar_like.managers import load_config
 
 SAMPLE = """\
@@ -70,6 +74,14 @@ def test_however_it_was_saved(path, how, caplog):
         "gpu": ("queued_htcondor", dict(expected, max_idle_time=3600, htcondor_config=f"{path.parent}/pools/gpu.conf")),
     }
     assert (config.store, caplog.text) == (str(path.parent / "jobs.sqlite"), "")
+
+
+def test_the_manual_has_every_setting_and_its_example_loads(path, caplog):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", page.partition("## Submit commands")[0])) == set(SETTINGS)
+    path.write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    assert Destination(load_config(path).manager("gpu").settings)["+Project"] == '"imaging"'
+    assert not caplog.text
 
 
 def test_choosing_a_manager():

@@ -162,6 +162,12 @@ def test_the_host_of_an_old_log_without_slot_names(log, address, host):
     assert statuses(log)["1.0"].usage == (93845, 3600, 0, host)
 
 
+def test_the_run_time_from_the_ad_of_a_job_that_was_held_and_then_removed():
+    ad = {"ClusterId": 1, "ProcId": 0, "JobStatus": 3, "LastJobStatus": 5, "EnteredCurrentStatus": 9000}
+    summary = EventLogSummary.from_ad({**ad, "JobCurrentStartDate": 1000, "LastRemoteWallClockTime": 7.0})
+    assert summary.usage.wall_seconds == 7
+
+
 def test_the_first_ending_counts(log):
     assert log.gets(SUBMIT, EXECUTE, EXIT_0, ABORTED, EXIT_3) == {"1.0": "complete"}
 
