@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import time
 from typing import Any, Callable, Sequence, TypeVar
@@ -80,8 +81,9 @@ class BindingsClient(ScheddClient):
 
     def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         doing = "read the schedd's history"
+        since = importlib.import_module("classad2").ExprTree(until)  # Older bindings take a string for a job id.
         try:
-            return _plain(self._call(doing, lambda schedd: schedd.history(constraint, list(attributes), since=until)))
+            return _plain(self._call(doing, lambda schedd: schedd.history(constraint, list(attributes), since=since)))
         except ScheddError as error:
             if NO_HISTORY.search(str(error)):
                 return []
@@ -103,8 +105,13 @@ class BindingsClient(ScheddClient):
             raise schedd_error("query the collector", str(error)) from None
 
 
-def _plain(ads: Sequence[Any]) -> list[Ad]:
-    return [json.loads(_json(ad), strict=False) for ad in ads]
+def _plain(ads: list[Any]) -> list[Ad]:
+    """Empties `ads` as it goes, and parses many at a time so that they share their keys: there can be 100,000."""
+    plain: list[Ad] = []
+    while ads:
+        plain += json.loads(f"[{','.join(map(_json, ads[:1000]))}]", strict=False)
+        del ads[:1000]
+    return plain
 
 
 def _json(ad: Any) -> str:

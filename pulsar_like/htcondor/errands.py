@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from .destination import Destination, from_terms
@@ -99,7 +100,10 @@ class Errands:
                     return
                 pause = 0.05 if self._new_debt else min(pause * 1.5, 30.0 if self._failures else 5.0)
                 self._new_debt, self._busy = False, True
+            began = time.monotonic()
             error = self._round()
+            # A schedd that is busy removing thousands of jobs is not helped by listing them over and over.
+            pause = max(pause, min(time.monotonic() - began, 5.0))
             with self._changed:
                 if error and not self._stopped and str(error) != str(self.error):
                     log.warning("%s. The jobs keep their states, and this is tried again.", str(error).rstrip("."))

@@ -18,10 +18,10 @@ def policy_commands(destination: Destination) -> dict[str, str]:
     # The user's expressions are kept off a cluster that waits at the gate: it is not theirs to open or to remove.
     remove = destination["periodic_remove"] or "false"
     commands["periodic_remove"] = f"ifThenElse({AT_GATE}, time() - QDate > {GATE_LIFETIME}, {remove})"
-    if destination["spool"] and destination["leave_in_queue"]:
-        # It replaces the expression by which HTCondor keeps a spooled job until its output has been fetched.
+    if destination["spool"]:
+        # HTCondor's own would be replaced by the user's, and before 25 keeps a job even once it has been fetched.
         unfetched = f"JobStatus == 4 && isUndefined(StageOutFinish) && time() - CompletionDate < {_SPOOL_LIFETIME}"
-        commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue']})"
+        commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue'] or 'false'})"
     releases = [f"({destination['periodic_release']})"] if destination["periodic_release"] else []
     if destination.memory_steps:
         commands["request_memory"], release = _memory_steps(destination)

@@ -23,7 +23,8 @@ _UNSENT = re.compile(
 _FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)|Schedd says -[23]\b")
 _REJECTED = re.compile(
     r"(?s)Failed to create job ad|MAX_JOBS_PER_SUBMISSION|Schedd says -4\b|commit transaction, SCHEDD:\d+:\s*\S"
-    r"|Failed to commit job submission[^\n]*\n\s*ERROR: \S|Failed to set \w+"
+    r"|Failed to commit job submission[^\n]*\n\s*ERROR: \S"
+    r"|Failed to set \w(?!.*\(110\))"  # That errno stands for a lost connection.
 )
 #: Either client's way of saying that the schedd keeps no history.
 NO_HISTORY = re.compile(r"HISTORY (undefined in remote|is unset|is not defined)")
@@ -84,7 +85,9 @@ def submit_error(text: str, sent: bool = True) -> Exception:
         return QueueFull("The schedd's queue is full (MAX_JOBS_PER_OWNER or MAX_JOBS_SUBMITTED); see max_in_flight.")
     if _REJECTED.search(text) or not (sent or _UNSENT.search(text)):
         noise = r"Failed to create job ad, errmsg=|Submit:-?\d+:|Unable to commit transaction, SCHEDD:\d+:|ERROR:"
-        return SubmitRejected(" ".join(re.sub(noise, "", text).split()))
+        reason = " ".join(re.sub(noise, "", text).split())
+        if reason:  # condor_submit can print a bare "ERROR:" when the schedd dies under it.
+            return SubmitRejected(reason)
     return schedd_error("submit", text)
 
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 from typing import Sequence
 
+from .description import for_condor_submit
 from .destination import Pool
 from .errors import AccessDenied, ConfigurationError, ScheddError
 from .schedd import (
@@ -84,7 +85,8 @@ class ToolsClient(ScheddClient):
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
         # Without its file checks, a missing input ends in the same hold as it does through the bindings.
-        code, out, err = self._run("condor_submit", *self._schedd(), "-terse", "-disable", "-", feed=description)
+        feed = for_condor_submit(description)
+        code, out, err = self._run("condor_submit", *self._schedd(), "-terse", "-disable", "-", feed=feed)
         procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
         if code or not procs:
             err = re.sub(r"WARNING: .*", "", err)

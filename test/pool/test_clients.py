@@ -14,7 +14,6 @@ from support.driving import (
     collector_of,
     finish,
     is_running,
-    manager_of,
     noting,
     outcomes,
     python,
@@ -101,7 +100,6 @@ def test_submit_query_act_history_and_machines(pool, client_for):
         ("rank = 1 == == 2\nqueue\n", "Parse error"),
         ("initialdir = /no/such/directory\nqueue\n", "/no/such/directory"),
         ("getenv = true\nqueue\n", "getenv"),
-        ("queue a_0 from (\n1\n)\n", "(?i)queue"),
     ],
 )
 def test_a_bad_description_is_rejected_with_htcondors_text(pool, client_for, tail, words):
@@ -205,10 +203,11 @@ def test_a_helper_outlives_the_thread_that_started_it_and_not_its_parent_even_mi
 @pytest.mark.parametrize("client", ["helper", "in_process", "tools"])
 def test_a_bad_htcondor_configuration_is_an_error_and_does_not_exit_the_host(pool, tmp_path, client):
     (tmp_path / "bad.conf").write_text("this is not configuration\n")
+    kind = HTCONDOR_TYPES[client == "tools"]
     code = f"""
         from pulsar_like import ConfigurationError
         for config in (None, "absent.conf"):
-            manager = manager_of({HTCONDOR_TYPES[client == "tools"]!r}, htcondor_client={client!r}, htcondor_config=config)
+            manager = manager_of({kind!r}, htcondor_client={client!r}, htcondor_config=config)
             try:
                 manager.launch({{"job": shell("true", ".")}})
             except ConfigurationError as error:

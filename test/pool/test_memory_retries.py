@@ -47,7 +47,7 @@ def test_each_size_is_tried_once_however_many_monitors_watch(pool, tmp_path, nee
     jobs = {**needing("fits", 256), **needing("last", 384, spool=spool), **needing("never", 999)}
     with manager_of(kind, **STEPS) as one, manager_of(kind, **STEPS) as other:
         one.launch(jobs)
-        wait_for(lambda: all([s.final for m in (one, other) for s in m.status(jobs).values()]), 200)
+        wait_for(lambda: all(s.final for s in (*one.status(jobs).values(), *other.status(jobs).values())), 200)
         ended = one.status(jobs)
         assert other.status(jobs) == ended
     assert outcomes(ended) == {"fits": "complete", "last": "complete", "never": "memory"}

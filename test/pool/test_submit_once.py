@@ -7,7 +7,7 @@ from support import pools, wait_for
 from support.driving import NEVER_STARTS, Tap, engine_in, finish, launcher, noting, outcomes, starts
 
 from pulsar_like import ScheddError
-from pulsar_like.htcondor import ScheddUnreachable, expressions
+from pulsar_like.htcondor import AccessDenied, ScheddUnreachable, expressions
 from pulsar_like.sandbox import Sandbox
 
 pytestmark = pytest.mark.core
@@ -74,6 +74,14 @@ def test_the_schedd_refuses_three_times(engine_with, pool, tmp_path):
     ran_once(engine, tmp_path, engine.launch(batch(tmp_path)))
     assert engine.tap.count()["submit"] == 4
     pools.assert_empty(pool)
+
+
+def test_one_refusal_of_our_credentials_is_not_believed(engine_with, tmp_path):
+    def die_in_handshake(real, *arguments):
+        raise AccessDenied("AUTHENTICATE:1003:Failed to authenticate with any method")
+
+    engine = engine_with(NEVER_STARTS, submit=failing(1, die_in_handshake))
+    assert set(outcomes(engine.launch(batch(tmp_path))).values()) == {"queued"}
 
 
 def test_a_commit_after_the_second_submit_never_runs_and_is_swept(engine_with, pool, tmp_path):

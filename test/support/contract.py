@@ -38,6 +38,16 @@ class ManagerContract:
         assert (tmp_path / "out").read_text().split("|") == [*words, "x = y", str(tmp_path), ""]
         assert (tmp_path / "err").read_text() == "oops\n"
 
+    def test_each_job_of_a_batch_gets_its_own_words(self, manager, tmp_path):
+        words = ["a b,c", " it's ", '"', "$(Process) $$(Arch)", "", "é\t", "back\\", "# )"]
+        script = ["sh", "-c", 'printf "%s|%s" "$1" "$GIVEN"', "sh"]
+        jobs = {
+            f"j{number}": JobSpec([*script, word], cwd=str(tmp_path), env={"GIVEN": word}, stdout=f"out, {number}")
+            for number, word in enumerate(words)
+        }
+        assert set(outcomes(finish(manager, manager.launch(jobs))).values()) == {"complete"}
+        assert [(tmp_path / spec.stdout).read_text() for spec in jobs.values()] == [f"{w}|{w}" for w in words]
+
     def test_an_unknown_job_is_lost_and_no_jobs_are_no_error(self, manager):
         assert outcomes(manager.status(["never-launched"])) == {"never-launched": "lost"}
         assert manager.launch({}) == manager.status([]) == manager.kill([]) == manager.recover() == {}

@@ -66,7 +66,7 @@ def collector_of(pool):
 
 
 class Tap(Clients):
-    """Real clients whose calls are listed in `calls`. Each of `hooks` stands in for a method: hook(real, *arguments)."""
+    """Real clients whose calls are listed in `calls`. Each hook stands in for a method: hook(real, *arguments)."""
 
     def __init__(self, **hooks):
         super().__init__()
