@@ -1,4 +1,4 @@
-"""Measurements and long runs that CI leaves out. They use the tests' pools and mongod; docs/performance.md has the results."""
+"""Measurements and long runs that CI leaves out, on the tests' pools and mongod. See docs/performance.md."""
 
 import sys
 from pathlib import Path

@@ -35,10 +35,8 @@ def main(kills: int) -> None:
         pools.assert_empty(pool)
         # Once more, now that nothing is left that could still run.
         wrong = [job.directory.name for job in jobs if job.ran() != job.lines]
-    print(
-        f"{deaths.total()} kills {dict(deaths)} in {len(jobs)} jobs of {len(jobs[0].lines)} subjobs; the queue is empty."
-    )
-    print(f"Jobs with a line missing or doubled: {wrong or 'none'}")
+    print(f"{deaths.total()} kills {dict(deaths)} in {len(jobs)} jobs of {len(jobs[0].lines)} subjobs.")
+    print(f"The queue is empty. Jobs with a line missing or doubled: {wrong or 'none'}")
     sys.exit(bool(wrong))
 
 

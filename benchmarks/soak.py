@@ -1,4 +1,7 @@
-"""Mixed jobs from several processes on one MongoDB store, under seeded faults: python -m benchmarks.soak [MINUTES [SEED]]"""
+"""Mixed jobs from several processes on one MongoDB store, under seeded faults.
+
+python -m benchmarks.soak [MINUTES [SEED]]
+"""
 
 import contextlib
 import os

@@ -52,13 +52,17 @@ class Protocol:
     def persist(self, call: Callable[[], T]) -> T:
         """Repeat a step through a passing outage of the schedd."""
         backoff = Backoff(self._patience, self._stop)
-        warned = False
+        warned = denied = False
         while True:
             try:
                 return call()
             except (ScheddError, QueueFull) as error:
-                if isinstance(error, AccessDenied):
+                # A schedd that dies during the handshake looks like one that refuses us, but not twice in a row.
+                again, denied = denied, isinstance(error, AccessDenied)
+                if denied and again:
                     raise
+                if denied:
+                    continue
                 if not warned and self._patience:
                     log.warning("%s. Trying again for up to %g s.", str(error).rstrip("."), self._patience)
                     warned = True

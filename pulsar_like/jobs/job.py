@@ -221,7 +221,7 @@ class Job:
     ) -> list[int]:
         """Run the failed subjobs again as new attempts, and return their indices.
 
-        `indices` can pick cancelled ones too. `memory` and `walltime` replace the requests of these subjobs from now on.
+        `indices` can pick cancelled ones too. `memory` and `walltime` replace their requests from now on.
         """
         picked, submitter = self._picked(indices), self._submitter
         self._look()

@@ -1,0 +1,43 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import pools
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_examples(page, directory):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+    assert blocks
+    return [subprocess.check_output([sys.executable, "-c", block], cwd=directory, text=True) for block in blocks]
+
+
+def test_the_readmes_example_runs_its_subjobs_once(pool, tmp_path):
+    expected = ["0 failed The job exited with code 2.", "1 complete 12", "2 complete 6", "3 complete 4"]
+    for _ in range(2):
+        assert sorted(run_examples("README.md", tmp_path)[0].splitlines()) == expected
+    pools.assert_empty(pool)
+    assert len(pools.history(pool, f'Iwd == "{tmp_path}"')) == 4
+
+
+def test_the_examples_of_jobs(tmp_path):
+    assert sorted("".join(run_examples("docs/jobs.md", tmp_path)).splitlines()) == ["0 complete", "1 failed"]
+
+
+def test_ci_runs_the_readmes_command():
+    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text().splitlines()
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
