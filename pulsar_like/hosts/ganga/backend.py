@@ -55,7 +55,10 @@ class HTCondor(IBackend):  # type: ignore[misc]
     # Ganga's default for keep_going is False, and cannot be told from a choice. This backend always goes on.
     def master_submit(self, rjobs: Any, configs: Any, masterjobconfig: Any, keep_going: bool = True) -> bool:
         owner, jobs = self.getJobObject(), list(rjobs)
-        _check(self.settings)
+        try:
+            tracker().engine.destination_for(self.settings)
+        except PulsarLikeError as error:  # Ganga makes the job `new` again.
+            raise BackendError(NAME, str(error)) from None
         with tracker().submitting(owner):
             for job in jobs:
                 move(job, "submitting")
@@ -70,14 +73,14 @@ class HTCondor(IBackend):  # type: ignore[misc]
 
     def master_resubmit(self, rjobs: Any, backend: Any = None) -> bool:
         owner, jobs = self.getJobObject(), list(rjobs)
-        engine, ids = tracker().engine, [job.fqid for job in jobs]
         with tracker().submitting(owner):
             try:
-                _check((backend or self).settings)
+                engine = tracker().engine
+                engine.destination_for((backend or self).settings)
                 configs = [job._getJobSubConfig([job])[0] for job in jobs]
                 shared = owner._getJobMasterConfig()
                 tracker().mark(owner)
-                engine.reopen(engine.kill(ids))  # One that was forced to `failed` may still run.
+                engine.reopen(engine.kill([job.fqid for job in jobs]))  # One forced to `failed` may still run.
             except Exception as error:
                 # Ganga restores the status of the job that was asked, but not of its master.
                 if owner.master:
@@ -118,13 +121,6 @@ class HTCondor(IBackend):  # type: ignore[misc]
     @staticmethod
     def master_updateMonitoringInformation(jobs: Any) -> None:
         tracker().wake()
-
-
-def _check(settings: Any) -> None:
-    try:
-        tracker().engine.destination_for(settings)
-    except PulsarLikeError as error:
-        raise BackendError(NAME, str(error)) from None
 
 
 def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config: Any) -> None:
