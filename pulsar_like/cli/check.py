@@ -19,7 +19,7 @@ _VERDICTS = {
 @json_option
 @click.pass_context
 def check(context: click.Context, config: str | None, as_json: bool) -> None:
-    """Say whether a configuration is right, and whether its pools answer."""
+    """Check a configuration. Shows what it would submit, and asks its pools."""
     report = checking.check(config)
     status, verdict = _VERDICTS.get(report.worst or "", (0, "No fault found."))
     if as_json:

@@ -59,7 +59,7 @@ def status(name: str | None, indices: Indices, common: Common) -> None:
 @index_option
 @common_options
 def wait(name: str, indices: Indices, common: Common) -> None:
-    """Wait for a job to end, and finish submitting it if that was interrupted."""
+    """Wait for a job to end. An interrupted submission is finished first."""
     with common.client(recover=False) as client:
         job = client.job(name)
         report = attend(job, common, lambda: job.wait(indices))
@@ -71,7 +71,7 @@ def wait(name: str, indices: Indices, common: Common) -> None:
 @index_option
 @common_options
 def cancel(name: str, indices: Indices, common: Common) -> None:
-    """Cancel a job's subjobs that have not ended, and see them out of the queue."""
+    """Cancel the subjobs that have not ended. Returns once they have left the queue."""
     with common.client(recover=False) as client:
         report = client.job(name).cancel(indices)
     if common.as_json:
@@ -107,7 +107,7 @@ def retry(name: str, indices: Indices, memory: str | None, walltime: str | None,
 @click.command()
 @common_options
 def reconcile(common: Common) -> None:
-    """Settle what crashes left, and remove this store's clusters that no live job owns."""
+    """Settle what crashes left. Also removes this store's clusters that no live job owns."""
     logging.getLogger("pulsar_like.managers.config").disabled = True  # Nothing is about to run, locally or not.
     with common.client(recover=False) as client:
         done = client.reconcile()

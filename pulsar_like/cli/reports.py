@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..jobs import Report, Result
@@ -32,6 +35,11 @@ def headline(name: str, state: str, counts: Mapping[str, int]) -> str:
     return f"{name}: {state}" + (f" ({counts_text(counts)})" if sum(counts.values()) > 1 else "")
 
 
+def _indented(message: str) -> str:
+    width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else sys.maxsize
+    return textwrap.indent(textwrap.fill(message, width, break_long_words=False, break_on_hyphens=False), "  ")
+
+
 def _ranges(results: Iterable[Result]) -> list[str]:
     runs = itertools.groupby(enumerate(result.index for result in results), lambda pair: pair[1] - pair[0])
     spans = ([index for _, index in run] for _, run in runs)
@@ -53,7 +61,7 @@ def failure_lines(report: Report, common: Common) -> Iterator[str]:
         yield ""
         yield f"{len(group):,} failed ({failure}): {_which(group)}"
         messages = list(dict.fromkeys(result.message for result in group))
-        yield from (f"  {message}" for message in messages[:2])
+        yield from map(_indented, messages[:2])
         if len(messages) > 2:
             yield f"  ... and {len(messages) - 2:,} more, in: {common.line('status', report.name, '--json')}"
         stderr = group[0].stderr
@@ -79,7 +87,7 @@ def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator
         if result.message and not result.final:
             waiting.setdefault((result.state, result.message), []).append(result)
     for (state, message), group in itertools.islice(waiting.items(), _MOST_LISTED):
-        yield from ("", f"{len(group):,} {state}: {_which(group)}", f"  {message}")
+        yield from ("", f"{len(group):,} {state}: {_which(group)}", _indented(message))
     yield from failure_lines(report, common)
 
 

@@ -56,7 +56,7 @@ def _lines(path: str) -> list[str]:
     if "\0" in text:
         raise ConfigurationError(f"--each {path} is not a text file")
     # Joining two files leaves the second one's byte order mark at the start of a line.
-    lines = [line for line in (line.lstrip("\ufeff") for line in text.split("\n")) if line.strip()]
+    lines = [line for line in (line.lstrip("\ufeff").rstrip() for line in text.split("\n")) if line]
     if not lines:
         raise ConfigurationError(f"--each {path} has no lines")
     return lines
@@ -127,7 +127,7 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
 
 @_job_command
 def submit(common: Common, **options: Any) -> None:
-    """Submit a job, and print its name once all of it is in the queue."""
+    """Submit a job and print its name. Returns once all of it is in the queue."""
     specs = list(_specs(options))
     with common.client(recover=False) as client:
         if not client.manager(options["manager"]).durable:

@@ -19,7 +19,7 @@ from .spec import JobSpec, check_job_id, normalized
 from .status import FAILED, FAILURE_HOLD, FAILURE_UNKNOWN, QUEUED, JobStatus, Usage
 from .summary import AD_ATTRIBUTES, EventLogSummary
 
-_ATTRIBUTES = (*AD_ATTRIBUTES, "RequestMemory", "PeriodicRelease", "LastRemoteWallClockTime", "RemoteWallClockTime")
+_ATTRIBUTES = (*AD_ATTRIBUTES, "RequestMemory", "PeriodicRelease")
 NO_RECORD = JobStatus(FAILED, FAILURE_UNKNOWN, message="HTCondor has no record of it in its queue or its history.")
 
 
@@ -56,10 +56,7 @@ class Proc(NamedTuple):
         stopped = ad.get("JobStatus") == 4 or (ad.get("JobStatus") in (3, 5) and not ad.get("RemoteHost"))
         if self.in_queue and (self.gated or not stopped):
             return None
-        usage = EventLogSummary.from_ad(ad).usage
-        if usage.wall_seconds is None and usage.cpu_seconds is not None:  # Held, and removed later.
-            usage = usage._replace(wall_seconds=ad.get("LastRemoteWallClockTime", ad.get("RemoteWallClockTime")))
-        return usage
+        return EventLogSummary.from_ad(ad).usage
 
 
 def find_procs(

@@ -29,7 +29,8 @@ def run(spec: JobSpec, walltime: float, unwanted: Callable[[], bool]) -> JobStat
             return JobStatus(FAILED, FAILURE_FILES, message=f"The job's output cannot be written: {error}")
         try:
             child = TiedProcess(
-                spec.command,
+                # UTF-8 as on a pool, whatever the locale.
+                [os.fsdecode(word.encode(errors="surrogateescape")) for word in spec.command],
                 cwd=spec.cwd,
                 env={**os.environ, **spec.env},
                 stdin=subprocess.DEVNULL,
