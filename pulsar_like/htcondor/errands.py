@@ -87,11 +87,12 @@ class Errands:
             self._changed.notify_all()
 
     def _run(self) -> None:
-        pause = 0.05
+        pause = took = 0.05
         while True:
             with self._changed:
                 if self._wanted is None and self._owed:
-                    self._changed.wait_for(lambda: self._wanted or self._stopped, pause)
+                    # A schedd that is busy removing thousands of jobs is not helped by listing them over and over.
+                    self._changed.wait_for(lambda: self._wanted or self._stopped, max(pause, min(took, 2.0)))
                 finished, self._wanted = self._wanted, None
                 if self._stopped or not (finished or self._owed):
                     self._running = False
@@ -102,8 +103,7 @@ class Errands:
                 self._new_debt, self._busy = False, True
             began = time.monotonic()
             error = self._round()
-            # A schedd that is busy removing thousands of jobs is not helped by listing them over and over.
-            pause = max(pause, min(time.monotonic() - began, 5.0))
+            took = time.monotonic() - began
             with self._changed:
                 if error and not self._stopped and str(error) != str(self.error):
                     log.warning("%s. The jobs keep their states, and this is tried again.", str(error).rstrip("."))

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import pools
@@ -20,6 +21,12 @@ class TestQueued(ManagerContract):
     def kind(self, request, pool):
         yield request.param
         pools.assert_empty(pool)
+
+
+def test_the_example_in_the_manual(pool, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/managers.md").read_text()
+    example = python(manual.split("```python")[1].split("```")[0], cwd=tmp_path, stdout=subprocess.PIPE)
+    assert example.communicate()[0].split() == ["complete"] and (tmp_path / "hello.out").read_text() == "hello\n"
 
 
 EXERCISE = """

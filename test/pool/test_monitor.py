@@ -14,7 +14,7 @@ from pulsar_like.htcondor import Destination, Engine, MemoryLedger, launch, moni
 
 
 class Rig:
-    """An engine on a real pool, whose clock the test moves on and whose every status waits for the schedd."""
+    """An engine on a real pool, whose clock the test moves on."""
 
     def __init__(self, directory, client):
         self.directory, self.logs, self.ahead, self.tap = directory, directory / "logs", 0, Tap()
@@ -34,7 +34,7 @@ class Rig:
         self.ahead += after
         self.tap.calls.clear()
         self.engine.status(job_ids)
-        wait_for(lambda: not any(thread.name == "pulsar_like errands" for thread in threading.enumerate()))
+        wait_for(lambda: not any(errands._running for errands in self.engine._monitor.errands()))
         return set(outcomes(self.engine.status(job_ids)).values())
 
     def lose_logs(self):
