@@ -14,6 +14,7 @@ from ..htcondor import (
     COMPLETE,
     FAILED,
     FAILURE_MEMORY,
+    FAILURE_SUBMIT,
     FAILURE_WALLTIME,
     HELD,
     RUNNING,
@@ -69,7 +70,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         state = _State(wrapper)
         try:
             # After a crash Galaxy queues a job again whose id it had not saved, and whose script may be running.
-            if not self._engine.knows(state.script) and not self._write_script(state):
+            fresh = self._renewed(state) or not self._engine.knows(state.script)
+            if fresh and not self._write_script(state):
                 return
             if wrapper.get_state() in (*_OVER, Job.states.STOPPED):
                 self._engine.cancel(state.script)
@@ -90,6 +92,14 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         elif status.final and wrapper.get_state() not in _OVER:
             log.error("(%s) %s", state.script.job_id, status.message)
             wrapper.fail(_as_info(status.message), tool_stderr=status.message)
+
+    def _renewed(self, state: _State) -> bool:
+        """True for a job that had ended, and that an administrator has set back to `new` to run it again."""
+        wrapper, outcome = state.job_wrapper, self._engine.outcome(state.script)
+        if not outcome or not (outcome.failure == FAILURE_SUBMIT or wrapper.get_job().job_runner_external_id):
+            return False
+        wrapper.set_external_id(None)
+        return self._engine.renew(state.script, outcome)
 
     def _write_script(self, state: _State) -> bool:
         """False if Galaxy has dealt with the job in another way."""

@@ -100,7 +100,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def get_status(self, job_id: str) -> str:
         if self._was_cancelled(job_id):
-            self.kill(job_id)  # Pulsar may have died between recording that and acting on it.
+            self._cancel(job_id)  # Pulsar may have died between recording that and acting on it.
             return _STATUSES[CANCELLED]
         try:
             status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import weakref
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
 from .debts import Debts
 from .destination import Destination, from_terms
@@ -78,6 +78,10 @@ class ScriptEngine(Engine):
             job.ledger_directory = directory
             return job
 
+    def _held(self, script: Script) -> ContextManager[_Job]:
+        """Keeps the job locatable for the length of a block."""
+        return contextlib.nullcontext(self._job(script))
+
     def _attempt(self, script: Script) -> Attempt:
         job = self._job(script)
         [attempt] = self._load([script.job_id])
@@ -92,6 +96,16 @@ class ScriptEngine(Engine):
         """True if its submitter stopped halfway, and `start` is needed again."""
         attempt = self._attempt(script)
         return bool(attempt.revision) and (attempt.unrecorded or attempt.status.interrupted)
+
+    def outcome(self, script: Script) -> JobStatus | None:
+        """As recorded, without a look at the log."""
+        status = self._attempt(script).status
+        return status if status.final else None
+
+    def renew(self, script: Script, outcome: JobStatus) -> bool:
+        """Begin another attempt in the same directory, for `start` to send."""
+        with self._held(script):
+            return bool(self.reopen({script.job_id: outcome}))
 
     def start(self, script: Script, settings: Mapping[str, Any]) -> JobStatus:
         """Submit the script, or adopt it. It stays `submitting` only if the engine is shut down meanwhile."""
@@ -121,12 +135,13 @@ class ScriptEngine(Engine):
     def take_over(self, script: Script, external_id: str, settings: Mapping[str, Any]) -> None:
         """Follow a job that the host's own integration submitted. That may have ignored a setting which we refuse."""
         if not self.knows(script):
-            job, usable = self._job(script), {}  # noqa: F841
+            usable = {}
             for key, value in settings.items():
                 with contextlib.suppress(ConfigurationError):
                     self.destination_for({key: value})
                     usable[key] = value
-            self.adopt(script.job_id, external_id, script.log, usable)
+            with self._held(script):
+                self.adopt(script.job_id, external_id, script.log, usable)
 
     def cancel(self, script: Script) -> None:
         """Whether or not it has been started. A later `start` in that directory does nothing."""
@@ -150,9 +165,8 @@ class ScriptEngine(Engine):
                 self._live[script.job_id] = job
                 if job.attempt is None:
                     self._attempt(script)
-                status = self._judge(
-                    script, job, found.get(script.job_id) or self.status([script.job_id])[script.job_id]
-                )
+                heard = found.get(script.job_id) or self.status([script.job_id])[script.job_id]
+                status = self._judge(script, job, heard)
                 if status is not None:
                     if status.final:
                         self._release(script)

@@ -137,7 +137,8 @@ SCENARIOS = (
         "Over `request_memory`",
         "{python} -c 'import time; kept = b\"x\" * 300_000_000; time.sleep(600)'",
         *("failed", "memory", ("128 MiB", "request_memory")),
-        settings={"request_memory": "128"},
+        # The limit is the slot's, and a schedd reuses a larger slot that an earlier job has left.
+        settings={"request_memory": "128", "requirements": "PartitionableSlot =?= true || Memory < 2 * RequestMemory"},
     ),
     Scenario(
         "walltime",

@@ -1,7 +1,7 @@
 """A real Galaxy server on a pool that refuses `getenv = true`.
 
 It is slow to start, so it starts twice and runs its jobs side by side. First the runner `switched` is the stock one.
-Then Galaxy is killed, and starts again with ours in its place. Only Galaxy's cleaning of directories differs otherwise.
+Then Galaxy is killed, and starts again with ours in its place, and now deletes the directories of jobs that have ended.
 """
 
 from concurrent.futures import wait
@@ -52,6 +52,11 @@ REFUSED = {
 LIMITS = {"memory": "memory_limit_reached", "walltime": "walltime_reached", "site_hold": "memory_limit_reached"}
 
 
+def once(marker):
+    """A line that does a scenario's work the first time only."""
+    return f"if mkdir '{marker}'; then {{}}; else echo again; fi"
+
+
 @pytest.fixture(scope="module")
 def other_pool():
     """With HTCondor's default for SUBMIT_ALLOW_GETENV."""
@@ -76,8 +81,9 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
             add(f"killed_at_{point}", "host_killed", stall_at(point))
         for name, scenario in IN_FLIGHT.items():
             add(name, scenario, {"getenv": "PATH", "request_walltime": "ignored then"}, "switched")
+        add("set_back", "removed", line=once(server.directory / "set_back.tried"))
         for name, condition in LIMITS.items():
-            second_time = f"if mkdir '{server.directory}/{name}.tried'; then {{}}; else echo again; fi"
+            second_time = once(server.directory / f"{name}.tried")
             add(
                 f"resubmit_{name}",
                 name,
@@ -179,6 +185,14 @@ def test_a_script_that_leaves_no_exit_code_is_not_a_success(galaxy, outcomes):
 def test_a_tools_own_time_limit(galaxy, outcomes):
     assert "tool time limit" in galaxy.outcome("time_limit").message
     pools.assert_empty(galaxy.pool, "Limited")
+
+
+def test_a_failed_job_that_an_administrator_sets_back_to_new_runs_again(galaxy):
+    galaxy.submit("set_back")
+    galaxy.trials["set_back"].disturb()
+    assert "making room" in galaxy.outcome("set_back").message
+    galaxy.query("UPDATE job SET state = 'new' WHERE tool_id = 'set_back'")
+    assert galaxy.outcome("set_back").output == "again\n"
 
 
 def test_cancel(galaxy):
