@@ -38,6 +38,13 @@ class _Commands(click.Group):
         except BrokenPipeError:  # Piped into `head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)
+        except OSError as error:  # Output that cannot be read or written.
+            notice(f"Error: {error}")
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            notice("Interrupted.")
+            ctx.exit(130)
 
 
 @click.group("pulsar-like", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -48,4 +55,7 @@ def main() -> None:
     Exit status: 0 done; 1 a job failed or was cancelled, or a check found a fault; 2 wrong usage or configuration;
     3 the pool or the store cannot be reached.
     """
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed by the shell.
+            setattr(sys, name, open(os.devnull, "w"))
     logging.getLogger("pulsar_like").handlers[:] = [NoticeHandler(logging.WARNING)]

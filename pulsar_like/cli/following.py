@@ -94,8 +94,7 @@ def retry(name: str, indices: Indices, memory: str | None, walltime: str | None,
             notice(f"Running {len(again):,} subjob{'s' * (len(again) > 1)} of {name} again.")
         else:
             notice("No subjob has failed." + " Pick cancelled ones with --index." * ("cancelled" in job.counts))
-        # A local job cannot go on without us.
-        report = attend(job, common, job.wait_submitted if job.durable or not again else job.wait)
+        report = attend(job, common, job.wait_submitted)
     if common.as_json:
         show_json(report.as_dict())
     failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]

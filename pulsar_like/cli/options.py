@@ -20,6 +20,7 @@ class Common(NamedTuple):
     config: str | None
     store: str | None
     as_json: bool
+    can_retry: bool = True
 
     def client(self, recover: bool = True) -> Client:
         return Client(self.config, store=self.store, recover=recover)

@@ -73,8 +73,10 @@ def failure_lines(report: Report, common: Common) -> Iterator[str]:
             options = (*options, "--index", ",".join(ranges))
         if interrupted:
             yield f"  To finish submitting: {common.line('wait', report.name)}"
-        else:
+        elif common.can_retry:
             yield f"  {advice}: {common.line('retry', report.name, *options)}"
+        else:
+            yield f"  {advice}: run it again{''.join(f' with {flag}' for flag in options[:1] if flag != '--index')}."
 
 
 def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator[str]:

@@ -12,8 +12,9 @@ from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.destination import canonical_key
 from ..htcondor.values import decode_text
 from ..jobs import Client, Job
-from ..jobs.specs import overlaid
-from ..managers import Config, load_config
+from ..jobs.specs import check_size, overlaid
+from ..managers import Config, ManagerConfig, load_config
+from ..managers.sandboxed import SANDBOXED
 from .options import Command, Common, common_options, memory_option, walltime_option
 from .output import notice, show
 from .waiting import attend, conclude
@@ -59,6 +60,7 @@ def _lines(path: str) -> list[str]:
     lines = [line for line in (line.lstrip("\ufeff").rstrip() for line in text.split("\n")) if line]
     if not lines:
         raise ConfigurationError(f"--each {path} has no lines")
+    check_size(len(lines))
     return lines
 
 
@@ -79,17 +81,19 @@ def _specs(options: dict[str, Any]) -> Iterator[JobSpec]:
     lines = ["{}"] if options["each"] is None else _lines(options["each"])
     if options["each"] and not any("{}" in word for word in (*command, *inputs, *outputs, *env.values())):
         notice("The command has no {}, so all its subjobs do the same.")
-    for line in lines:
-        yield JobSpec(
+    return (
+        JobSpec(
             [word.replace("{}", line) for word in command],
             env={name: value.replace("{}", line) for name, value in env.items()},
             inputs=[path.replace("{}", line) for path in inputs],
             outputs=[path.replace("{}", line) for path in outputs],
             settings=settings,
         )
+        for line in lines
+    )
 
 
-def _submit(client: Client, specs: list[JobSpec], options: dict[str, Any]) -> Job:
+def _submit(client: Client, specs: Iterator[JobSpec], options: dict[str, Any]) -> Job:
     job = client.submit(specs, **{key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight")})
     client.recover()  # Only now, so that this job's unsent subjobs are sent without first being failed.
     return job
@@ -101,34 +105,35 @@ def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
     from ..sandbox import Sandbox
 
     chosen = config.manager(name)
-    kind = "queued_htcondor" if find_spec("htcondor2") and chosen.type != "queued_condor" else "queued_condor"
     settings = {key: value for key, value in chosen.settings.items() if not canonical_key(key).startswith("htcondor_")}
     settings.pop("num_concurrent_jobs", None)
+    settings["htcondor_client"] = "helper" if find_spec("htcondor2") and chosen.type != "queued_condor" else "tools"
     with Sandbox() as pool:
         for variable in [variable for variable in os.environ if variable.upper().startswith("_CONDOR_")]:
             del os.environ[variable]
         os.environ.update(pool.environ)
-        yield config._replace(managers={chosen.name: chosen._replace(type=kind, settings=settings)})
+        yield config._replace(managers={SANDBOXED: ManagerConfig(SANDBOXED, SANDBOXED, settings, chosen.source)})
 
 
 @_job_command
 @click.option("--sandbox", is_flag=True, help="Run on a real, private pool that lasts as long as this command.")
 def run(common: Common, sandbox: bool, **options: Any) -> None:
     """Submit a job and wait for it. A single job's output is printed."""
-    specs, config = list(_specs(options)), load_config(common.config)
+    specs, config = _specs(options), load_config(common.config)
     with contextlib.ExitStack() as stack:
         if sandbox:
             config = stack.enter_context(_in_sandbox(config, options["manager"]))
+            options["manager"], common = SANDBOXED, common._replace(can_retry=False)
         client = stack.enter_context(Client(config, store=common.store, recover=False))
         job = _submit(client, specs, options)
-        report = attend(job, common, job.wait, doomed=sandbox)
+        report = attend(job, common, job.wait)
     conclude(report, common, with_output=True)
 
 
 @_job_command
 def submit(common: Common, **options: Any) -> None:
     """Submit a job and print its name. Returns once all of it is in the queue."""
-    specs = list(_specs(options))
+    specs = _specs(options)
     with common.client(recover=False) as client:
         if not client.manager(options["manager"]).durable:
             raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")

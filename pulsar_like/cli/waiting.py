@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from ..htcondor import PulsarLikeError, ScheddError
+from ..htcondor.status import FINAL_STATES
 from ..jobs import Job, Report
 from .options import Common
 from .output import notice, safe, show_json
@@ -15,22 +16,26 @@ from .progress import progress
 from .reports import failure_lines, headline
 
 
-def attend(job: Job, common: Common, wait: Callable[[], Report], doomed: bool = False) -> Report:
-    """Show progress during `wait`. A `doomed` job's pool ends with this process."""
+def attend(job: Job, common: Common, wait: Callable[[], Report]) -> Report:
+    """Show progress during `wait`."""
     try:
         with progress(job):
-            return wait()
+            report = wait()
+            if job.runs_here and job.state not in FINAL_STATES:  # Leaving would cancel the rest.
+                job.wait()
+                return job.status(result.index for result in report.subjobs)
+            return report
     except KeyboardInterrupt:
-        if doomed or not job.durable:
+        if job.runs_here:
             with contextlib.suppress(PulsarLikeError):
                 job.cancel()
             notice(f"Interrupted. {job.name} is cancelled, as it cannot go on without this process.")
         else:
-            notice(f"Interrupted. What is in the pool of {job.name} keeps running.")
+            notice(f"Interrupted. What has been submitted of {job.name} keeps running.")
             _say_how_to_go_on(job, common)
         sys.exit(130)
     except ScheddError:
-        if not doomed:
+        if not job.runs_here:
             notice(f"{job.name} is on record, and not all of it is in the queue.")
             _say_how_to_go_on(job, common)
         raise

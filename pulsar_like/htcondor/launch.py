@@ -12,7 +12,7 @@ from .errors import ConfigurationError, SubmitRejected
 from .ledger import Attempt, Ledger, amend
 from .protocol import Protocol, new_tag
 from .quoting import quote_path
-from .spec import JobSpec, normalized
+from .spec import JobSpec, current_directory, normalized
 from .status import FAILED, FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus
 from .transitions import NOT_SUBMITTED, give_up
 
@@ -56,7 +56,7 @@ class Launch:
     def run(self, specs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool) -> None:
         self._keep_going = keep_going
         unsent = [attempt for attempt in self._keep(attempts) if attempt.unrecorded]
-        cwd = os.getcwd() if any(not os.path.isabs(spec.cwd or "") for spec in specs.values()) else "/"
+        cwd = current_directory() if any(not os.path.isabs(spec.cwd or "") for spec in specs.values()) else "/"
         batches: dict[object, list[Attempt]] = {}
         refused: dict[JobStatus, list[Attempt]] = {}
         previous, run = None, 0

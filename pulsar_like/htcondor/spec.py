@@ -33,11 +33,23 @@ class JobSpec(NamedTuple):
     log: str | None = None
 
 
+def current_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError as error:
+        raise ConfigurationError(f"The current directory cannot be used: {error.strerror}") from None
+
+
 def normalized(spec: JobSpec, cwd: str) -> JobSpec:
     """A copy that shares nothing with the caller's, with text for every path and number, and an absolute `cwd`."""
     for name in ("command", "inputs", "outputs"):
-        if isinstance(getattr(spec, name), (str, bytes, os.PathLike)):
-            raise ConfigurationError(f"{name} must be a list, not {getattr(spec, name)!r}")
+        value = getattr(spec, name)
+        if type(value) not in (list, tuple) and (isinstance(value, (str, bytes)) or not hasattr(value, "__iter__")):
+            if value is not None or name == "command":
+                raise ConfigurationError(f"{name} must be a list, not {value!r}")
+    for name, value in (("env", spec.env), ("settings", spec.settings)):
+        if value and not hasattr(value, "items"):
+            raise ConfigurationError(f"{name} must be a mapping, not a {type(value).__name__}")
     command = [_text(word) for word in spec.command]
     if not command or not command[0]:
         raise ConfigurationError("The job has no command")

@@ -26,9 +26,10 @@ def give_up(ledger: Ledger, attempts: Sequence[Attempt], outcome: JobStatus) -> 
 
 
 def cancelled(attempt: Attempt) -> Attempt:
-    """The change that a cancel makes. A job that was waiting to be sent again no longer is."""
+    """The change that a cancel makes. For a job that waits to be sent again, it is the next attempt that it ends."""
     if attempt.status.interrupted:
-        return attempt._replace(status=attempt.status._replace(interrupted=False))
+        status = CANCELLATION._replace(attempt=attempt.status.attempt + 1)
+        return attempt._replace(status=status, earlier=(*attempt.earlier, attempt.status))
     return attempt.closed(CANCELLATION._replace(usage=attempt.status.usage))
 
 

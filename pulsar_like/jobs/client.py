@@ -131,10 +131,12 @@ class Client:
         stored = answered(lambda: context.store.add_job(record, request.chunks), context.store.patience)
         if stored.digest != record.digest:
             raise JobExists(
-                f"The name {name!r} belongs to a job with another command, directory or options."
+                f"The name {name!r} belongs to a job with another command, directory, manager or settings."
                 " Choose another name, or forget that job first."
             )
         submitter = self._submitter(stored)
+        if chosen.durable and not submitter.manager.durable:
+            raise JobExists(f"The name {name!r} belongs to a job that was run locally. Choose another, or forget it.")
         submitter.owed = submitter.wanted = True
         job = self._handle(submitter)
         if submitter.tally is tally:

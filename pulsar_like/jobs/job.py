@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
@@ -54,13 +55,15 @@ class Job:
         return job_state(self.counts)
 
     @property
-    def durable(self) -> bool:
-        """Whether its subjobs go on when this process ends."""
-        return self._submitter.manager.durable
+    def runs_here(self) -> bool:
+        """Whether this client has started subjobs that cannot go on without it, as `local` ones cannot."""
+        return self._submitter.launched and not self._submitter.manager.durable
 
     def _picked(self, indices: Iterable[int] | None) -> list[int] | range:
         if indices is None:
             return range(self.size)
+        if not isinstance(indices, Iterable):
+            raise ConfigurationError(f"indices = {indices!r}: expected a list of the indices of subjobs")
         picked = set()
         for index in indices:
             if not isinstance(index, int) or not 0 <= index < self.size:
@@ -121,7 +124,7 @@ class Job:
         self._raise_trouble()
         if deadline is not None and deadline <= time.monotonic():
             raise TimeoutError(f"The job {self.name!r} is still {self.state}")
-        self._changed.wait(None if deadline is None else deadline - time.monotonic())
+        self._changed.wait(None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
 
     def wait_submitted(self, timeout: float | None = None) -> Report:
         """Return once no subjob is `submitting`. Raises ScheddError if the pool stays out of reach."""
@@ -166,10 +169,17 @@ class Job:
 
     def wait(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Report:
         """Return once every subjob has an outcome, good or bad. Raises TimeoutError."""
-        picked = self._picked(indices)
-        for _ in self.results(None if indices is None else picked, timeout):
-            pass
-        return self._report(picked)
+        picked, deadline = self._picked(indices), _deadline(timeout)
+        while True:
+            for _ in self.results(None if indices is None else picked, deadline and deadline - time.monotonic()):
+                pass
+            if report := self._final_report(picked):
+                return report
+
+    def _final_report(self, picked: Iterable[int]) -> Report | None:
+        """None if a retry has come since the last outcome."""
+        report = self._report(picked)
+        return report if all(result.final and not result.interrupted for result in report.subjobs) else None
 
     async def __aiter__(self) -> AsyncIterator[Result]:
         import asyncio
@@ -191,9 +201,11 @@ class Job:
         async def wait() -> Report:
             import asyncio
 
-            async for _ in self:
-                pass
-            return await asyncio.to_thread(self._report, range(self.size))
+            while True:
+                async for _ in self:
+                    pass
+                if report := await asyncio.to_thread(self._final_report, range(self.size)):
+                    return report
 
         return wait().__await__()
 

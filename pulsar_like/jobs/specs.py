@@ -4,13 +4,13 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from ..htcondor import Attempt, ConfigurationError, JobSpec, StoreError
 from ..htcondor.destination import canonical_key
 from ..htcondor.ledger import answered
-from ..htcondor.spec import normalized
+from ..htcondor.spec import current_directory, normalized
 from ..managers import ManagerInterface
 from ..stores.base import Chunk, JobRecord, Store
 
@@ -39,15 +39,22 @@ def overlaid(settings: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, 
     return {**{key: value for key, value in settings.items() if canonical_key(key).lower() not in beaten}, **over}
 
 
+def check_size(subjobs: int) -> None:
+    if subjobs > MAX_SUBJOBS:
+        raise ConfigurationError(f"The job has more than the limit of {MAX_SUBJOBS:,} subjobs: split it")
+
+
 def _subjobs(work: Subjob | Iterable[Subjob]) -> Iterator[JobSpec]:
     if isinstance(work, str | bytes | os.PathLike | Mapping) or not isinstance(work, Iterable):
         raise ConfigurationError(f"Expected a command as a list of words, a JobSpec or a list of these, not {work!r}")
-    items: list[Any] = [work] if isinstance(work, JobSpec) else list(itertools.islice(work, MAX_SUBJOBS + 1))
-    if not items:
+    check_size(len(work) if isinstance(work, Sized) else 0)
+    items: Iterator[Any] = iter([work] if isinstance(work, JobSpec) else work)
+    first = list(itertools.islice(items, 1))
+    if not first:
         raise ConfigurationError("The job has no subjobs")
-    if len(items) > MAX_SUBJOBS:
-        raise ConfigurationError(f"The job has more than the limit of {MAX_SUBJOBS:,} subjobs: split it")
-    for item in [items] if isinstance(items[0], str | bytes | os.PathLike) else items:
+    one_command = isinstance(first[0], str | bytes | os.PathLike)
+    for count, item in enumerate([[*first, *items]] if one_command else itertools.chain(first, items), 1):
+        check_size(count)
         yield item if isinstance(item, JobSpec) else JobSpec(item)
 
 
@@ -59,7 +66,7 @@ class Request:
         self.chunks: list[Chunk] = []
         self.own_streams = False
         self._pools: dict[str, dict[str, Any]] = {}
-        digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), os.getcwd(), _subjobs(work)
+        digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), current_directory(), _subjobs(work)
         while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, _CHUNK_SPECS)]:
             self.program = os.path.basename(asked[0].command[0])
             lines = list(map(_encode, asked))

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ..htcondor import FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus, PulsarLikeError, StoreError
 from ..htcondor.ledger import load
@@ -36,6 +36,7 @@ class Submitter:
         self.wanted = False
         #: This client has submitted or retried it, and finishes sending it before it closes.
         self.owed = False
+        self.launched = False
         #: Why sending, and following, failed when last tried.
         self.send_error: Exception | None = None
         self.follow_error: Exception | None = None
@@ -112,6 +113,7 @@ class Submitter:
         claims, feed, tally = self.context.claims, self.context.feed, self.tally
         if inherited:
             self.manager.recover(self._pick(lambda: tally.in_flight))
+        first = True
         while not self.context.closed.is_set():
             # Read before the subjobs: a retry writes them first, so it is either seen here or spoils the release.
             record = self.record = claims.current(self.record)
@@ -123,6 +125,9 @@ class Submitter:
                     outcomes = {tally.job_id(index): tally.attempts[index].status for index in tally.interrupted}
                 self.manager.reopen(outcomes)
                 feed.sync(list(outcomes))
+            if first and not record.keep_going:
+                self._give_up(self._pick(self._after_a_refusal))
+            first = False
             if tally.unsent:
                 self._send_batch(record)
             elif not tally.interrupted and claims.replace(record._replace(submitter="")):
@@ -150,14 +155,27 @@ class Submitter:
             with feed.changed:
                 batch = {index: tally.attempts[index] for index in itertools.islice(tally.unsent, max(0, room()))}
             jobs = {tally.job_id(index): self.specs.for_attempt(index, batch[index]) for index in sorted(batch)}
+            self.launched = True
             statuses = manager.launch(jobs, record.keep_going)
         if not record.keep_going and any(map(self._was_refused, statuses.values())):
-            rest = load(self.context.store, self._pick(lambda: tally.unsent))
-            give_up(self.context.store, [a for a in rest if not a.tag and not a.status.final], NOT_SUBMITTED)
+            self._give_up(self._pick(lambda: tally.unsent))
         feed.sync(list(jobs))
         if batch and all(tally.attempts[index] is attempt for index, attempt in batch.items()):
             raise PulsarLikeError(f"The manager {manager.name} did not record in its ledger what it launched")
         log.debug("Sent %d subjobs of %s", len(jobs), record.name)
+
+    def _give_up(self, job_ids: list[str]) -> None:
+        store = self.context.store
+        give_up(store, [a for a in load(store, job_ids) if not a.tag and not a.status.final], NOT_SUBMITTED)
+        self.context.feed.sync(job_ids)
+
+    def _after_a_refusal(self) -> Iterator[int]:
+        """The unsent subjobs that a submitter would have given up, had it lived. Those that were retried are wanted."""
+        refused = False
+        for index, attempt in enumerate(self.tally.attempts):
+            refused = refused or self._was_refused(attempt.status)
+            if refused and index in self.tally.unsent and all(status.interrupted for status in attempt.earlier):
+                yield index
 
     def _was_refused(self, status: JobStatus) -> bool:
         unsendable = status.failure == FAILURE_EXECUTABLE and self.manager.durable and not status.external_id

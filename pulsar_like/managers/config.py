@@ -16,6 +16,7 @@ from ..htcondor.values import excerpt
 from .base import DEFAULT_MANAGER, ManagerInterface
 from .local import LocalManager
 from .queued import QueuedCondorManager, QueuedHTCondorManager
+from .sandboxed import SANDBOXED, SandboxedManager
 from .scripted import ScriptedManager
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _BUILT_IN: dict[str, type[ManagerInterface]] = {
     "queued_condor": QueuedCondorManager,
     "local": LocalManager,
     "scripted": ScriptedManager,
+    SANDBOXED: SandboxedManager,
 }
 _NOT_PATHS = ("", SYSTEM_CONFIG, "ONLY_ENV")
 _SYSTEM_FILES = ("/etc/condor/condor_config", "/usr/local/etc/condor_config", "~condor/condor_config")
@@ -64,7 +66,7 @@ def manager_class(kind: str) -> type[ManagerInterface]:
 
     found = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if kind not in found:
-        known = sorted({*_BUILT_IN, *found})
+        known = sorted({*_BUILT_IN, *found} - {SANDBOXED})
         raise ConfigurationError(f"type = {kind!r}: expected one of {', '.join(known)}.{nearest(kind, known)}")
     try:
         loaded: type[ManagerInterface] = found[kind].load()
@@ -158,7 +160,7 @@ def manager_config(name: str, given: object, where: str, directory: str) -> Mana
 def read_source(source: ConfigSource) -> tuple[dict[str, Any], str, str]:
     """The data of a configuration, its name for errors, and the directory at which its paths start."""
     if isinstance(source, Mapping | None):
-        return dict(source or {}), "configuration", os.getcwd()
+        return dict(source or {}), "configuration", os.getcwd() if source else "/"
     from .yaml_file import read_yaml
 
     return read_yaml(source), os.fspath(source), os.path.dirname(os.path.abspath(source))

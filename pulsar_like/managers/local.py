@@ -31,7 +31,7 @@ from ..htcondor.transitions import INTERRUPTED, NOT_SUBMITTED, cancelled, give_u
 from ..htcondor.values import parse_count
 from .base import ManagerInterface
 from .local_run import run
-from .processes import host_of, is_alive, this_process
+from .processes import is_alive, place_of, this_process
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class LocalManager(ManagerInterface):
 
         def unwanted() -> bool:
             try:
-                return self._stopping or not is_open(self.ledger.read([attempt.job_id]).get(attempt.job_id, attempt))
+                return self._stopping or not any(map(is_open, self.ledger.read([attempt.job_id]).values()))
             except StoreError:
                 return False
 
@@ -151,19 +151,23 @@ class LocalManager(ManagerInterface):
     def _record(self) -> None:
         with self._changed:
             for tag, (attempt, outcome) in list(self._unrecorded.items()):
-                self._close(self._load([attempt.job_id]), {tag}, outcome)
+                self._close(attempt, outcome)
                 del self._unrecorded[tag]
 
-    def _close(self, attempts: list[Attempt], tags: set[str], outcome: JobStatus) -> list[Attempt]:
-        return amend(self.ledger, attempts, lambda a: a.closed(outcome, remove=False) if a.tag in tags else a)
+    def _close(self, attempt: Attempt, outcome: JobStatus) -> None:
+        stored = self._load([attempt.job_id])
+        amend(self.ledger, stored, lambda a: a.closed(outcome, remove=False) if a.tag == attempt.tag else a)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
+        return self._status(job_ids, restarted=False)
+
+    def _status(self, job_ids: Iterable[str], restarted: bool) -> dict[str, JobStatus]:
         self._record()
         attempts = self._load(job_ids)
-        live = [attempt for attempt in attempts if attempt.tag and not attempt.status.final]
-        dead = {process for process in {attempt.terms for attempt in live} if _has_ended(process)}
-        attempts = self._close(attempts, {attempt.tag for attempt in live if attempt.terms in dead}, _ORPHANED)
-        return {attempt.job_id: attempt.status if attempt.revision else JobStatus(LOST) for attempt in attempts}
+        live = {attempt.terms for attempt in attempts if attempt.tag and not attempt.status.final}
+        dead = {process for process in live if _has_ended(process, restarted)}
+        attempts = amend(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
+        return {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         # Whichever process runs the job sees this in the ledger, and stops it.
@@ -174,7 +178,7 @@ class LocalManager(ManagerInterface):
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
         attempts = self._load(self.ledger.unsettled() if job_ids is None else job_ids)
         give_up(self.ledger, [attempt for attempt in attempts if attempt.status.state == SUBMITTING], INTERRUPTED)
-        return self.status([attempt.job_id for attempt in attempts])
+        return self._status([attempt.job_id for attempt in attempts], restarted=True)
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         reason = f"This machine runs {self.slots} local job(s) at a time, and is busy."
@@ -194,7 +198,10 @@ class LocalManager(ManagerInterface):
         self._record()
 
 
-def _has_ended(process: str) -> bool:
+def _has_ended(process: str, restarted: bool) -> bool:
     alive = is_alive(process)
-    # Out of sight under this host's own name means that the machine or the container has been restarted.
-    return not alive if alive is not None else host_of(process) == host_of(this_process())
+    if alive is not None:
+        return not alive
+    # Out of sight on this host and since its boot is a container: another one, or ours before it was `restarted`.
+    (host, boot), (our_host, our_boot) = place_of(process), place_of(this_process())
+    return host == our_host and (restarted or boot != our_boot)

@@ -45,5 +45,7 @@ def is_alive(process: str) -> bool | None:
     return _birth(int(pid)) in (birth, "?") if machine == _machine() else None
 
 
-def host_of(process: str) -> str:
-    return process.split(" ")[0].split("/")[0]
+def place_of(process: str) -> tuple[str, str]:
+    """Its host, and that host's boot."""
+    host, boot, *_ = f"{process.rsplit(' ', 2)[0]}/".split("/")
+    return host, boot

@@ -76,6 +76,29 @@ def test_without_keep_going_the_rest_fail_as_not_submitted(client, batch_size):
     assert all(result.message.startswith("Not submitted") for result in report.subjobs[2:])
 
 
+def test_a_refusal_still_stops_the_rest_after_a_crash(store, monkeypatch):
+    def crash(self, job_ids):
+        if job_ids:
+            raise ScheddError("crash")
+
+    with monkeypatch.context() as patch, pytest.raises(ScheddError), Client(SCRIPTED, store=store) as client:
+        patch.setattr(submitter.Submitter, "_give_up", crash)
+        client.submit(echo("bad", 1, 2), name="job", keep_going=False, batch_size=1).wait()
+    with Client(store=store) as client:
+        assert states(client.job("job").wait()) == ["submit"] * 3
+        assert client.job("job").retry([2]) == [2]
+        assert states(client.job("job").wait()) == ["submit", "submit", "complete"]
+
+
+def test_a_local_subjob_is_stopped_even_if_it_is_forgotten_at_once(client, store, tmp_path):
+    client.submit(["sh", "-c", f"echo $$ > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; sleep 999"], name="job")
+    wait_for(lambda: (tmp_path / "pid").exists() and not open_store(store).jobs(claimed_only=True))
+    with Client(store=store) as other:
+        other.job("job").cancel()
+        other.job("job").forget()
+    wait_for(lambda: not Path("/proc", (tmp_path / "pid").read_text().strip()).exists())
+
+
 def test_max_in_flight(client, tmp_path):
     count = f"touch {tmp_path}/in.$$; ls {tmp_path} | grep -c '^in'; {until_file(tmp_path / 'go')}; rm {tmp_path}/in.$$"
     job = client.submit([["sh", "-c", count]] * 6, max_in_flight=2)
@@ -267,6 +290,8 @@ def test_many_threads_and_no_thread_left(store):
         ("echo hello", {}, "list of words"),
         ([], {}, "no subjobs"),
         ([["true"], []], {}, "no command"),
+        ([["true"], None], {}, "must be a list"),
+        (JobSpec(["true"], env=["A=1"]), {}, "must be a mapping"),
         ([["true"], "false"], {}, "must be a list"),
         ([["true"]] * 11, {}, "limit of 10 subjobs"),
         (["echo", "x" * 5_000_000], {}, "limit of 4 MiB"),

@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import pools, wait_for
-from support.commands import cli, cli_json, finish, start
+from support import pools, until_file, wait_for
+from support.commands import COMMAND, cli, cli_json, finish, start
 
 from pulsar_like.sandbox import Sandbox
 
@@ -137,3 +137,65 @@ def test_run_in_a_sandbox():
     assert (report["subjobs"][0]["external_id"], outputs(report)) == ("1.0", ["hello\n"])
     cli("reconcile")
     cli("forget", "job")
+
+
+def local_job(*options):
+    """Starts three subjobs that run one at a time until `go` exists, and returns when the first does."""
+    Path("one.yml").write_text("manager: {type: local, num_concurrent_jobs: 1}")
+    Path("each").write_text("0\n1\n2\n")
+    arguments = ["run", "-c", "one.yml", "--name", "job", "--each", "each", *options]
+    process = start(*arguments, "--", "sh", "-c", f"touch started.{{}}; {until_file('go')}")
+    wait_for(lambda: list(Path().glob("started.*")))
+    return process
+
+
+def failures(report):
+    return [subjob["failure"] or subjob["state"] for subjob in report["subjobs"]]
+
+
+def test_ctrl_c_in_a_mere_waiter_leaves_a_local_job_alone():
+    runner, waiter = local_job(), start("wait", "job")
+    assert "job:" in waiter.stderr.readline()
+    waiter.send_signal(signal.SIGINT)
+    finish(waiter, 130)
+    Path("go").touch()
+    finish(runner)
+
+
+@pytest.mark.parametrize(("then", "rest"), [(["wait", "--index", "1"], "complete"), (["cancel"], "cancelled")])
+def test_after_a_kill_only_the_local_subjobs_that_were_sent_are_unknown(then, rest):
+    runner = local_job("--max-in-flight", "1")
+    runner.kill()
+    finish(runner, None)
+    assert failures(cli_json("status", "job")) == ["unknown", "submit", "submit"]
+    Path("go").touch()
+    cli(*then, "job")
+    assert failures(cli_json("status", "job")) == ["unknown", rest, rest]
+
+
+def test_a_local_jobs_name_is_not_taken_for_a_job_on_the_pool(pool):
+    Path("local.yml").write_text("manager: {type: local}")
+    cli("run", "-c", "local.yml", "--name", "job", "true")
+    assert "run locally" in cli("submit", "--name", "job", "true", code=2)[1]
+
+
+@pytest.mark.daemons
+def test_a_job_whose_sandbox_was_killed_has_failed():
+    runner = local_job("--sandbox", "--max-in-flight", "1")
+    runner.kill()
+    finish(runner, None)
+    assert failures(cli_json("wait", "job", code=1)) == ["unknown", "submit", "submit"]
+    assert "sandbox has ended" in cli("retry", "job", code=2)[1]
+    cli("forget", "job")
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ('"$@" run echo x >&- 2>&-', 0),
+        ('"$@" run echo x >/dev/full', 2),
+        ('mkdir gone; cd gone; rmdir ../gone; "$@" status && "$@" run true', 2),
+    ],
+)
+def test_odd_surroundings_give_no_traceback(line, code):
+    cli(*COMMAND, program=["sh", "-c", line, "sh"], code=code)
