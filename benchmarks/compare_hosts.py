@@ -114,7 +114,8 @@ def galaxy_column(options, pool, directory, runner):
 
 def both_column(options, pool, directory, manager):
     """Galaxy's REST runner never sends a job again, so the last scenario does not apply."""
-    with Pulsar(directory / "p", pool, options.pulsar) as pulsar, Galaxy(directory, pool, options.galaxy) as galaxy:
+    pulsar, galaxy = Pulsar(directory / "p", pool, options.pulsar), Galaxy(directory / "g", pool, options.galaxy)
+    with pulsar, galaxy:
         pulsar.start({"_default_": manager})
         trials = [Trial(scenario, pool, directory / "trials") for scenario in SCENARIOS if not scenario.host_dies]
         remote = {"url": pulsar.url + "/", "default_file_action": "transfer", "dependency_resolution": "none"}
@@ -122,7 +123,8 @@ def both_column(options, pool, directory, manager):
             settings = {f"submit_{key}": value for key, value in trial.settings.items()}
             galaxy.add(trial.scenario.name, trial.line, {**remote, **settings}, "pulsar")
         galaxy.start({"pulsar": {"load": "galaxy.jobs.runners.pulsar:PulsarRESTJobRunner"}})
-        return with_leftovers(run_table(galaxy, trials, options.patience), trials)
+        # Here Galaxy's few workers set every job's metadata themselves, which takes minutes.
+        return with_leftovers(run_table(galaxy, trials, 3 * options.patience), trials)
 
 
 MANAGER = {"type": "queued_htcondor", **QUICK}

@@ -61,7 +61,7 @@ class Server:
         # No proxy stands between the servers, and Galaxy takes twice as long without bytecode.
         dropped = ("pythondontwritebytecode", "http_proxy", "https_proxy", "all_proxy", "virtual_env")
         env = {name: value for name, value in os.environ.items() if name.lower() not in dropped}
-        env.update(self.pool.environ, **{HOST_VARIABLE: "inherited"})
+        env.update(self.pool.environ, HOME=str(self.directory), **{HOST_VARIABLE: "inherited"})
         env["PATH"] = f"{self.bin}:{env['PATH']}"
         with open(self.directory / "server.log", "ab") as log:
             self._child = TiedProcess(command, cwd=self.directory, env=env, stdout=log, stderr=log)

@@ -92,12 +92,19 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
             )
         server.destinations["big"] = {"runner": "htcondor", "request_memory": 900, "request_walltime": "1h"}
         add("cancelled", "sigkill")
+        add("stopped", "sigkill")
+        # No slot has Docker, so the image is never asked for.
+        add("docker", "exit_0", {"universe": "docker", "docker_enabled": True, "docker_default_container_id": "unused"})
         add("across_restart", "sigkill")
         for name, (settings, _) in REFUSED.items():
             server.add(name, "true", settings)
         show = f"{SHOW_ENVIRONMENT}; echo $GREETING $GALAXY_SLOTS $GALAXY_MEMORY_MB $GALAXY_MEMORY_MB_PER_SLOT"
         server.add("site", show, SITE)
-        server.add("other", show, {"embed_metadata_in_job": False}, "other")
+        named = {
+            "htcondor_collector": (other_pool.directory / "run/collector.address").read_text().split()[0],
+            "htcondor_schedd": wait_for(lambda: other_pool.run("condor_status", "-schedd", "-af", "Name").strip()),
+        }
+        server.add("other", show, {**named, "embed_metadata_in_job": False}, "other")
         server.add("no_exit_code", "true", {"env": [{"execute": "exit 0"}]})
         server.add(
             "time_limit", "sleep 600", {"+Limited": True}, requirements='<resource type="timelimit">2</resource>'
@@ -201,6 +208,22 @@ def test_cancel(galaxy):
     galaxy.cancel("cancelled")
     wait_for(lambda: galaxy.state("cancelled") == "deleted")
     pools.assert_empty(galaxy.pool, galaxy.trials["cancelled"].constraint)
+
+
+def test_a_job_that_is_stopped_as_an_interactive_tool_is_keeps_its_output(galaxy):
+    trial = galaxy.trials["stopped"]
+    galaxy.submit("stopped")
+    wait_for(lambda: trial.starts() and galaxy.state("stopped") == "running", 240)
+    galaxy.query("UPDATE job SET state = 'stop' WHERE tool_id = 'stopped'")
+    assert galaxy.outcome("stopped").output == "partial\n"
+    trial.assert_clean()
+
+
+def test_the_docker_universe_gets_galaxys_image_and_an_idle_job_can_be_cancelled(galaxy):
+    galaxy.submit("docker")
+    assert wait_for(lambda: galaxy.trials["docker"].queue("DockerImage"), 240)[0]["DockerImage"] == "unused"
+    galaxy.cancel("docker")
+    pools.assert_empty(galaxy.pool, galaxy.trials["docker"].constraint)
 
 
 @pytest.mark.parametrize("point", STALLS)
