@@ -62,9 +62,9 @@ def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
             raise RuntimeError("The cancel left jobs in the queue")
     with bench() as here:
         submit = here.submit_command(new_store(), subjobs)
-        # Four steps record the job and eight send a batch. This is with the last batch in, and its id not recorded.
-        step = 8 * math.ceil(subjobs / 1000)
-        died = subprocess.run([sys.executable, DYING, str(step), *submit], capture_output=True, **here.options)
+        # With the last batch in, and its id not recorded.
+        step = f"after submit#{math.ceil(subjobs / 1000)}"
+        died = subprocess.run([sys.executable, DYING, step, *submit], capture_output=True, **here.options)
         if died.returncode != -signal.SIGKILL or b"killed after submit" not in died.stderr:
             raise RuntimeError(died.stderr.decode())
         costs["restart and recover"] = _cost(here, *submit)

@@ -48,15 +48,15 @@ def _bar(job: Job) -> Any:
 
 def _narrate(job: Job, over: threading.Event, lines: bool) -> None:
     shown, shown_at, reasons = None, -math.inf, set()
-    idle_since, patience = time.monotonic(), _IDLE_SECONDS
+    idle, idle_since, patience = job.counts, time.monotonic(), _IDLE_SECONDS
     while not over.wait(0.25):
         counts, state, now = job.counts, job.state, time.monotonic()
         due = job.size == 1 or now - shown_at >= _LINE_SECONDS
         if lines and due and counts != shown and state not in FINAL_STATES:
             notice(headline(job.name, state, counts))
             shown, shown_at = counts, now
-        if "running" in counts or not counts.keys() & {"queued", "held"}:
-            idle_since, patience = now, _IDLE_SECONDS
+        if counts != idle or "running" in counts or not counts.keys() & {"queued", "held"}:
+            idle, idle_since, patience = counts, now, _IDLE_SECONDS
         elif now - idle_since > patience:
             patience *= 2
             with contextlib.suppress(PulsarLikeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any, Callable, Dict, List, Mapping, Tuple
 
 SUBMIT = 0
@@ -54,7 +55,7 @@ _REST_OF_STRING = re.compile(r'.*"(?:\n|$)')
 
 def _tag(text: str) -> str | None:
     match = _TAG.search(text)
-    return match.group() if match else None
+    return sys.intern(match.group()) if match else None
 
 
 def _host(address: str) -> str | None:

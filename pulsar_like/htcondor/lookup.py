@@ -16,8 +16,9 @@ from .summary import AD_ATTRIBUTES
 GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
 # Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
 _MOST_TAGS = 200
-# One argument of a command-line tool can have 128 KiB.
-_CONSTRAINT_LENGTH = 80_000
+_ADS_PER_PART = 5000
+# To release or remove, the schedd spends time on a constraint's whole length for each job in its queue, and has 20 s.
+_CONSTRAINT_LENGTH = 12_000
 # History is in the order of leaving the queue, by the schedd's clock.
 _HISTORY_SLACK = 3600
 
@@ -143,6 +144,19 @@ def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[st
     return kept
 
 
+def parts(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+    """Very many attempts in parts whose ads can be asked for separately: the bindings take 2 KB for each ad."""
+    by_tag: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        by_tag.setdefault(attempt.tag, []).append(attempt)
+    found: list[list[Attempt]] = []
+    for batch in by_tag.values():
+        if not found or (len(found[-1]) >= _ADS_PER_PART and len(by_tag) <= _MOST_TAGS):
+            found.append([])
+        found[-1] += batch
+    return found
+
+
 def at(attempt: Attempt, ad: Ad) -> Attempt:
     """The attempt as if this ad's proc were its own, to act on that proc."""
     return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
@@ -173,6 +187,6 @@ def _proc_constraint(procs: set[int | None]) -> str:
     for _, run in itertools.groupby(enumerate(sorted(proc or 0 for proc in procs)), lambda pair: pair[1] - pair[0]):
         numbers = [proc for _, proc in run]
         ranges.append((numbers[0], numbers[-1]))
-    if len(ranges) > 20:
-        return f" && member(ProcId, {{{','.join(map(str, procs))}}})"
-    return f" && ({' || '.join(f'ProcId >= {first} && ProcId <= {last}' for first, last in ranges)})"
+    listed = f" && member(ProcId, {{{','.join(map(str, procs))}}})"
+    spanned = f" && ({' || '.join(f'ProcId >= {first} && ProcId <= {last}' for first, last in ranges)})"
+    return min(spanned, listed, key=len)

@@ -20,6 +20,7 @@ from .watch import Watch
 
 #: How long a status call waits for the schedd before it goes on with what the logs say.
 SCHEDD_WAIT_SECONDS = 5.0
+_DECISIONS_PER_WRITE = 2000
 _LOST = JobStatus(LOST, message="The ledger has no such job.")
 
 
@@ -83,8 +84,8 @@ class Monitor:
                     watch.review_at = -math.inf
             if watch.review_at <= now:
                 due.append(watch)
-        if due:
-            self._decide(due, now)
+        for start in range(0, len(due), _DECISIONS_PER_WRITE):
+            self._decide(due[start : start + _DECISIONS_PER_WRITE], now)
 
     def _decide(self, due: list[Watch], now: float) -> None:
         by_id = {watch.attempt.job_id: (watch, watch.evidence()) for watch in due}
@@ -103,7 +104,7 @@ class Monitor:
             watch, evidence = by_id[stored.job_id]
             if self.update(watch, stored):
                 new, watch.review_at = decided[stored.job_id]
-                watch.status = new.status
+                watch.status = stored.status if new.status == stored.status else new.status
                 watch.ask_at = watch.next_question(evidence)
                 self._errands_of(stored).expect(watch.ask_at)
 

@@ -23,7 +23,7 @@ from .errors import AccessDenied, QueueFull, ScheddError, SubmitRejected
 from .expressions import AT_GATE
 from .holds import HOLD_REASON_SPOOLING
 from .ledger import Attempt, Ledger, amend, load
-from .lookup import GATE_ATTRIBUTES, Lookup, at, gate
+from .lookup import GATE_ATTRIBUTES, Lookup, at, gate, parts
 from .schedd import RELEASE, REMOVE, Ad
 from .status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, QUEUED, JobStatus
 from .transitions import give_up
@@ -194,21 +194,24 @@ class Protocol:
 
     def remove(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Pay the removals that these closed attempts owe. The debt is cleared only once the queue shows none."""
-        owing = [attempt for attempt in attempts if attempt.removal_owed]
-        found = self.lookup.queued(owing)
+        current = {attempt.job_id: attempt for attempt in attempts}
+        for part in parts([attempt for attempt in attempts if attempt.removal_owed]):
+            current.update((attempt.job_id, attempt) for attempt in self._remove(part))
+        return list(current.values())
+
+    def _remove(self, owing: Sequence[Attempt]) -> list[Attempt]:
+        found = self.lookup.queued(owing, ["JobStatus"])
         unremoved = [at(a, ad) for a in owing for ad in found.get(a.job_id, ()) if ad.get("JobStatus") != 3]
         if unremoved:
             self.lookup.act(REMOVE, unremoved)
-            found = self.lookup.queued(owing)
+            found = self.lookup.queued(owing, ["JobStatus"])
 
         def gone(attempt: Attempt) -> bool:
             kept = from_terms(attempt.terms)["leave_in_queue"]
             return all(kept and ad.get("JobStatus") == 3 for ad in found.get(attempt.job_id, ()))
 
         paid = {(attempt.job_id, attempt.tag) for attempt in owing if gone(attempt)}
-        return amend(
-            self.ledger, attempts, lambda a: a._replace(removal_owed=False) if (a.job_id, a.tag) in paid else a
-        )
+        return amend(self.ledger, owing, lambda a: a._replace(removal_owed=False) if (a.job_id, a.tag) in paid else a)
 
     def sweep(self) -> list[str]:
         """Remove this ledger's procs that no live job owns, and return their ids."""

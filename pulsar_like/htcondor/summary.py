@@ -31,30 +31,34 @@ _TOLD = frozenset(
 class EventLogSummary:
     """One job's story so far. The first event that ends it is the last that counts."""
 
-    #: QUEUED, RUNNING, HELD, TERMINATED or ABORTED.
-    phase = QUEUED
-    exit_code: int | None = None
-    signal: int | None = None
-    #: The hold that the job is on, or was on when it was removed.
-    hold: Hold | None = None
-    #: Every hold so far, but for a person's and those of a new cluster.
-    holds: tuple[Hold, ...] = ()
-    remove_reason = ""
-    #: Nothing has happened since the job was submitted, so it may still be on the hold that it was submitted with.
-    untouched = False
-    #: The submission's tag, if the log has it.
-    tag: str | None = None
-    event_count = 0
-    host: str | None = None
-    cpu_seconds: float | None = None
-    peak_memory_mib: int | None = None
-    provisioned_memory_mib: int | None = None
-    _started: str | float | None = None
-    _stopped: str | float | None = None
+    __slots__ = (
+        *("cluster", "proc", "phase", "exit_code", "signal", "hold", "holds", "remove_reason", "untouched", "tag"),
+        *("event_count", "host", "cpu_seconds", "peak_memory_mib", "provisioned_memory_mib", "_started", "_stopped"),
+    )
 
     def __init__(self, cluster: int, proc: int) -> None:
         self.cluster = cluster
         self.proc = proc
+        #: QUEUED, RUNNING, HELD, TERMINATED or ABORTED.
+        self.phase = QUEUED
+        self.exit_code: int | None = None
+        self.signal: int | None = None
+        #: The hold that the job is on, or was on when it was removed.
+        self.hold: Hold | None = None
+        #: Every hold so far, but for a person's and those of a new cluster.
+        self.holds: tuple[Hold, ...] = ()
+        self.remove_reason = ""
+        #: Nothing has happened since the job was submitted, so it may still be on the hold that it was submitted with.
+        self.untouched = False
+        #: The submission's tag, if the log has it.
+        self.tag: str | None = None
+        self.event_count = 0
+        self.host: str | None = None
+        self.cpu_seconds: float | None = None
+        self.peak_memory_mib: int | None = None
+        self.provisioned_memory_mib: int | None = None
+        self._started: str | float | None = None
+        self._stopped: str | float | None = None
 
     @property
     def ended(self) -> bool:

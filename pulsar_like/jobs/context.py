@@ -37,7 +37,7 @@ class Context:
         config = config.resolved()
         with self._lock:
             self.check_open()
-            manager = config.build(self.store, os.path.join(self.home, "managers", config.name))
+            manager = config.build(self.feed, os.path.join(self.home, "managers", config.name))
             self.turns[manager] = threading.Semaphore(_LAUNCHES_AT_ONCE)
             key = _key({"name": config.name, "type": config.type, "settings": manager.settings})
             return json.loads(key), self._managers.setdefault(key, manager)

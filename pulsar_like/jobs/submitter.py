@@ -42,6 +42,8 @@ class Submitter:
         self.follow_error: Exception | None = None
         self.error_reported = False
         self.thread: threading.Thread | None = None
+        #: A launch has not returned, so its subjobs may be recorded and yet wait at the gate.
+        self._at_gate = False
         self._again = False
         self._tend_at = -math.inf
 
@@ -51,7 +53,7 @@ class Submitter:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.tally.unsent or (self.wanted and self.tally.interrupted))
+        return bool(self.tally.unsent or self._at_gate or (self.wanted and self.tally.interrupted))
 
     def result(self, index: int, status: JobStatus | None = None) -> Result:
         attempt = self.tally.attempts[index]
@@ -111,8 +113,9 @@ class Submitter:
 
     def _send(self, inherited: bool) -> None:
         claims, feed, tally = self.context.claims, self.context.feed, self.tally
-        if inherited:
+        if inherited or self._at_gate:
             self.manager.recover(self._pick(lambda: tally.in_flight))
+            self._at_gate = False
         first = True
         while not self.context.closed.is_set():
             # Read before the subjobs: a retry writes them first, so it is either seen here or spoils the release.
@@ -155,19 +158,23 @@ class Submitter:
             with feed.changed:
                 batch = {index: tally.attempts[index] for index in itertools.islice(tally.unsent, max(0, room()))}
             jobs = {tally.job_id(index): self.specs.for_attempt(index, batch[index]) for index in sorted(batch)}
-            self.launched = True
+            self.launched = self._at_gate = True
             statuses = manager.launch(jobs, record.keep_going)
+            self._at_gate = False
+            feed.notify()
         if not record.keep_going and any(map(self._was_refused, statuses.values())):
             self._give_up(self._pick(lambda: tally.unsent))
-        feed.sync(list(jobs))
+        # What another process has written, a cancel for one, has not come through the feed.
+        unchanged = self._pick(lambda: filter(tally.unsent.__contains__, batch))
+        if unchanged:
+            feed.sync(unchanged)
         if batch and all(tally.attempts[index] is attempt for index, attempt in batch.items()):
             raise PulsarLikeError(f"The manager {manager.name} did not record in its ledger what it launched")
         log.debug("Sent %d subjobs of %s", len(jobs), record.name)
 
     def _give_up(self, job_ids: list[str]) -> None:
-        store = self.context.store
-        give_up(store, [a for a in load(store, job_ids) if not a.tag and not a.status.final], NOT_SUBMITTED)
-        self.context.feed.sync(job_ids)
+        feed = self.context.feed
+        give_up(feed, [a for a in load(feed, job_ids) if not a.tag and not a.status.final], NOT_SUBMITTED)
 
     def _after_a_refusal(self) -> Iterator[int]:
         """The unsent subjobs that a submitter would have given up, had it lived. Those that were retried are wanted."""

@@ -2,10 +2,11 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ..htcondor import Ledger, StoreError
+from ..htcondor import Attempt, Ledger, StoreError
+from ..htcondor.ledger import decode
 
 T = TypeVar("T")
 
@@ -61,6 +62,19 @@ class Store(Ledger):
 
     #: Names the store in messages.
     label: str
+
+    def read(
+        self, job_ids: Sequence[str], known: Callable[[str], Attempt | None] = lambda _: None
+    ) -> dict[str, Attempt]:
+        """An attempt that the caller has, and that is still current, is not decoded again."""
+        return {
+            job_id: have if (have := known(job_id)) and have.revision == revision else self._decoded(decode, data)
+            for job_id, revision, data in self._records(job_ids)
+        }
+
+    @abstractmethod
+    def _records(self, job_ids: Sequence[str]) -> Iterable[tuple[str, int, str]]:
+        """The id, revision and JSON of each attempt."""
 
     @abstractmethod
     def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:

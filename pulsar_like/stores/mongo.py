@@ -1,8 +1,8 @@
 """A store in MongoDB, which processes on several machines can share. Its collections are named pulsar_like_*."""
 
 import hashlib
-import re
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -11,13 +11,13 @@ from pymongo import MongoClient
 from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
-from ..htcondor import Attempt, ConfigurationError
-from ..htcondor.ledger import Change, answered, decode, encode
+from ..htcondor import ConfigurationError
+from ..htcondor.ledger import Change, answered, encode
 from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
 from .mongo_calls import DURABLE, Document, translated, write_if
 
 FORMAT_VERSION = 1
-_IDS_PER_QUERY = 10_000
+_IDS_PER_CALL = 2000
 # A write can be read only some time after it was stamped: a moment as a rule, but far longer across a failover.
 _NEAR, _FAR, _FAR_EVERY = timedelta(seconds=2), timedelta(minutes=5), timedelta(seconds=15)
 _TIMEOUTS = {"serverSelectionTimeoutMS": 5_000, "socketTimeoutMS": 45_000}
@@ -44,7 +44,7 @@ class MongoStore(Store):
         if not isinstance(database, Database):
             raise ConfigurationError(f"store: expected a path, a URL or a pymongo Database, not {type(where).__name__}")
         self._db: Database[Document] = database.with_options(CodecOptions(), **DURABLE)
-        self.label = f"The store in the MongoDB database {re.sub(r'.*@', '', database.name)}"
+        self.label = f"The store in the MongoDB database {database.name.rpartition('@')[2]}"
         self._jobs, self._specs = self._db.pulsar_like_jobs, self._db.pulsar_like_specs
         self._attempts, self._clients = self._db.pulsar_like_attempts, self._db.pulsar_like_clients
         try:
@@ -72,18 +72,16 @@ class MongoStore(Store):
         now: datetime = self._db.command("hello")["localTime"]
         return now
 
-    def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
-        found = {}
+    def _records(self, job_ids: Sequence[str]) -> Iterator[tuple[str, int, str]]:
         with translated():
-            for start in range(0, len(job_ids), _IDS_PER_QUERY):
-                wanted = {"_id": {"$in": list(job_ids[start : start + _IDS_PER_QUERY])}}
-                for document in self._attempts.find(wanted, {"data": 1}, batch_size=_IDS_PER_QUERY):
-                    found[document["_id"]] = self._decoded(decode, document.get("data"))
-        return found
+            for start in range(0, len(job_ids), _IDS_PER_CALL):
+                wanted = {"_id": {"$in": list(job_ids[start : start + _IDS_PER_CALL])}}
+                for found in self._attempts.find(wanted, {"revision": 1, "data": 1}, batch_size=_IDS_PER_CALL):
+                    yield found["_id"], found.get("revision", 0), found.get("data", "")
 
     def write(self, changes: Sequence[Change]) -> bool:
         made = 0
-        for absent in (True, False):
+        for start, absent in itertools.product(range(0, len(changes), _IDS_PER_CALL), (True, False)):
             writes = [
                 (
                     {"_id": old.job_id, "revision": old.revision, "tag": old.tag},
@@ -92,7 +90,7 @@ class MongoStore(Store):
                         "$currentDate": {"written": True},
                     },
                 )
-                for old, new in changes
+                for old, new in changes[start : start + _IDS_PER_CALL]
                 if (old.revision == 0) == absent
             ]
             made += write_if(self._attempts, writes, upsert=absent)
@@ -110,7 +108,7 @@ class MongoStore(Store):
             last, last_far = cursor
             far = abs(now - last_far) > _FAR_EVERY
             since = last_far - _FAR if far else last - _NEAR
-            found = self._attempts.find({"written": {"$gte": since}}, {"revision": 1}, batch_size=_IDS_PER_QUERY)
+            found = self._attempts.find({"written": {"$gte": since}}, {"revision": 1}, batch_size=_IDS_PER_CALL)
             return {document["_id"]: document["revision"] for document in found}, (now, now if far else last_far)
 
     @staticmethod
@@ -130,15 +128,15 @@ class MongoStore(Store):
             self._delete_parts(record.uid)
         return stored
 
-    def _records(self, wanted: Document) -> list[JobRecord]:
+    def _find_jobs(self, wanted: Document) -> list[JobRecord]:
         with translated():
             return [self._decoded(JobRecord.decode, document.get("data")) for document in self._jobs.find(wanted)]
 
     def job(self, name: str) -> JobRecord | None:
-        return next(iter(self._records({"_id": {"$eq": name}})), None)
+        return next(iter(self._find_jobs({"_id": {"$eq": name}})), None)
 
     def jobs(self, claimed_only: bool = False) -> list[JobRecord]:
-        return self._records({"claimed": True} if claimed_only else {})
+        return self._find_jobs({"claimed": True} if claimed_only else {})
 
     def update_job(self, record: JobRecord) -> bool:
         unchanged = {"_id": record.name, "uid": record.uid, "revision": record.revision - 1}

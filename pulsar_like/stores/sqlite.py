@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..htcondor import Attempt, StoreError, StoreUnavailable
-from ..htcondor.ledger import Change, answered, decode, encode
+from ..htcondor import StoreError, StoreUnavailable
+from ..htcondor.ledger import Change, answered, encode
 from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
 
 FORMAT_VERSION = 1
@@ -104,21 +104,19 @@ class SQLiteStore(Store):
             marks = ",".join("?" * len(ids))
             yield from self._db.execute(f"SELECT job_id, {columns} FROM attempts WHERE job_id IN ({marks})", ids)
 
-    def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
-        with self._using():
-            rows = list(self._attempts("data", job_ids))
-        return {job_id: self._decoded(decode, data) for job_id, data in rows}
+    def _records(self, job_ids: Sequence[str]) -> Iterator[tuple[str, int, str]]:
+        for start in range(0, len(job_ids), _IDS_PER_QUERY):
+            with self._using():
+                rows = list(self._attempts("revision, data", job_ids[start : start + _IDS_PER_QUERY]))
+            yield from rows
 
     def write(self, changes: Sequence[Change]) -> bool:
         with self._writing() as db:
             stored = {row[0]: row[1:] for row in self._attempts("revision, tag", [old.job_id for old, _ in changes])}
-            rows = [
-                (new.job_id, new.revision, new.tag, new.settled, encode(new))
-                for old, new in changes
-                if stored.get(old.job_id, (0, "")) == (old.revision, old.tag)
-            ]
+            valid = [new for old, new in changes if stored.get(old.job_id, (0, "")) == (old.revision, old.tag)]
+            rows = ((new.job_id, new.revision, new.tag, new.settled, encode(new)) for new in valid)
             db.executemany("REPLACE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?)", rows)
-        return len(rows) == len(changes)
+        return len(valid) == len(changes)
 
     def unsettled(self) -> list[str]:
         return [job_id for (job_id,) in self._rows("SELECT job_id FROM attempts WHERE NOT settled")]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import pools, until_file, wait_for
 
-from pulsar_like import Client, JobSpec
+from pulsar_like import Client, JobSpec, ScheddError
 from pulsar_like.htcondor.helper import HelperClient
 
 NEVER = {"requirements": "false"}
@@ -87,3 +87,16 @@ def test_reconcile_removes_our_unowned_clusters_and_no_others(pool, new_store, t
         assert "No machine can ever match" in client.job("live").why_idle()[0]
     pools.assert_empty(pool, f"ClusterId == {lost}")
     assert {ad["ClusterId"] for ad in pools.queue(pool, "JobStatus == 1")} == kept
+
+
+def test_a_job_is_not_submitted_until_it_is_released(pool, monkeypatch):
+    def down(*arguments):
+        raise ScheddError("down")
+
+    with Client({"manager": {"outage_grace": 0}}) as client:
+        with monkeypatch.context() as patch, pytest.raises(ScheddError):
+            patch.setattr(HelperClient, "act", down)
+            client.submit(JobSpec(["true"], settings=NEVER), name="job").wait_submitted()
+        assert len(pools.queue(pool, "HoldReasonCode =?= 15")) == 1
+        client.job("job").wait_submitted()
+        assert [ad["JobStatus"] for ad in pools.queue(pool)] == [1]

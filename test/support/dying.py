@@ -1,7 +1,7 @@
 """The pulsar-like command, with a first argument that says when it gets SIGKILL.
 
 "7" is at the seventh step, which is just before or just after a write to the store or a call to the schedd. "7+0.3" is
-0.3 s after that.
+0.3 s after that, and "after submit#2" counts only the steps of that name.
 """
 
 import functools
@@ -20,6 +20,7 @@ CALLS = ("beat", "add_job", "write", "update_job", "submit", "act", "query", "hi
 
 
 def _arm(when):
+    only, _, when = when.rpartition("#")
     fatal, _, delay = when.partition("+")
     steps = itertools.count(1)
 
@@ -28,7 +29,7 @@ def _arm(when):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def step(what):
-        if next(steps) == int(fatal):
+        if only in ("", what) and next(steps) == int(fatal):
             if not delay:
                 die(what)
             timer = threading.Timer(float(delay), die, [f"{delay} s {what}"])
