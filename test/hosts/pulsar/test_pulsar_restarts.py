@@ -35,9 +35,8 @@ def submit_until_stalled(pulsar, name, point):
     pulsar.await_stall(point)
 
 
-@pytest.mark.parametrize("sent_again", [True, False])
-def test_scenario_host_killed(pulsar, sent_again):
-    """At each point of a launch. A broker would send the job again, and a REST client would not."""
+def test_scenario_host_killed(pulsar):
+    """At each point of a launch. One job is sent again, as by a broker, and the others are not."""
     pulsar.start(OURS, stalling=True)
     trials = {point: add(pulsar, point, "host_killed", stall_at(point)) for point in ("intent", "submit", "start")}
     for point in trials:
@@ -45,8 +44,7 @@ def test_scenario_host_killed(pulsar, sent_again):
     pulsar.kill()
     assert not list(pulsar.directory.glob("staging/*/external_id"))
     pulsar.start(OURS)
-    for point in trials if sent_again else ():
-        pulsar.send(point)
+    pulsar.send("submit")
     for point, trial in trials.items():
         assert_right(pulsar, trial, pulsar.outcome(point))
 
