@@ -1,5 +1,6 @@
 """The pulsar-like command. It parses, calls the library and prints."""
 
+import gc
 import logging
 import os
 import sys
@@ -55,6 +56,7 @@ def main() -> None:
     Exit status: 0 done; 1 a job failed or was cancelled, or a check found a fault; 2 wrong usage or configuration;
     3 the pool or the store cannot be reached.
     """
+    gc.set_threshold(20_000)  # A large job is very many small objects, and hardly any cycles.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed by the shell.
             setattr(sys, name, open(os.devnull, "w"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
@@ -124,6 +125,12 @@ class HelperClient(ScheddClient):
         helper, self._helper = self._helper, None
         if helper and helper.parent == os.getpid():
             helper.close()
+
+    def warm_up(self) -> None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            if self._lock.acquire(blocking=False):
+                held.callback(self._lock.release)
+                self._started()
 
     def _call(self, *request: Any, timeout: float | None = None) -> Any:
         timeout = timeout or self._pool.timeout

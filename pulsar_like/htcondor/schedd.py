@@ -61,6 +61,9 @@ class ScheddClient(ABC):
     def machines(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         """Slots known to the pool's collector."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Begin, without waiting, whatever the first call would have to wait for. The pool is not contacted."""
+
     def close(self) -> None:  # noqa: B027
         """Release what the client holds."""
 
@@ -100,13 +103,17 @@ def only_schedd(names: Sequence[str], collector: str) -> str:
     return names[0]
 
 
-def client_environment(config: str) -> dict[str, str]:
-    """The environment for a child process that is to read this HTCondor configuration."""
-    environment = dict(os.environ, CONDOR_CONFIG=config)
-    if config == "system":
-        del environment["CONDOR_CONFIG"]
-    elif config != "ONLY_ENV" and (not os.access(config, os.R_OK) or os.path.isdir(config)):
+def check_config(config: str) -> None:
+    if config not in ("system", "ONLY_ENV") and (not os.access(config, os.R_OK) or os.path.isdir(config)):
         raise ConfigurationError(
             f"The HTCondor configuration {config} (htcondor_config or CONDOR_CONFIG) is unreadable"
         )
+
+
+def client_environment(config: str) -> dict[str, str]:
+    """The environment for a child process that is to read this HTCondor configuration."""
+    check_config(config)
+    environment = dict(os.environ, CONDOR_CONFIG=config)
+    if config == "system":
+        del environment["CONDOR_CONFIG"]
     return environment

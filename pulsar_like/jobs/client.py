@@ -142,7 +142,7 @@ class Client:
         if submitter.tally is tally:
             if self._delivery:
                 self._delivery.listen(submitter, claimed=True)
-            submitter.start()
+            submitter.start_new(request.chunks[0])
             self._watcher.follow(submitter)
         else:
             context.claims.amend(stored, lambda r: r if r._replace(**options) == r else r._replace(**options))

@@ -106,12 +106,16 @@ class Specs:
         if record.own_streams:
             self._streams = [(data.get("stdout"), data.get("stderr")) for data in map(self._data, range(record.size))]
 
+    def keep(self, chunk: Chunk) -> tuple[int, list[dict[str, Any]]]:
+        kept = self._chunk = chunk[0], json.loads(chunk[1])
+        return kept
+
     def _data(self, index: int) -> dict[str, Any]:
         first, specs = self._chunk
         try:
             if not first <= index < first + len(specs):
                 stored = answered(lambda: self._store.chunk(self._record.uid, index), self._store.patience)
-                first, specs = self._chunk = (stored[0], json.loads(stored[1])) if stored else (0, [])
+                first, specs = self.keep(stored or (0, "[]"))
             return specs[index - first]
         except (ValueError, LookupError):
             raise StoreError(f"{self._store.label} has lost the description of {self._record.name!r}") from None

@@ -13,7 +13,7 @@ from ..htcondor import FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus, PulsarLike
 from ..htcondor.ledger import load
 from ..htcondor.transitions import NOT_SUBMITTED, give_up
 from ..managers import ManagerInterface
-from ..stores.base import JobRecord
+from ..stores.base import Chunk, JobRecord
 from .context import Context
 from .results import Result
 from .specs import Specs
@@ -44,7 +44,7 @@ class Submitter:
         self.thread: threading.Thread | None = None
         #: A launch has not returned, so its subjobs may be recorded and yet wait at the gate.
         self._at_gate = False
-        self._again = False
+        self._again = self._new = False
         self._tend_at = -math.inf
 
     @functools.cached_property
@@ -74,6 +74,12 @@ class Submitter:
                 thread = threading.Thread(target=self._run, args=(inherited,), name=name, daemon=False)
                 thread.start()
                 self.thread = thread
+
+    def start_new(self, first_chunk: Chunk) -> None:
+        """Start on a job that this client has just recorded, and so need not read back."""
+        self.specs.keep(first_chunk)
+        self._new = True
+        self.start()
 
     def claim(self) -> None:
         """Start to send whatever is left, unless a live client already does."""
@@ -116,6 +122,9 @@ class Submitter:
         if inherited or self._at_gate:
             self.manager.recover(self._pick(lambda: tally.in_flight))
             self._at_gate = False
+        if self._new:
+            self._new = False
+            self._send_batch(self.record)
         first = True
         while not self.context.closed.is_set():
             # Read before the subjobs: a retry writes them first, so it is either seen here or spoils the release.

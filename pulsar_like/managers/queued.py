@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStatus
+from ..htcondor.clients import Clients
 from ..htcondor.description import ProgramNotFound, find_program
-from ..htcondor.schedd import client_environment
+from ..htcondor.schedd import check_config
 from ..htcondor.transitions import Notes
 from .base import ManagerInterface
 
@@ -22,7 +23,8 @@ class _QueuedManager(ManagerInterface):
             client, allowed = self.destination.pool.client, " or ".join(self.clients)
             raise ConfigurationError(f"{self.source}: htcondor_client = {client!r}: this type takes {allowed}")
         self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
-        self.engine = Engine(self.ledger, self.destination, log_directory=os.path.join(self.directory, ".logs"))
+        self._clients, logs = Clients(), os.path.join(self.directory, ".logs")
+        self.engine = Engine(self.ledger, self.destination, log_directory=logs, clients=self._clients)
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
         programs: dict[tuple[str, str], str] = {}
@@ -35,9 +37,9 @@ class _QueuedManager(ManagerInterface):
             prepared.append(spec if programs[key] == name else JobSpec([programs[key], *arguments], *spec[1:]))
         return prepared
 
-    @staticmethod
-    def _program(name: str, destination: Destination) -> str:
-        client_environment(destination.pool.config)  # Refuses a configuration that is not there.
+    def _program(self, name: str, destination: Destination) -> str:
+        check_config(destination.pool.config)
+        self._clients[destination.pool].warm_up()
         try:
             return find_program(name, destination)
         except ProgramNotFound:  # That is the job's outcome, and launch records it.

@@ -1,7 +1,6 @@
 """A store in MongoDB, which processes on several machines can share. Its collections are named pulsar_like_*."""
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,10 +13,12 @@ from pymongo.errors import PyMongoError
 from ..htcondor import ConfigurationError
 from ..htcondor.ledger import Change, answered, encode
 from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
-from .mongo_calls import DURABLE, Document, translated, write_if
+from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_if
 
 FORMAT_VERSION = 1
 _IDS_PER_CALL = 2000
+_MANY, _MOST_BYTES = 10, 8_000_000
+_STAMP = {"$currentDate": {"written": True}}
 # A write can be read only some time after it was stamped: a moment as a rule, but far longer across a failover.
 _NEAR, _FAR, _FAR_EVERY = timedelta(seconds=2), timedelta(minutes=5), timedelta(seconds=15)
 _TIMEOUTS = {"serverSelectionTimeoutMS": 5_000, "socketTimeoutMS": 45_000}
@@ -80,21 +81,37 @@ class MongoStore(Store):
                     yield found["_id"], found.get("revision", 0), found.get("data", "")
 
     def write(self, changes: Sequence[Change]) -> bool:
-        made = 0
-        for start, absent in itertools.product(range(0, len(changes), _IDS_PER_CALL), (True, False)):
-            writes = [
-                (
-                    {"_id": old.job_id, "revision": old.revision, "tag": old.tag},
-                    {
-                        "$set": {"revision": new.revision, "tag": new.tag, "settled": new.settled, "data": encode(new)},
-                        "$currentDate": {"written": True},
-                    },
+        starts = range(0, len(changes), _IDS_PER_CALL)
+        return sum(self._write(changes[start : start + _IDS_PER_CALL]) for start in starts) == len(changes)
+
+    def _write(self, changes: Sequence[Change]) -> int:
+        alike: dict[tuple[Any, ...], dict[str, str]] = {}
+        for old, new in changes:
+            alike.setdefault((old.revision, old.tag, new.revision, new.tag, new.settled), {})[new.job_id] = encode(new)
+        made, singly = 0, dict[bool, list[Conditional]]()
+        for (revision, tag, *values), data in alike.items():
+            old_fields = {"revision": revision, "tag": tag}
+            fields = dict(zip(("revision", "tag", "settled"), values, strict=True))
+            if len(data) >= _MANY and sum(map(len, data.values())) < _MOST_BYTES:
+                made += self._write_alike(old_fields, fields, data)
+            else:
+                singly.setdefault(revision == 0, []).extend(
+                    ({"_id": job_id, **old_fields}, {"$set": {**fields, "data": text}, **_STAMP})
+                    for job_id, text in data.items()
                 )
-                for old, new in changes[start : start + _IDS_PER_CALL]
-                if (old.revision == 0) == absent
-            ]
-            made += write_if(self._attempts, writes, upsert=absent)
-        return made == len(changes)
+        return made + sum(write_if(self._attempts, writes, upsert=absent) for absent, writes in singly.items())
+
+    def _write_alike(self, old_fields: Document, fields: Document, data: dict[str, str]) -> int:
+        """The same conditional writes as one operation, which costs the server a fraction."""
+        with translated():
+            if old_fields["revision"] == 0:
+                fields = {**fields, "written": self._now()}
+                return insert_new(self._attempts, [{"_id": key, **fields, "data": text} for key, text in data.items()])
+            position = {"$indexOfArray": [{"$literal": list(data)}, "$_id"]}
+            values = {name: {"$literal": value} for name, value in fields.items()}
+            own = {"data": {"$arrayElemAt": [{"$literal": list(data.values())}, position]}, "written": "$$NOW"}
+            unchanged = {"_id": {"$in": list(data)}, **old_fields}
+            return self._attempts.update_many(unchanged, [{"$set": {**values, **own}}]).matched_count
 
     def unsettled(self) -> list[str]:
         with translated():
@@ -117,13 +134,12 @@ class MongoStore(Store):
 
     def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
         # The specs go first, under the fresh uid, so that a job that can be seen is whole.
-        stamp = {"$currentDate": {"written": True}}
-        specs = [({"uid": record.uid, "first": first}, {"$set": {"data": data}, **stamp}) for first, data in chunks]
+        specs = [({"uid": record.uid, "first": first}, {"$set": {"data": data}, **_STAMP}) for first, data in chunks]
         write_if(self._specs, specs, upsert=True)
         stored = None
         while stored is None:
-            write_if(self._jobs, [({"_id": record.name}, {"$setOnInsert": self._fields(record)})], upsert=True)
-            stored = self.job(record.name)
+            added = insert_new(self._jobs, [{"_id": record.name, **self._fields(record)}])
+            stored = record if added else self.job(record.name)
         if stored.uid != record.uid:
             self._delete_parts(record.uid)
         return stored

@@ -1,10 +1,12 @@
 """Talking to MongoDB so that a failover or a lost reply loses nothing."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pymongo import ReadPreference, UpdateOne, WriteConcern
+from pymongo import InsertOne, ReadPreference, UpdateOne, WriteConcern
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError, ConnectionFailure, OperationFailure, PyMongoError, WriteConcernError
 from pymongo.read_concern import ReadConcern
@@ -51,14 +53,22 @@ def write_if(collection: Collection[Document], writes: Sequence[Conditional], up
     After StoreUnavailable any of them may have been made, or may still be. Repeat the call: a read can miss it.
     With `upsert` a filter that matches nothing inserts, unless that would duplicate a unique key.
     """
-    if not writes:
+    return _bulk(collection, [UpdateOne(*write, upsert=upsert) for write in writes])
+
+
+def insert_new(collection: Collection[Document], documents: Sequence[Document]) -> int:
+    """Insert those that duplicate no unique key, and return how many that was. It too can be repeated."""
+    return _bulk(collection, [InsertOne(document) for document in documents])
+
+
+def _bulk(collection: Collection[Document], operations: Sequence[UpdateOne | InsertOne[Document]]) -> int:
+    if not operations:
         return 0
     with translated():
         try:
-            done = collection.bulk_write([UpdateOne(*write, upsert=upsert) for write in writes], ordered=False)
-            return done.matched_count + done.upserted_count
+            done: Mapping[str, Any] = collection.bulk_write(operations, ordered=False).bulk_api_result
         except BulkWriteError as error:
-            details = error.details
-            if details["writeConcernErrors"] or any(e["code"] != _DUPLICATE_KEY for e in details["writeErrors"]):
+            done = error.details
+            if done["writeConcernErrors"] or any(fault["code"] != _DUPLICATE_KEY for fault in done["writeErrors"]):
                 raise
-            return int(details["nMatched"] + details["nUpserted"])
+    return int(done["nMatched"] + done["nUpserted"] + done["nInserted"])

@@ -126,7 +126,7 @@ def test_mongodb_faults_run_each_subjob_once(mongod, mongo_url, tmp_path, fault)
     with Client({"manager": {"type": "scripted"}}, store=url) as client:
 
         def inject(spec=None):
-            data = {"failCommands": ["update"], "appName": "faulty", **fault}
+            data = {"failCommands": ["insert", "update"], "appName": "faulty", **fault}
             mongod.admin("configureFailPoint", "failCommand", mode={"times": 2}, data=data)
 
         client.manager().reject(inject)

@@ -40,6 +40,19 @@ def test_a_write_needs_the_revision_and_tag_that_were_read(two):
     assert store.read(["aa.0", "aa.1"]) == {"aa.0": first, "aa.1": Attempt("aa.1", 1)}
 
 
+def test_a_large_write_is_conditional_for_each_of_its_attempts(two):
+    store, job_ids, cursor = two[0], [f"aa.{index}" for index in range(2500)], two[1].changes(None)[1]
+    for revision in (1, 2):
+        read = load(store, job_ids)
+        [rival] = amend(two[1], [read[7]], lambda attempt: attempt._replace(holds=attempt.revision + 1))
+        changes = [(old, old._replace(revision=old.revision + 1, tag="$tag", log=f"${old.job_id}")) for old in read]
+        assert not store.write(changes)
+        assert load(store, job_ids) == [rival if index == 7 else new for index, (_, new) in enumerate(changes)]
+        changed, cursor = two[1].changes(cursor)
+        assert changed == dict.fromkeys(job_ids, revision)
+    assert store.write([(old, old._replace(revision=3)) for old in load(store, job_ids)])
+
+
 def test_racing_writers_lose_no_update(two):
     def count(number):
         store = two[number % 2]

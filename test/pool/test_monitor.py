@@ -124,6 +124,7 @@ def test_neither_an_outage_nor_a_passing_empty_answer_fails_a_running_job(rig, t
 
 def test_a_job_that_the_schedd_keeps_denying_is_unknown(rig):
     jobs = rig.launch(1, **NEVER_STARTS)
+    wait_for(lambda: any("was released" in log.read_text() for log in rig.logs.iterdir()))
     rig.poll(jobs)
     rig.tap.hooks["query"] = lambda *arguments: []
     assert [rig.poll(jobs, after) for after in (181, 30, 31)] == [{"queued"}, {"queued"}, {"unknown"}]
