@@ -79,7 +79,7 @@ class Engine:
         """
         attempts = self._load(jobs)
         for protocol, group in self._by_pool(a for a in attempts if a.cluster is not None and not a.status.final):
-            protocol.persist(lambda: self._open_gates(protocol, group))  # noqa: B023
+            self._protocol(from_terms(group[0].terms)).persist(lambda: self._open_gates(protocol, group))  # noqa: B023
         launch = Launch(
             self.ledger,
             self._protocol,

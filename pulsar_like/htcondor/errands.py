@@ -9,14 +9,15 @@ import time
 from typing import TYPE_CHECKING
 
 from .destination import Destination, from_terms
-from .errors import PulsarLikeError, ScheddError
+from .errors import PulsarLikeError, ScheddError, StoreError, StoreUnavailable
 from .expressions import AT_GATE
 from .fetching import DISCARDED, awaits_fetching, fetch
-from .holds import HOLD_REASON_SUBMITTED_ON_HOLD
+from .holds import HOLD_REASON_SPOOLING, HOLD_REASON_SUBMITTED_ON_HOLD
 from .idle import why_idle
-from .ledger import Attempt, load
+from .ledger import Attempt, Ledger, load
 from .lookup import Lookup, gate, relevant
-from .schedd import RELEASE, Ad
+from .protocol import AT_SPOOL_GATE
+from .schedd import RELEASE, REMOVE, Ad
 from .status import JobStatus
 from .summary import AD_ATTRIBUTES, EventLogSummary
 from .watch import Watch
@@ -143,7 +144,7 @@ class Errands:
             # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
             due = [watch for watch in self.watches if watch.ask_at <= now + _slack(watch)]
         # Another process may have cancelled them, or their host may have deleted them.
-        stored = load(monitor.ledger, [watch.attempt.job_id for watch in due])
+        stored = _readable(monitor.ledger, [watch.attempt for watch in due])
         with self._changed:
             due = [
                 watch
@@ -183,8 +184,27 @@ class Errands:
             live = [watch.attempt for watch in self._reviewed(due)]
             self._ask_at = min((watch.ask_at for watch in self.watches), default=math.inf)
         # Last, so that a refusal does not cost the other jobs their answers.
-        shut = [a for a in live if a.tag and gate(ads.get(a.job_id, {})) == HOLD_REASON_SUBMITTED_ON_HOLD]
-        lookup.act(RELEASE, shut, AT_GATE)
+        gates = [(attempt, gate(ads.get(attempt.job_id, {}))) for attempt in live if attempt.tag]
+        lookup.act(RELEASE, [a for a, code in gates if code == HOLD_REASON_SUBMITTED_ON_HOLD], AT_GATE)
+        unsent = [a for a, code in gates if code == HOLD_REASON_SPOOLING and _is_abandoned(a, now)]
+        lookup.act(REMOVE, unsent, AT_SPOOL_GATE)
+
+
+def _readable(ledger: Ledger, attempts: list[Attempt]) -> list[Attempt]:
+    """As the ledger has them now. One whose record is damaged stays as it was, and must not stop the others."""
+    try:
+        return load(ledger, [attempt.job_id for attempt in attempts])
+    except StoreUnavailable:
+        raise
+    except StoreError:
+        middle = len(attempts) // 2
+        return _readable(ledger, attempts[:middle]) + _readable(ledger, attempts[middle:]) if middle else attempts
+
+
+def _is_abandoned(attempt: Attempt, now: float) -> bool:
+    """Has its submitter had all the time that it could take to send its input files?"""
+    destination = from_terms(attempt.terms)
+    return bool(now > attempt.began + 2 * (destination["transfer_timeout"] + destination["outage_grace"]))
 
 
 def _look_up(lookup: Lookup, attempts: list[Attempt], owner: str) -> tuple[dict[str, Ad], dict[str, JobStatus]]:

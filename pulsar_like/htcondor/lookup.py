@@ -78,7 +78,7 @@ class Lookup:
     def act(self, action: str, attempts: Iterable[Attempt], only_if: str = "true") -> None:
         """Release or remove the recorded procs of these attempts."""
         for constraint in self.constraints(attempts):
-            self.client.act(action, f"{constraint} && ({only_if})")
+            self.client.act(action, _both(constraint, only_if))
 
     def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
         """Constraints that together match exactly these procs: one, unless they are in hundreds of clusters."""
@@ -96,7 +96,7 @@ class Lookup:
         terms.sort()
         for term, end in zip(terms, itertools.accumulate(len(term.text) + 20 for term in terms)):
             groups.setdefault(end // _CONSTRAINT_LENGTH, []).append(term)
-        return [f"({_any_of(group)}) && ({self.tagging.scope})" for group in groups.values()]
+        return [_both(f"({_any_of(group)})", self.tagging.scope) for group in groups.values()]
 
     def _projection(self, attributes: Sequence[str]) -> list[str]:
         names = ("ClusterId", "ProcId", "UserLog", self.tagging.tag, self.tagging.job, *attributes)
@@ -113,7 +113,7 @@ class Lookup:
             terms.append(f"ClusterId >= {untagged[0]} && ClusterId <= {untagged[-1]}")
         elif untagged:
             terms.append(f"member(ClusterId, {{{','.join(map(str, untagged))}}})")
-        return f"({' || '.join(terms)}) && ({self.tagging.scope})"
+        return _both(f"({' || '.join(terms)})", self.tagging.scope)
 
     def _sorted(self, attempts: Sequence[Attempt], ads: list[Ad]) -> dict[str, list[Ad]]:
         tag, job = self.tagging.tag, self.tagging.job
@@ -169,6 +169,10 @@ class _Term(NamedTuple):
     text: str
 
 
+def _both(constraint: str, condition: str) -> str:
+    return constraint if condition == "true" else f"{constraint} && ({condition})"
+
+
 def _any_of(terms: Sequence[_Term]) -> str:
     """Sorted terms as a tree of ranges: the schedd tries a constraint on every job, and a flat list stalls it."""
     if len(terms) <= 8:
@@ -183,6 +187,8 @@ def _any_of(terms: Sequence[_Term]) -> str:
 def _proc_constraint(procs: set[int | None]) -> str:
     if None in procs:
         return ""
+    if len(procs) == 1:
+        return f" && ProcId == {next(iter(procs))}"
     ranges = []
     for _, run in itertools.groupby(enumerate(sorted(proc or 0 for proc in procs)), lambda pair: pair[1] - pair[0]):
         numbers = [proc for _, proc in run]

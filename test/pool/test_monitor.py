@@ -9,7 +9,7 @@ import pytest
 from support import pools, until_file, wait_for
 from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell
 
-from pulsar_like import ScheddError
+from pulsar_like import ScheddError, StoreError
 from pulsar_like.htcondor import Destination, Engine, MemoryLedger, launch, monitor
 
 
@@ -176,3 +176,32 @@ def test_drain_asks_again_once_the_schedd_is_back(rig, pool):
     del rig.tap.hooks["act"]
     rig.engine.drain()
     assert not pools.queue(pool)
+
+
+def test_one_damaged_record_does_not_stop_the_questions_about_other_jobs(rig, pool, monkeypatch):
+    damaged, sound = rig.launch(2, **NEVER_STARTS)
+    rig.lose_logs()
+    rig.poll([damaged, sound])
+    read = rig.engine.ledger.read
+
+    def faulty(job_ids):
+        if damaged in job_ids:
+            raise StoreError("damaged")
+        return read(job_ids)
+
+    monkeypatch.setattr(rig.engine.ledger, "read", faulty)
+    pool.run("condor_rm", "-constraint", f'PulsarLikeJob == "{sound}"')
+    pools.assert_empty(pool, f'PulsarLikeJob == "{sound}"')
+    assert rig.poll([sound], after=61) == {"removed"}
+
+
+def test_a_repeated_launch_waits_out_an_outage(rig):
+    [job], failures = rig.launch(1, **NEVER_STARTS), [ScheddError("down")] * 2
+
+    def act(real, *arguments):
+        if failures:
+            raise failures.pop()
+        return real(*arguments)
+
+    rig.tap.hooks["act"] = act
+    assert rig.launch(1, **NEVER_STARTS) == [job] and not failures

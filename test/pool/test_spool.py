@@ -4,6 +4,7 @@ import fcntl
 import os
 import signal
 import threading
+import time
 
 import pytest
 from support import pools, until_file, wait_for
@@ -203,3 +204,14 @@ def test_a_kill_while_the_output_is_being_fetched(pool, remote, tmp_path):
 def test_spooling_needs_the_bindings():
     with pytest.raises(ConfigurationError, match="needs the bindings"):
         manager_of("queued_condor", spool=True)
+
+
+def test_a_job_whose_files_never_come_is_given_up_by_a_monitor(pool, remote, tmp_path):
+    assert launcher(tmp_path, copier(tmp_path, "job"), remote, "before spool").wait() == -signal.SIGKILL
+    ahead = []
+    engine = engine_in(tmp_path, remote, clock=lambda: time.time() + sum(ahead))
+    assert outcomes(engine.status(["job"])) == {"job": "queued"} and pools.queue(pool, "HoldReasonCode =?= 16")
+    ahead.append(3 * 3600)
+    assert finish(engine, ["job"])["job"].interrupted
+    engine.shutdown()
+    pools.assert_empty(pool)
