@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 from .errors import ConfigurationError, ScheddError
 from .ledger import Attempt, Ledger, amend, load
@@ -39,6 +39,18 @@ class Clusters(Protocol):
 
     def wants_id(self, attempt: Attempt) -> bool:
         return bool(attempt.tag) and attempt.cluster is None and not attempt.settled
+
+    def send(
+        self,
+        attempts: Sequence[Attempt],
+        describe: Callable[[Sequence[Attempt]], str],
+        fresh: bool,
+        spool: bool = False,
+    ) -> list[Attempt]:
+        sent = super().send(attempts, describe, fresh, spool)
+        # An earlier sender may have died between recording and releasing.
+        self.persist(lambda: self.release(sent))
+        return sent
 
     def release(self, attempts: Sequence[Attempt]) -> None:
         self.recorded.release(attempts)

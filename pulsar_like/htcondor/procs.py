@@ -19,7 +19,10 @@ from .spec import JobSpec, check_job_id, normalized
 from .status import FAILED, FAILURE_HOLD, FAILURE_UNKNOWN, QUEUED, JobStatus, Usage
 from .summary import AD_ATTRIBUTES, EventLogSummary
 
-_ATTRIBUTES = (*AD_ATTRIBUTES, "RequestMemory", "PeriodicRelease")
+# Memory retries make expressions of RequestMemory and PeriodicRelease, so such a job also carries what it was given:
+# the sizes, and whether it has a periodic_release of its own.
+_STEPS, _OWN_RELEASE = "PulsarLikeMemorySteps", "PulsarLikeOwnRelease"
+_ATTRIBUTES = (*AD_ATTRIBUTES, "RequestMemory", "PeriodicRelease", _STEPS, _OWN_RELEASE)
 NO_RECORD = JobStatus(FAILED, FAILURE_UNKNOWN, message="HTCondor has no record of it in its queue or its history.")
 
 
@@ -35,8 +38,10 @@ class Proc(NamedTuple):
         """How it ended, or the hold for which it is to be failed. None while it may yet run to its end."""
         ad = self.ad
         terms = {key: destination[key] for key in ("hold_rules", "hold_grace")}
-        terms["request_memory"] = whole(ad.get("RequestMemory")) or None
-        if ad.get("PeriodicRelease"):
+        steps = [int(size) for size in str(ad.get(_STEPS)).split(",") if size.isdecimal()]
+        terms["request_memory"] = steps[0] if steps else whole(ad.get("RequestMemory")) or None
+        terms["retry_request_memory"] = steps[1:] or None
+        if ad.get(_OWN_RELEASE if steps else "PeriodicRelease"):
             terms["periodic_release"] = "true"
         elif terms["hold_grace"] is None:
             terms["hold_grace"] = 0  # These applications hold a proc as their way of ending it.
@@ -99,4 +104,7 @@ def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, t
         if any(SEPARATOR in value + procs[0][key] and value != procs[0][key] for key, value in own.items()):
             raise ConfigurationError(f"Specs 0 and {index} differ in a text that holds {SEPARATOR!r}")
     ours = {f"My.{tag}": f'"{check_job_id(job_id)}"', f"My.{number}": "$(ProcId)", "hold": "true"}
+    if destination.memory_steps:
+        ours[f"My.{_STEPS}"] = f'"{",".join(map(str, destination.memory_steps))}"'
+        ours[f"My.{_OWN_RELEASE}"] = str("periodic_release" in json.loads(destination.terms)).lower()
     return render({**shared, **ours}, procs)

@@ -80,7 +80,7 @@ def test_only_the_exact_tag_of_our_owner_is_ours(service, pool):
 def test_an_id_that_now_belongs_to_another_job_is_neither_believed_nor_removed(service, pool):
     other = service.save()
     cluster = service.start(other, IDLE)
-    job_id = service.save(htcondor_details={"cluster_id": [cluster]})
+    job_id = service.save(age=OLD, htcondor_details={"cluster_id": [cluster]})
     resolver = service.resolver()
     assert resolver.detect_dead_subjobs() == 1
     assert "no record" in service.subjobs(job_id)[0]["admin_error"]

@@ -98,12 +98,67 @@ def test_a_hold_that_may_be_released_is_given_its_grace(service, pool):
     pools.assert_empty(pool)
 
 
+def test_memory_retries_are_waited_for_and_the_last_size_fails_at_once(service, pool):
+    job_id, resolver = service.save(), service.resolver()
+    impatient = service.resolver(settings={"hold_grace": 0})
+    settings = {"request_memory": 128, "retry_request_memory": 256}
+    cluster = resolver.submit(job_id, [JobSpec(["sh", "-c", HOG.replace("200", "400")], settings=settings)])
+
+    def last_hold():
+        held = pools.queue(pool, f"ClusterId == {cluster} && JobStatus == 5 && MemoryProvisioned >= 256")
+        return held or impatient.detect_dead_subjobs()
+
+    wait_for(last_hold, 200)
+    resolver.detect_dead_subjobs()
+    assert verdicts(service, job_id) == [("error", "memory")]
+    assert "each size tried: 128 MiB, 256 MiB" in service.subjobs(job_id)[0]["admin_error"]
+    pools.assert_empty(pool)
+
+
+@pytest.mark.parametrize("own_release", [False, True])
+def test_only_a_jobs_own_release_gives_a_hold_its_grace(service, pool, own_release):
+    job_id, resolver = service.save(), service.resolver()
+    settings = {"request_memory": 128, "retry_request_memory": 256, "requirements": "false", "periodic_hold": "true"}
+    settings["periodic_release"] = "Never =?= true" if own_release else None
+    resolver.submit(job_id, [JobSpec(["true"], settings=settings)])
+    wait_for(lambda: pools.queue(pool, "HoldReasonCode =?= 3"))
+    assert resolver.detect_dead_subjobs() == (0 if own_release else 1)
+
+
+def test_one_empty_answer_fails_no_subjob_and_marks_no_stats(service, monkeypatch):
+    job_id, resolver = service.save(2, OLD), service.resolver()
+    service.start(job_id, IDLE, scripts=["true"] * 2)
+    service.move(job_id, "complete", 0)
+    empty, real = [], HelperClient.query
+    monkeypatch.setattr(HelperClient, "query", lambda *arguments: empty.pop() if empty else real(*arguments))
+    for poller in (resolver.detect_dead_subjobs, resolver.backfill_stats):
+        empty.append([])
+        assert (poller(), empty) == (0, [])
+
+
+def test_a_subjob_without_a_proc_is_failed_once_it_has_been_silent_for_its_grace(service):
+    waiting, started, ended = (service.save(htcondor_details={"cluster_id": [999_999]}) for _ in range(3))
+    service.move(started, "job_submitted", 0)
+    service.move(ended, "error")
+    for job_id, grace in ((ended, None), (waiting, "missing_log_grace"), (started, "forgotten_job_grace")):
+        assert service.resolver(settings={grace: 0} if grace else {}).detect_dead_subjobs() == 1
+        assert service.subjobs(job_id)[0]["state"] == "error"
+
+
+def test_submitting_again_releases_a_cluster_that_was_only_recorded(service, pool):
+    job_id, resolver = service.save(), service.resolver()
+    cluster = service.start(job_id, IDLE, "hold = true")
+    assert statuses(pool, cluster) == {0: 5}
+    assert resolver.submit(job_id, [JobSpec(["true"])]) == cluster
+    assert statuses(pool, cluster) == {0: 1}
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["detector first", "backfiller first"])
 def test_after_one_pass_over_settled_jobs_the_next_asks_nothing(service, pool, questions, order):
     never, failed_early, orphan = service.save(2, OLD), service.save(1, OLD), service.save(1, OLD)
     service.move(failed_early, "error")
     service.db.jobs.delete_one({"id": orphan})
-    forgotten = service.save(2, htcondor_details={"cluster_id": [999_999]})
+    forgotten = service.save(2, OLD, htcondor_details={"cluster_id": [999_999]})
     service.move(forgotten, "complete", 0)
     unrecorded = service.save(1, OLD)
     service.crash(unrecorded, scripts=["true"])

@@ -24,14 +24,14 @@ from ...htcondor.procs import NO_RECORD, Proc, find_procs
 from ...htcondor.schedd import REMOVE
 from ...stores.mongo_calls import Conditional, Document
 from .database import Collection
-from .documents import ENDED, ERROR, OWED, TIMES, VERSION, marked, now, transition
+from .documents import ENDED, ERROR, OWED, SUBMITTED, TIMES, VERSION, marked, now, transition
 from .ledger import JobLedger, read_at
 
 log = logging.getLogger(__name__)
 _JOBS_PER_BATCH = 200
 _UNFINISHED = {"state": {"$nin": list(ENDED)}}
 _NO_STATS = {"stats.missing": None}
-_PROJECTION = {"$project": {"id": 1, "sub_id": 1, "state": 1, **TIMES}}
+_PROJECTION = {"$project": {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, **TIMES}}
 
 _NO_JOB = JobStatus(FAILED, FAILURE_SUBMIT, message="Its job was never saved, or has been deleted.")
 _UNREPORTED = JobStatus(FAILED, FAILURE_UNKNOWN, 0, message="It exited with code 0, but never reported its result.")
@@ -69,10 +69,14 @@ class Pollers:
             jobs = {job.job_id: job for job in self.resolve(list(self.jobs.read(batch).values())) if job.tag}
             others = [job_id for job_id in batch if job_id not in jobs]
             absent = set(others) - self.jobs.collection.ids({"id": {"$in": others}}) if others else set()
-            wanted: dict[str, list[int]] = {}
-            for subjob in filter(asked, subjobs):
-                wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
-            procs = find_procs(self.clusters.recorded.lookup, list(jobs.values()), wanted, self.container_attribute)
+            procs: dict[tuple[str, int], Proc] = {}
+            for _ in range(2):  # One empty answer is no proof that a proc is gone.
+                wanted: dict[str, list[int]] = {}
+                for subjob in filter(asked, subjobs):
+                    if (subjob["id"], subjob["sub_id"]) not in procs:
+                        wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
+                found = find_procs(self.clusters.recorded.lookup, list(jobs.values()), wanted, self.container_attribute)
+                procs = {**found, **procs}
             yield [
                 _Subjob(subjob, jobs.get(subjob["id"]), procs.get((subjob["id"], subjob["sub_id"])))
                 for subjob in subjobs
@@ -83,6 +87,12 @@ class Pollers:
         """Subjobs are saved before their job, so only an old one is an orphan."""
         saved = subjob.get("_began")
         return isinstance(saved, datetime) and now(subjob) - saved.timestamp() > self.give_up_after
+
+    def _heard_of_lately(self, subjob: Document) -> bool:
+        """A container that has started can outlive the schedd's record of it, and still report."""
+        grace = self.destination["missing_log_grace" if subjob.get("state") == SUBMITTED else "forgotten_job_grace"]
+        heard = subjob.get("_update_time") or subjob.get("_began")
+        return isinstance(heard, datetime) and now(subjob) - heard.timestamp() < grace
 
     def detect_dead_subjobs(self) -> int:
         failed = 0
@@ -97,12 +107,14 @@ class Pollers:
         return failed
 
     def _death(self, subjob: _Subjob) -> JobStatus | None:
-        _, job, proc = subjob
+        document, job, proc = subjob
         if job is None:
             return _NO_JOB
         stopped = _STOPPED.get(job.status.state)
         if job.cluster is None:
             return job.status if job.settled and job.status.state != CANCELLED else stopped
+        if proc is None and not job.status.final and self._heard_of_lately(document):
+            return None
         outcome = proc.outcome(self.destination, read_at(job)) if proc else NO_RECORD
         if outcome is None or (stopped and outcome.failure in (FAILURE_REMOVED, FAILURE_UNKNOWN)):
             return stopped
