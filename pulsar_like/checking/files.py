@@ -1,18 +1,25 @@
 """The sections of a configuration, read as whoever owns it would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..hosts.sections import GALAXY_MODULE, failure_exit_code, galaxy_settings, own_settings
 from ..htcondor import ConfigurationError, Destination, MemoryLedger
+from ..htcondor.scripts import host_destination
 from ..managers.base import default_home
 from ..managers.config import ConfigSource, ManagerConfig, mapping, parse_config, read_source
 
 OURS = "pulsar_like"
 _HTCONDOR_TYPES = ("queued_htcondor", "queued_condor")
 _PULSAR_TYPES = ("queued_python", "queued_cli", "queued_drmaa", "queued_external_drmaa", "unqueued", "coexecution")
+_PULSAR_KEYS = re.compile(
+    r"(staging|persistence)_directory|private_token|job_directory_mode|job_managers_config|file_cache_dir|assign_ids"
+    r"|ensure_cleanup|maximum_stream_size|user_auth|galaxy_home|tool_dependency_dir"
+    r"|(job_metrics|tool_config|dependency_resol|message_queue_|amqp_|relay_|object_store_|sentry_|conda_).*"
+)
 _GALAXYS_OWN_RUNNERS = ("galaxy.jobs.runners.htcondor", "galaxy.jobs.runners.condor")
 _NOT_PARAMS = ("id", "tags", "runner", "shell", "env", "resubmit")
 _AS_IF_OURS = "This runs on {}'s own HTCondor code. It is checked as pulsar_like would run it."
@@ -40,8 +47,8 @@ def read(source: ConfigSource) -> File:
     document, where, directory = read_source(source)
     if "runners" in document:
         return File("galaxy", list(_galaxy(document, where)))
-    # Pulsar's file has the shape of ours. It shows by its name, its other keys or its types.
-    host_keys = {str(key).lower() for key in document} - {"managers", "manager", "store"}
+    # Pulsar's file has the shape of ours. It shows by its name, Pulsar's own keys or its types.
+    host_keys = set(filter(_PULSAR_KEYS.fullmatch, map(str, document)))
     if "staging_directory" in host_keys and not {"managers", "manager"} & document.keys():
         return File("pulsar", [])
     config = parse_config(document, where, directory)
@@ -74,10 +81,14 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
             failure_exit_code(written)
         except ConfigurationError as error:
             raise ConfigurationError(f"{config.source}: {error}") from None
-        return Destination(own_settings(written), source=config.source, lenient=True)
+        return host_destination(own_settings(written), source=config.source)
 
     note = _AS_IF_OURS.format("Pulsar") if kind == "queued_condor" else ""
     return Written(config.name, kind, list(config.settings), destination, note)
+
+
+def _refuse(reason: str) -> None:
+    raise ConfigurationError(reason)
 
 
 def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
@@ -91,12 +102,12 @@ def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
         kind = str(environment.get("runner"))
         runner = mapping(runners.get(kind), f"{where}: runner {kind}")
         load = str(runner.get("load"))
-        if kind not in runners and not kind.startswith("dynamic"):
-            yield Written(name, kind, [], note=f"There is no runner {kind!r}.")
+        if kind not in runners and not kind.startswith("dynamic") and kind != "tasks":  # Galaxy supplies those.
+            yield Written(name, kind, [], partial(_refuse, f"{source}: there is no runner {kind!r}"))
         elif load.startswith((GALAXY_MODULE, *_GALAXYS_OWN_RUNNERS)):
             flat = {key: value for key, value in environment.items() if key not in _NOT_PARAMS}
             params = mapping(environment.get("params"), f"{source}: params") or flat
-            build = partial(Destination, own_settings(runner), galaxy_settings(params), source=source, lenient=True)
+            build = partial(host_destination, own_settings(runner), galaxy_settings(params), source=source)
             note = "" if load.startswith(GALAXY_MODULE) else _AS_IF_OURS.format("Galaxy")
             yield Written(name, kind, [*runner, *params], build, note)
         else:

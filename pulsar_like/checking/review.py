@@ -65,6 +65,8 @@ def _section(written: files.Written, kind: str, clients: Clients, failed: dict[P
 
 
 def _settings(destination: Destination) -> Iterator[Finding]:
+    for warning in destination.warnings:
+        yield Finding(FAULT, warning)
     for key, value in destination.commands.items():
         if re.search(r"(?i)\bJobDurationSeconds\b", value):
             yield Finding(FAULT, f"{key} uses JobDurationSeconds, which no job has. Use request_walltime.")

@@ -23,6 +23,7 @@ from ..htcondor import (
     JobStatus,
     PulsarLikeError,
 )
+from ..htcondor.destination import overlaid
 from ..htcondor.scripts import Script, ScriptEngine, cluster_id
 from .sections import galaxy_settings, own_settings
 
@@ -78,9 +79,9 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 if wrapper.cleanup_job in ("always", "onsuccess"):
                     wrapper.cleanup()
                 return
-            if str(state.settings.get("universe")).strip().lower() == "docker":
+            if str(self._engine.destination_for(state.settings)["universe"]).lower() == "docker":
                 if container := self._find_container(wrapper):
-                    state.settings["docker_image"] = container.container_id
+                    state.settings = overlaid(state.settings, {"docker_image": container.container_id})
             status = self._engine.start(state.script, state.settings)
         except PulsarLikeError as error:
             status = JobStatus(FAILED, message=f"The job could not be submitted. {error}")

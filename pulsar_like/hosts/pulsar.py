@@ -12,8 +12,9 @@ from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseMana
 from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus, PulsarLikeError
+from ..htcondor.destination import overlaid
 from ..htcondor.scripts import Script, ScriptEngine, cluster_id
-from .sections import failure_exit_code, layered, own_settings
+from .sections import failure_exit_code, own_settings
 
 __all__ = ["HTCondorQueueManager"]
 
@@ -61,7 +62,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         """The manager's values beat the job's, as in `queued_condor`."""
         if submit_params is None:
             submit_params = self._job_directory(job_id).load_metadata("launch_config", {}).get("submit_params")
-        return layered(submit_params or {}, self._settings)
+        return overlaid(submit_params or {}, self._settings)
 
     def launch(
         self,

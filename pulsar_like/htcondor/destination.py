@@ -125,31 +125,43 @@ def canonical_key(key: object) -> str:
     return _SPELLINGS.get(name.lower().replace("_", "").replace("-", ""), name.lower())
 
 
+def overlaid(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    """One mapping in which `strong` wins, however either spells a key. An empty value is no value."""
+    taken = {canonical_key(key).lower() for key, value in strong.items() if value not in (None, "")}
+    kept = {key: value for key, value in weak.items() if canonical_key(key).lower() not in taken}
+    return {**kept, **{key: value for key, value in strong.items() if key not in kept}}
+
+
+def prefixed(key: object) -> bool:
+    return str(key).strip().lower().startswith("submit_")
+
+
 class Destination:
     """Where and how jobs run. Immutable.
 
     Keys are taken in any case, bare or with `submit_` before them; within a layer the prefixed one wins, and a later
     layer beats an earlier one. An empty value is no value. `source` names the layers in errors. `lenient` is for a host
     that mixes its own keys in: those that cannot be submit commands are skipped, and listed in `skipped`.
+    `warnings` tells of those among them that were plainly meant for HTCondor.
     """
 
     def __init__(self, *layers: Mapping[str, Any], source: str = "", lenient: bool = False) -> None:
         self._values: dict[str, Any] = {}
-        skipped = []
+        skipped, warnings = [], []
         for layer in layers:
-            for key, value in sorted(
-                layer.items(), key=lambda item: str(item[0]).strip().lower().startswith("submit_")
-            ):
+            for key, value in sorted(layer.items(), key=lambda item: prefixed(item[0])):
                 name = canonical_key(key)
                 try:
                     self._set(name, value)
                 except ValueError as error:
                     if lenient and name not in (*SETTINGS, *KNOWN_COMMANDS, "hold") and name[:1] != "+":
                         skipped.append(str(key))
+                        if name in RESERVED or prefixed(key):
+                            warnings.append(f"{excerpt(str(key))} is ignored: {error}")
                         continue
                     given = excerpt(f"{key} = {value!r}")
                     raise ConfigurationError(f"{source}{source and ': '}{given}: {error}") from None
-        self.skipped = tuple(skipped)
+        self.skipped, self.warnings = tuple(skipped), tuple(warnings)
         self.hold_rules = tuple(HoldRule(**rule) for rule in self["hold_rules"])
         try:
             self._check()

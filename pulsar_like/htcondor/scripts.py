@@ -20,7 +20,13 @@ from .spec import JobSpec
 from .status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 
 log = logging.getLogger(__name__)
-_DEFAULTS = {"transfer_executable": True, "getenv": NEEDED}
+#: In an attempt's notes: the number of the attempt that was failed for want of an exit code.
+_NO_EXIT_CODE = "no_exit_code"
+
+
+def host_destination(*layers: Mapping[str, Any], source: str = "") -> Destination:
+    """A host's settings, over what its scripts get by default."""
+    return Destination({"transfer_executable": True, "getenv": NEEDED}, *layers, source=source, lenient=True)
 
 
 class Script(NamedTuple):
@@ -66,10 +72,21 @@ class ScriptEngine(Engine):
         self._jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
         self._live: dict[str, _Job] = {}
         ledger = FileLedger(root, lambda job_id: getattr(self._jobs.get(job_id), "ledger_directory", os.devnull))
-        destination = Destination(_DEFAULTS, settings, source=source, lenient=True)
+        destination = host_destination(settings, source=source)
         super().__init__(ledger, destination, lenient=True, clock=clock, clients=InheritingClients())
         self._debts = Debts(ledger.root, lambda destination: self._protocol(destination, 0).lookup, self._stop)
         self._debts.resume()
+        self._warned: set[str] = set()
+        self.destination_for({})
+
+    def destination_for(self, settings: Mapping[str, Any]) -> Destination:
+        """Also logs, once each, the submit commands that are ignored."""
+        destination = super().destination_for(settings)
+        for warning in destination.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+        return destination
 
     def _job(self, script: Script) -> _Job:
         directory = os.path.join(script.directory, self._ledger_name)
@@ -186,11 +203,16 @@ class ScriptEngine(Engine):
         if status.state != COMPLETE and status.failure != FAILURE_EXIT_CODE:
             job.missing_since = None
             return status
-        with contextlib.suppress(OSError, ValueError), open(script.exit_code_file, "rb") as file:
-            return status._replace(state=COMPLETE, failure=None, exit_code=int(file.read(20)), message="")
-        # Hosts take a missing exit code for success.
-        if not self._missed_for_long(job):
-            return status._replace(state=RUNNING, failure=None, exit_code=None, message="")
+        attempt, verdict = self._attempt(script), {_NO_EXIT_CODE: status.attempt}
+        if (attempt.notes or {}).get(_NO_EXIT_CODE) != status.attempt:
+            with contextlib.suppress(OSError, ValueError), open(script.exit_code_file, "rb") as file:
+                return status._replace(state=COMPLETE, failure=None, exit_code=int(file.read(20)), message="")
+            # Hosts take a missing exit code for success.
+            if not self._missed_for_long(job):
+                return status._replace(state=RUNNING, failure=None, exit_code=None, message="")
+            amend(
+                self.ledger, [attempt], lambda a: a._replace(notes={**(a.notes or {}), **verdict}) if a.revision else a
+            )
         message = (
             f"The job script exited with code {status.exit_code} without writing the tool's exit code to"
             f" {script.exit_code_file}. See {script.stderr}, and check that the pool's machines share that directory."

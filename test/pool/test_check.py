@@ -126,6 +126,18 @@ def test_a_galaxy_job_conf_yml(check):
     assert "request_cpus is 99" in messages(report, "fault")["nested"]
 
 
+@pytest.mark.parametrize("host", ["pulsar", "galaxy"])
+def test_a_hosts_defaults_are_shown_and_its_ignored_commands_named(check, host):
+    keys = {"submit_max_idle": 5, "initialdir": "/d", "submit_foo": [1, 2]}
+    documents = {
+        "pulsar": {"staging_directory": "/srv/staging", "manager": {"type": "queued_htcondor", **keys}},
+        "galaxy": {**GALAXY, "execution": {"environments": {"_default_": {"runner": "pool", **keys}}}},
+    }
+    status, report = check(documents[host], "--json")
+    assert status == 1 and all(f"{key} is ignored" in messages(report, "fault")["_default_"] for key in keys)
+    assert all(line in report["sections"][0]["description"] for line in ("transfer_executable = true", "getenv = PATH"))
+
+
 def test_no_file_checks_this_machines_pool(pool):
     done = subprocess.run([sys.executable, "-m", "pulsar_like.cli", "check"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -83,3 +83,15 @@ def test_no_file_and_no_pool(monkeypatch):
 
 def test_a_pulsar_that_has_only_its_default_manager():
     assert checking.check({"staging_directory": "/srv/staging"})[:2] == ("pulsar", [])
+
+
+def test_a_key_for_yaml_anchors_does_not_make_a_file_pulsars(tmp_path):
+    text = "x-common: &c {type: queued_condor, submit_log: /x}\nmanagers: {a: *c}"
+    result = command(tmp_path, text, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["kind"]) == (2, "pulsar_like")
+    assert checking.check({**LOCAL, "message_queue_url": "amqp://127.0.0.1"}).kind == "pulsar"
+
+
+@pytest.mark.parametrize("runner, worst", [("absent", "error"), ("dynamic", "note")])
+def test_a_galaxy_environment_needs_its_runner(runner, worst):
+    assert checking.check({"runners": {}, "execution": {"environments": {"a": {"runner": runner}}}}).worst == worst

@@ -2,8 +2,9 @@
 
 import pytest
 
-from pulsar_like.hosts.sections import failure_exit_code, galaxy_settings, layered, own_settings
+from pulsar_like.hosts.sections import failure_exit_code, galaxy_settings, own_settings
 from pulsar_like.htcondor import ConfigurationError, Destination
+from pulsar_like.htcondor.destination import overlaid
 from pulsar_like.htcondor.scripts import Script, ScriptEngine
 
 RUNNING = """\
@@ -52,12 +53,26 @@ def test_an_exit_code_that_is_late_is_waited_for_and_left_to_the_host(host, tmp_
 
 
 @pytest.mark.parametrize("script_code, failure", [(0, "unknown"), (127, "exit_code")])
-def test_an_exit_code_that_never_comes(host, script_code, failure):
+def test_an_exit_code_that_never_comes(host, tmp_path, script_code, failure):
     script = host.job("job", RUNNING + ENDED.format(script_code))
     assert host.status(script).state == "running"
     host.now = 60
     status = host.status(script)
     assert (status.state, status.failure) == ("failed", failure) and f"code {script_code} without" in status.message
+    assert host.status(script) == status
+    (tmp_path / "job/code").write_text("0\n")
+    restarted = Host(tmp_path)
+    assert host.status(script) == restarted.status(script) == status
+    restarted.engine.shutdown(0)
+
+
+def test_an_ignored_submit_command_is_logged_once(tmp_path, caplog):
+    engine = ScriptEngine(str(tmp_path), own_settings({"max_idle": 5}))
+    assert "max_idle is ignored" in caplog.text
+    for _ in range(2):
+        engine.destination_for({"max_idle": 5, "submit_log": "/x", "submit_foo": [1], "container": [{"a": 1}]})
+    engine.shutdown(0)
+    assert sorted(message.split()[0] for message in caplog.messages) == ["max_idle", "submit_foo", "submit_log"]
 
 
 def test_one_damaged_ledger_does_not_hide_the_other_jobs(host, tmp_path, caplog):
@@ -82,7 +97,7 @@ def test_a_pulsar_managers_own_keys_are_not_settings():
 @pytest.mark.parametrize("strong", ["request_cpus", "submit_request_cpus"])
 @pytest.mark.parametrize("value, wins", [(2, "2"), ("", "1"), (None, "1")])
 def test_the_stronger_layer_wins_in_any_spelling_unless_it_is_empty(weak, strong, value, wins):
-    assert Destination(layered({weak: 1}, {strong: value}))["request_cpus"] == wins
+    assert Destination(overlaid({weak: 1}, {strong: value}))["request_cpus"] == wins
 
 
 def test_in_galaxy_a_bare_key_beats_the_one_for_pulsar():

@@ -94,7 +94,8 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
         add("cancelled", "sigkill")
         add("stopped", "sigkill")
         # No slot has Docker, so the image is never asked for.
-        add("docker", "exit_0", {"universe": "docker", "docker_enabled": True, "docker_default_container_id": "unused"})
+        docker = {"submit_Universe": "Docker", "docker_enabled": True, "docker_default_container_id": "unused"}
+        add("docker", "exit_0", docker)
         add("across_restart", "sigkill")
         for name, (settings, _) in REFUSED.items():
             server.add(name, "true", settings)
