@@ -9,7 +9,7 @@ from typing import Any
 from GangaCore.Core.FileWorkspace import gettop
 from GangaCore.Utility.logging import getLogger
 
-from ...htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus
+from ...htcondor import CANCELLED, COMPLETE, FAILED, HELD, LOST, QUEUED, RUNNING, JobStatus
 
 log = getLogger("GangaCore.HTCondor")
 #: Ganga has no status for a hold. In any other state of ours a job keeps the status that it has.
@@ -56,7 +56,7 @@ def move(job: Any, status: str) -> None:
 def describe(job: Any, status: JobStatus) -> None:
     backend = job.backend
     for name, value in (
-        ("id", status.external_id or ""),
+        ("id", backend.id if status.state == LOST else status.external_id or ""),
         ("status", status.state),
         ("failure", status.failure or ""),
         ("exitcode", status.exit_code),
