@@ -34,7 +34,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except PulsarLikeError as error:
             notice(f"Error: {error}")
-            unreachable = isinstance(error, ScheddError | StoreError) or type(error).__name__ == "SandboxError"
+            unreachable = isinstance(error, ScheddError | StoreError)
             ctx.exit(2 if isinstance(error, ConfigurationError) else 3 if unreachable else 1)
         except BrokenPipeError:  # Piped into `head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

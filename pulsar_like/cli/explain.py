@@ -16,6 +16,7 @@ def explain(logs: tuple[str, ...], as_json: bool) -> None:
         show_json([dict(status.as_dict(), log=log) for log, status in found])
         return
     for log, status in found:
-        show(f"{f'{log}: ' * (len(logs) > 1)}{status.external_id}  {state_of(status)}  {status.message}".rstrip())
+        line = f"{status.external_id}  {state_of(status.state, status.failure)}  {status.message}".rstrip()
+        show(f"{log}: {line}" if len(logs) > 1 else line)
     if not found:
         show("No job has written to it yet.")

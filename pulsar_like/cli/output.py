@@ -7,8 +7,6 @@ import sys
 
 import click
 
-from ..htcondor import JobStatus
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else.")
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,8 +29,8 @@ def notice(text: str) -> None:
     print(safe(text), file=sys.stderr, flush=True)
 
 
-def state_of(status: JobStatus) -> str:
-    return f"{status.state} ({status.failure})" if status.failure else status.state
+def state_of(state: str, failure: str | None) -> str:
+    return f"{state} ({failure})" if failure else state
 
 
 class NoticeHandler(logging.Handler):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ..jobs import Report, Result
 from .options import Common
+from .output import state_of
 
 _MOST_LISTED = 20
 #: For each failure, what to do before a retry, and the retry's options.
@@ -94,6 +95,6 @@ def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator
 
 
 def _subjob_line(result: Result) -> str:
-    state = f"{result.state} ({result.failure})" if result.failure else result.state
+    state = state_of(result.state, result.failure)
     notes = [result.usage.host, f"attempt {result.attempt}" if result.attempt > 1 else None]
     return f"{result.index:>6}  {state:<20} {result.external_id or '':<10} {', '.join(filter(None, notes))}".rstrip()

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.destination import canonical_key
+from ..htcondor.destination import canonical_key, overlaid
 from ..htcondor.values import decode_text
 from ..jobs import Client, Job
-from ..jobs.specs import check_size, overlaid
+from ..jobs.specs import check_size
 from ..managers import Config, ManagerConfig, load_config
 from ..managers.sandboxed import SANDBOXED
 from .options import Command, Common, common_options, memory_option, walltime_option

@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from typing import Any
 
 from ..htcondor import CANCELLED, FAILED, QUEUED, Attempt, ConfigurationError, StoreError
+from ..htcondor.destination import overlaid
 from ..htcondor.ledger import answered
 from ..htcondor.status import FINAL_STATES
 from .claims import NOBODY
 from .delivery import Delivery
 from .errors import JobNotFinished
 from .results import STATE_ORDER, Report, Result, job_state
-from .specs import overlaid
 from .submitter import Submitter
 from .tally import is_finished, split_id
 from .watcher import Watcher

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from ..htcondor import Attempt, ConfigurationError, JobSpec, StoreError
-from ..htcondor.destination import canonical_key
+from ..htcondor.destination import canonical_key, overlaid
 from ..htcondor.ledger import answered
 from ..htcondor.spec import current_directory, normalized
 from ..managers import ManagerInterface
@@ -31,12 +31,6 @@ _encoder = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=_plai
 
 def _encode(spec: JobSpec) -> str:
     return _encoder.encode({name: value for name, value in zip(JobSpec._fields, spec, strict=True) if value})
-
-
-def overlaid(settings: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` wins however a key is spelt."""
-    beaten = {canonical_key(key).lower() for key in over}
-    return {**{key: value for key, value in settings.items() if canonical_key(key).lower() not in beaten}, **over}
 
 
 def check_size(subjobs: int) -> None:

@@ -1,5 +1,5 @@
-from ..htcondor.errors import PulsarLikeError
+from ..htcondor.errors import ScheddError
 
 
-class SandboxError(PulsarLikeError):
+class SandboxError(ScheddError):
     """A private pool could not be installed, started, used or stopped."""
