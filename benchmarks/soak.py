@@ -27,7 +27,7 @@ from .scaling import footprint
 
 #: The first worker is paused but never killed, so that a leak would show. Two others race for the same names.
 SERIES = ("steady", "own", "shared", "shared")
-_ATTRIBUTES = ("PulsarLikeJob", "NumJobStarts", "ExitBySignal", "ExitCode", "HoldReasonCode", "LastHoldReasonCode")
+_ATTRIBUTES = ("PulsarLikeJob", "NumJobStarts", "ExitBySignal", "ExitCode", "LastHoldReasonCode")
 
 
 class Soak:
@@ -67,7 +67,7 @@ def in_history(ad: dict[str, Any]) -> str:
     """How HTCondor says that a proc ended."""
     if ad["JobStatus"] == 4:
         return "killed" if ad["ExitBySignal"] else "exit_code" if ad["ExitCode"] else "complete"
-    return {3: "walltime", 13: "files"}.get(ad.get("HoldReasonCode") or ad.get("LastHoldReasonCode"), "cancelled")
+    return {3: "walltime", 13: "files"}.get(ad.get("LastHoldReasonCode"), "cancelled")
 
 
 def audit(pool: Sandbox, results: list[Result]) -> list[str]:
@@ -86,9 +86,7 @@ def audit(pool: Sandbox, results: list[Result]) -> list[str]:
     faults += [
         f"Ran unrecorded, or twice: {ad}"
         for ad in history.values()
-        if ad["JobStatus"] != 3
-        or ad.get("NumJobStarts")
-        or (ad.get("HoldReasonCode") or ad["LastHoldReasonCode"]) != 15
+        if ad["JobStatus"] != 3 or ad.get("NumJobStarts") or ad.get("LastHoldReasonCode") != 15
     ]
     print(f"{len(history)} surplus procs were removed from their first hold.")
     return faults

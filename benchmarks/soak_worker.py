@@ -20,6 +20,8 @@ KINDS = {
     "submit": JobSpec(["true"], settings={"requirements": "1 +"}),
     "cancelled": JobSpec(["sleep", "9999"]),
 }
+# A schedd that is killed just as it starts a job holds it for running until the lease is over: 40 minutes by default.
+SETTINGS = {"request_memory": "64M", "htcondor_timeout": 10, "job_lease_duration": 60}
 
 
 def kinds_of(name: str) -> list[str]:
@@ -51,7 +53,7 @@ def see_through(client: Client, name: str) -> None:
 def connect(store: str) -> Client:
     while True:
         try:
-            return Client({"manager": {"request_memory": "64M", "htcondor_timeout": 10}}, store=store, on_outcome=note)
+            return Client({"manager": SETTINGS}, store=store, on_outcome=note)
         except PulsarLikeError as error:
             logging.warning("%s", error)
 

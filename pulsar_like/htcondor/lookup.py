@@ -10,7 +10,7 @@ from .holds import GATES
 from .ledger import Attempt
 from .quoting import quote_string
 from .schedd import Ad, ScheddClient
-from .summary import AD_ATTRIBUTES
+from .summary import AD_ATTRIBUTES, hold_at_removal
 
 #: What `gate` and `never_released` read.
 GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
@@ -41,8 +41,8 @@ def gate(ad: Ad) -> int | None:
 
 def never_released(ad: Ad) -> bool:
     """Removed while it waited at the gate, so it cannot have run."""
-    code = ad.get("HoldReasonCode") or ad.get("LastHoldReasonCode")
-    return ad.get("JobStatus") == 3 and ad.get("LastJobStatus") == 5 and code in GATES
+    hold = hold_at_removal(ad)
+    return hold is not None and hold.code in GATES
 
 
 class Lookup:

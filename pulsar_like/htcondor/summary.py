@@ -121,9 +121,8 @@ class EventLogSummary:
             self.untouched = ad.get("HoldReasonCode") == HOLD_REASON_SUBMITTED_ON_HOLD
         elif self.phase is ABORTED:
             self.remove_reason = str(ad.get("RemoveReason") or "")
-            if ad.get("LastJobStatus") == 5:
-                self.hold = _hold(ad, "HoldReason" if ad.get("HoldReasonCode") else "LastHoldReason")
-                self.untouched = self.hold.code in GATES
+            self.hold = hold_at_removal(ad)
+            self.untouched = self.hold is not None and self.hold.code in GATES
         elif self.phase is TERMINATED:
             # ExitSignal stays in the ad after an eviction, so it counts only with ExitBySignal.
             if ad.get("ExitBySignal"):
@@ -144,6 +143,15 @@ class EventLogSummary:
             elif self.phase is not RUNNING and ev.whole(ad.get("LastRemoteWallClockTime")) is not None:
                 self._stopped = self._started + ad["LastRemoteWallClockTime"]  # It has changed state again since.
         return self
+
+
+def hold_at_removal(ad: Mapping[str, Any]) -> Hold | None:
+    """The hold that a removed job was on, if any."""
+    if ad.get("JobStatus") != 3 or ad.get("LastJobStatus") != 5:
+        return None
+    # Removal makes the hold the last one. After a restart of the schedd, the cluster's first hold shows in its place.
+    shown, last = _hold(ad, "HoldReason"), _hold(ad, "LastHoldReason")
+    return last if "LastHoldReasonCode" in ad and shown.code in (0, *GATES) else shown
 
 
 def _hold(ad: Mapping[str, Any], attribute: str) -> Hold:
