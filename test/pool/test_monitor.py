@@ -205,14 +205,3 @@ def test_a_repeated_launch_waits_out_an_outage(rig):
 
     rig.tap.hooks["act"] = act
     assert rig.launch(1, **NEVER_STARTS) == [job] and not failures
-
-
-@pytest.mark.core
-def test_a_job_removed_on_hold_after_a_schedd_restart_keeps_its_cause(rig, pool):
-    jobs = rig.launch(1, "sleep 1000", request_walltime=1)
-    wait_for(lambda: pools.queue(pool, "JobStatus == 5 && HoldReasonCode == 3"))
-    pools.restart_schedd(pool)
-    pools.empty(pool)
-    rig.lose_logs()
-    rig.poll(jobs)
-    assert rig.poll(jobs, after=61) == {"walltime"}

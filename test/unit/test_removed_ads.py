@@ -1,0 +1,18 @@
+"""History's record of a job that was removed while on hold, as HTCondor 25.14.1 writes it."""
+
+import pytest
+
+from pulsar_like.htcondor import Destination, EventLogSummary
+from pulsar_like.htcondor.lookup import never_released
+from pulsar_like.htcondor.outcomes import status_of
+
+REMOVED = {"ClusterId": 1, "ProcId": 0, "JobStatus": 3, "LastJobStatus": 5}
+
+
+# A schedd that is killed just after a removal writes the record again, with the hold that the cluster was born with.
+@pytest.mark.parametrize("shown", [None, 15, 16])
+def test_the_last_hold_counts_whatever_the_cluster_shows(shown):
+    ran = {**REMOVED, "HoldReasonCode": shown, "LastHoldReasonCode": 3, "LastHoldReasonSubCode": 7601}
+    status = status_of(EventLogSummary.from_ad(ran), Destination())
+    assert (status.failure, status.interrupted, never_released(ran)) == ("walltime", False, False)
+    assert never_released({**REMOVED, "HoldReasonCode": shown, "LastHoldReasonCode": shown or 15})
