@@ -23,6 +23,11 @@ BEAT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0
 
 
+def expecting_outcomes(record: JobRecord) -> JobRecord:
+    """There will be new outcomes, for which a client with a callback has to look out. Always a new record."""
+    return record._replace(listener=record.listener or (NOBODY if record.notify else ""))
+
+
 class Claims:
     def __init__(self, store: Store) -> None:
         self.me = f"{this_process()}#{os.urandom(4).hex()}"
@@ -82,8 +87,7 @@ class Claims:
             self.beat()
             if role == "listener":
                 return stored._replace(listener=self.me, notify=True)
-            # There will be new outcomes, for which a client with a callback has to look out.
-            return stored._replace(submitter=self.me, listener=stored.listener or NOBODY * stored.notify)
+            return expecting_outcomes(stored._replace(submitter=self.me))
 
         return self.amend(record, change)
 

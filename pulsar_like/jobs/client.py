@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
+from ..htcondor.launch import BATCH_SIZE
 from ..htcondor.ledger import answered
 from ..managers import ManagerInterface
 from ..managers.base import default_home
@@ -102,7 +103,7 @@ class Client:
         manager: str | None = None,
         keep_going: bool = True,
         max_in_flight: int | None = None,
-        batch_size: int = 1000,
+        batch_size: int = BATCH_SIZE,
     ) -> Job:
         """Record a job, and send it in the background. `work` is a command or a JobSpec, or one for each subjob.
 

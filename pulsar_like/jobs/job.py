@@ -12,7 +12,7 @@ from ..htcondor import CANCELLED, FAILED, QUEUED, Attempt, ConfigurationError, S
 from ..htcondor.destination import overlaid
 from ..htcondor.ledger import answered
 from ..htcondor.status import FINAL_STATES
-from .claims import NOBODY
+from .claims import expecting_outcomes
 from .delivery import Delivery
 from .errors import JobNotFinished
 from .results import STATE_ORDER, Report, Result, job_state
@@ -258,7 +258,7 @@ class Job:
                 reopened = submitter.manager.reopen({a.job_id: a.status for a in chosen.values()}, notes)
             finally:
                 # A write in any case, which keeps a submitter or listener elsewhere from finishing without a look.
-                claims.amend(submitter.record, lambda r: r._replace(listener=r.listener or NOBODY * r.notify))
+                claims.amend(submitter.record, expecting_outcomes)
                 self._context.feed.sync(reopened)
                 submitter.owed = submitter.wanted = True
                 submitter.claim()

@@ -10,6 +10,7 @@ from ..managers import ManagerInterface
 from .context import Context
 from .errors import NoSuchJob
 from .submitter import Submitter
+from .tally import split_id
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Watcher:
         for manager, group in groups.items():
             with feed.changed:
                 job_ids = [job_id for job in group for job_id in job.tally.in_flight.values()]
-            lost = {key.partition(".")[0] for key, status in manager.status(job_ids).items() if status.state == LOST}
+            lost = {split_id(key)[0] for key, status in manager.status(job_ids).items() if status.state == LOST}
             for job in group:
                 if job.record.uid in lost:
                     self._guarded(job, lambda: self._context.claims.current(job.record))  # noqa: B023
