@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -70,3 +71,5 @@ def pytest_collection_modifyitems(items):
 def pytest_configure():
     # The bindings read their configuration once, when imported. It is not to be a pool that the machine may have.
     os.environ["CONDOR_CONFIG"] = os.devnull
+    # A shell starts a background command with SIGINT ignored. The processes that get Ctrl-C here would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -174,10 +174,7 @@ def test_the_pool_ends_when_its_owner_is_killed(spawn: Spawn, tmp_path: Path) ->
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_an_interrupted_start_leaves_nothing(spawn: Spawn, pool: Sandbox, interruption: int) -> None:
     never_ready = ["DAEMON_LIST = MASTER COLLECTOR"]
-    owner = spawn(
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"Sandbox({str(pool.directory)!r}, config={never_ready}).start(detach=True)"
-    )
+    owner = spawn(f"Sandbox({str(pool.directory)!r}, config={never_ready}).start(detach=True)")
     until(lambda: pool.pid("collector"))
     pids = [keeper_of(pool), pool.pid("master"), pool.pid("collector")]
     owner.send_signal(interruption)
