@@ -37,6 +37,10 @@ class Rig:
         wait_for(lambda: not any(errands._running for errands in self.engine._monitor.errands()))
         return set(outcomes(self.engine.status(job_ids)).values())
 
+    def await_releases(self, count):
+        """The schedd logs a release some time after it has made it."""
+        wait_for(lambda: sum(log.read_text().count("was released") for log in self.logs.iterdir()) == count)
+
     def lose_logs(self):
         shutil.rmtree(self.logs)
         self.logs.touch()
@@ -53,7 +57,7 @@ def rig(request, pool, tmp_path):
 def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
     monkeypatch.setattr(launch, "BATCH_SIZE", 40)
     jobs = rig.launch(count, **NEVER_STARTS)
-    wait_for(lambda: sum(log.read_text().count("was released") for log in rig.logs.iterdir()) == count)
+    rig.await_releases(count)
     descriptors = len(os.listdir("/proc/self/fd"))
     for _ in range(3):
         assert rig.poll(jobs, after=10) == {"queued"} and not rig.tap.calls
@@ -154,6 +158,7 @@ def test_status_does_not_wait_for_the_schedd_of_other_jobs(rig, monkeypatch):
     # Other terms of access make another client, as another pool would.
     theirs = rig.launch(1, prefix="theirs", htcondor_timeout=99, **NEVER_STARTS)
     ours = rig.launch(1, silence_interval="10h", **NEVER_STARTS)
+    rig.await_releases(2)  # Until then, the schedd is rightly asked about ours too.
     rig.poll(theirs + ours)
     rig.tap.hooks["query"], rig.ahead = stall, 200
     polling = threading.Thread(target=rig.engine.status, args=[ours])
