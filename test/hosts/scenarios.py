@@ -21,6 +21,8 @@ from support import pools, until_file, wait_for
 FULL_OUTPUT = "partial\ndone\n"
 #: A setting of ours for every destination, so that a missing log is doubted in seconds.
 QUICK = {"missing_log_grace": 2, "query_interval": 1}
+#: The scenarios that are also run with `spool: true`.
+SPOOLED = ("exit_0", "exit_3", "sigkill", "walltime")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import requests
-from support import wait_for
+from support import pools, wait_for
 
 from pulsar_like.htcondor.lifeline import TiedProcess
 
@@ -120,6 +120,11 @@ def begin(server, trials, timeout=300):
     futures = {trial.scenario.name: executor.submit(run, trial) for trial in trials}
     executor.shutdown(wait=False)
     return futures
+
+
+def assert_spooled(server, trial, told):
+    assert_right(server, trial, told)
+    assert wait_for(lambda: pools.history(server.pool, f"{trial.constraint} && StageInFinish > 0"))
 
 
 def assert_right(server, trial, told):

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 import pytest
 from hosts.galaxy_server import OURS, STOCK, Galaxy
-from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, Trial
-from hosts.server import SHOW_ENVIRONMENT, assert_right, begin, stall_at
+from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, SPOOLED, Trial
+from hosts.server import SHOW_ENVIRONMENT, assert_right, assert_spooled, begin, stall_at
 from support import pools, wait_for
 
 from pulsar_like.sandbox import Sandbox
@@ -77,6 +77,8 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
 
         for name in TABLE:
             add(name, name)
+        for name in SPOOLED:
+            add(f"spooled_{name}", name, {"spool": True})
         for point in STALLS:
             add(f"killed_at_{point}", "host_killed", stall_at(point))
         for name, scenario in IN_FLIGHT.items():
@@ -143,6 +145,14 @@ def restarted(galaxy, outcomes):
 @pytest.mark.parametrize("name", TABLE)
 def test_scenario(galaxy, outcomes, name):
     assert_right(galaxy, galaxy.trials[name], outcomes[name].result())
+
+
+@pytest.mark.parametrize("name", SPOOLED)
+def test_spooled(galaxy, name):
+    trial = galaxy.trials[f"spooled_{name}"]
+    galaxy.submit(f"spooled_{name}")
+    trial.disturb()
+    assert_spooled(galaxy, trial, galaxy.outcome(f"spooled_{name}"))
 
 
 def test_a_reason_too_long_for_the_datasets_info_is_whole_in_stderr(galaxy, outcomes):

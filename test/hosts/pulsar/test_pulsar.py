@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 from hosts.pulsar_server import Pulsar
-from hosts.scenarios import QUICK, SCENARIOS, Trial
-from hosts.server import HOST_VARIABLE, SHOW_ENVIRONMENT, assert_right, begin
+from hosts.scenarios import QUICK, SCENARIOS, SPOOLED, Trial
+from hosts.server import HOST_VARIABLE, SHOW_ENVIRONMENT, assert_right, assert_spooled, begin
 from support import pools, until_file, wait_for
 
 from pulsar_like.sandbox import Sandbox
@@ -68,6 +68,15 @@ def test_scenario(pulsar, trials, scenario):
     trial, outcome = trials[scenario.name]
     assert_right(pulsar, trial, outcome.result())
     assert pulsar.state(scenario.name) == ("complete" if scenario.failure in (None, "exit_code") else "failed")
+
+
+@pytest.mark.parametrize("scenario", [s for s in TABLE if s.name in SPOOLED], ids=lambda scenario: scenario.name)
+def test_spooled(pulsar, name, scenario, tmp_path):
+    trial = Trial(scenario, pulsar.pool, tmp_path)
+    pulsar.add(name, trial.line, {**trial.settings, "spool": True})
+    pulsar.submit(name)
+    trial.disturb()
+    assert_spooled(pulsar, trial, pulsar.outcome(name))
 
 
 def test_pulsars_own_check_passes(pulsar):
