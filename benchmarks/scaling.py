@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from support import pools
+from support import pools, wait_for
 from support.commands import COMMAND
 from support.crashes import DYING
 
@@ -50,6 +50,14 @@ def _cost(here: Bench, *arguments: str) -> Cost:
     return Cost(seconds, *map(max, zip(*samples, strict=True)))
 
 
+def _age_logs(here: Bench, subjobs: int) -> None:
+    """So that every subjob counts as silent, and the schedd is asked about it."""
+    logs = list(here.directory.glob("jobs/*/*.log"))
+    wait_for(lambda: sum(log.read_text().count("was released") for log in logs) == subjobs)
+    for log in logs:
+        os.utime(log, (time.time() - 3600,) * 2)
+
+
 def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
     costs = {}
     with bench() as here:
@@ -57,6 +65,8 @@ def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
         costs["submit"] = _cost(here, *here.submit_command(store, subjobs))
         here.check_idle(subjobs)
         costs["status"] = _cost(here, "status", "--store", store, "job")
+        _age_logs(here, subjobs)
+        costs["status an hour later"] = _cost(here, "status", "--store", store, "job")
         costs["cancel"] = _cost(here, "cancel", "--store", store, "job")
         if pools.queue(here.pool):
             raise RuntimeError("The cancel left jobs in the queue")

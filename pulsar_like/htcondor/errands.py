@@ -18,7 +18,7 @@ from .ledger import Attempt, Ledger, load
 from .lookup import Lookup, gate, relevant
 from .protocol import AT_SPOOL_GATE
 from .schedd import RELEASE, REMOVE, Ad
-from .status import JobStatus
+from .status import QUEUED, JobStatus
 from .summary import AD_ATTRIBUTES, EventLogSummary
 from .watch import Watch
 
@@ -207,9 +207,18 @@ def _is_abandoned(attempt: Attempt, now: float) -> bool:
     return bool(now > attempt.began + 2 * (destination["transfer_timeout"] + destination["outage_grace"]))
 
 
+def _still_idle(lookup: Lookup, attempts: list[Attempt]) -> dict[str, list[Ad]]:
+    """Bare ads of the jobs that are idle, as their logs say. There can be 100,000, and a full ad takes 4 KB."""
+    waiting = [a for a in attempts if a.log and a.status.state == QUEUED and a.doubted_since is None]
+    found = relevant(waiting, lookup.queued(waiting, ["JobStatus"]))
+    return {job_id: ads for job_id, ads in found.items() if ads[0].get("JobStatus") == 1}
+
+
 def _look_up(lookup: Lookup, attempts: list[Attempt], owner: str) -> tuple[dict[str, Ad], dict[str, JobStatus]]:
     """By job id, the schedd's ads, and what keeps spooled jobs from ending. Their output is fetched on the way."""
-    queued = relevant(attempts, lookup.queued(attempts, AD_ATTRIBUTES))
+    queued = _still_idle(lookup, attempts)
+    others = [attempt for attempt in attempts if attempt.job_id not in queued]
+    queued.update(relevant(others, lookup.queued(others, AD_ATTRIBUTES)))
     missing = [attempt for attempt in attempts if attempt.job_id not in queued]
     found = {**queued, **relevant(missing, lookup.departed(missing, AD_ATTRIBUTES))}
     ads = {job_id: listed[0] for job_id, listed in found.items()}

@@ -54,7 +54,8 @@ class Lookup:
         """By job id, the ads in the queue that carry each attempt's tag: its own cluster's, and any stray's."""
         if not attempts:
             return {}
-        return self._sorted(attempts, self.client.query(self._constraint(attempts), self._projection(attributes)))
+        ads = self.client.query(self._constraint(attempts), self._projection(attempts, attributes))
+        return self._sorted(attempts, ads)
 
     def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
         """The same from history, in one scan that stops before the oldest attempt began."""
@@ -63,7 +64,7 @@ class Lookup:
         oldest = int(min(attempt.began for attempt in attempts)) - _HISTORY_SLACK
         # A spooled job leaves the queue when its output is fetched, which can be long after it ended.
         until = f"EnteredCurrentStatus < {oldest} && isUndefined(StageInFinish)"
-        ads = self.client.history(self._constraint(attempts), self._projection(attributes), until)
+        ads = self.client.history(self._constraint(attempts), self._projection(attempts, attributes), until)
         return self._sorted(attempts, ads)
 
     def find(self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES) -> dict[str, list[Ad]]:
@@ -98,8 +99,9 @@ class Lookup:
             groups.setdefault(end // _CONSTRAINT_LENGTH, []).append(term)
         return [_both(f"({_any_of(group)})", self.tagging.scope) for group in groups.values()]
 
-    def _projection(self, attributes: Sequence[str]) -> list[str]:
-        names = ("ClusterId", "ProcId", "UserLog", self.tagging.tag, self.tagging.job, *attributes)
+    def _projection(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> list[str]:
+        log = None if all(attempt.tag for attempt in attempts) else "UserLog"
+        names = ("ClusterId", "ProcId", log, self.tagging.tag, self.tagging.job, *attributes)
         return list(dict.fromkeys(filter(None, names)))
 
     def _constraint(self, attempts: Sequence[Attempt]) -> str:

@@ -79,6 +79,28 @@ def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
     assert rig.poll(jobs[1::2], after=61) == {"removed"} and rig.tap.count() == {"query": 1, "history": 1}
 
 
+def test_of_silent_jobs_only_those_that_are_not_idle_are_asked_about_in_full(rig, pool):
+    jobs = rig.launch(3, **NEVER_STARTS)
+    rig.await_releases(3)
+    assert rig.poll(jobs) == {"queued"}
+    assert rig.poll(jobs, after=200) == {"queued"}
+    [(_, _, attributes)] = rig.tap.calls
+    assert sorted(attributes) == ["ClusterId", "JobStatus", "ProcId", "PulsarLikeJob", "PulsarLikeTag"]
+
+    [log] = rig.logs.iterdir()
+    size = log.stat().st_size
+    pool.run("condor_hold", "-reason", "for a check", "-constraint", "ProcId == 1")
+    pool.run("condor_rm", "-constraint", "ProcId == 2")
+    wait_for(lambda: "for a check" in log.read_text() and "aborted" in log.read_text())
+    wait_for(lambda: len(pools.queue(pool)) == 2)
+    os.truncate(log, size)  # As if those events had never been written.
+    rig.poll(jobs, after=200)
+    assert rig.tap.count() == {"query": 2, "history": 1}
+    idle, held, removed = rig.engine.status(jobs).values()
+    assert (idle.state, held.state, removed.failure) == ("queued", "held", "removed")
+    assert "for a check" in held.message
+
+
 def test_a_look_at_history_stops_at_jobs_that_left_before_ours_began(rig, pool):
     rig.engine.kill(rig.launch(1, prefix="old", **NEVER_STARTS)), rig.engine.drain()
     rig.ahead = 2 * 3600
