@@ -1,7 +1,6 @@
 """What following jobs costs the schedd, and what happens when the log or the schedd lets the monitor down."""
 
 import os
-import shutil
 import threading
 import time
 
@@ -18,7 +17,8 @@ class Rig:
 
     def __init__(self, directory, client):
         self.directory, self.logs, self.ahead, self.tap = directory, directory / "logs", 0, Tap()
-        self.logs.mkdir()
+        (directory / "kept").mkdir()
+        self.logs.symlink_to("kept")
         destination = Destination({"htcondor_client": client})
         self.engine = Engine(MemoryLedger(), destination, log_directory=self.logs, clock=self.now, clients=self.tap)
 
@@ -42,8 +42,9 @@ class Rig:
         wait_for(lambda: sum(log.read_text().count("was released") for log in self.logs.iterdir()) == count)
 
     def lose_logs(self):
-        shutil.rmtree(self.logs)
-        self.logs.touch()
+        """In one step, or the schedd makes the directory again for its next event."""
+        (self.directory / "file").touch()
+        (self.directory / "file").replace(self.logs)
 
 
 @pytest.fixture(params=["helper", "tools"])
