@@ -54,7 +54,8 @@ async def main(url):
             await resolver.submit(submitted, [JobSpec(["sh", "-c", line]) for line in ("exit 3", "kill -9 $$")])
             forgotten = await save(db, 1)
 
-            while await db.subjobs.count_documents({"stats": None}):  # A real service goes on for ever.
+            unsettled = {"$or": [{"state": {"$ne": "error"}}, {"stats": None}]}  # Either poller can be the first.
+            while await db.subjobs.count_documents(unsettled):  # A real service goes on for ever.
                 try:
                     await resolver.detect_dead_subjobs()
                     await resolver.backfill_stats()
