@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from support import pools, wait_for
+from support import pools
 from support.commands import COMMAND
 from support.crashes import DYING
 
@@ -52,9 +52,9 @@ def _cost(here: Bench, *arguments: str) -> Cost:
 
 def _age_logs(here: Bench, subjobs: int) -> None:
     """So that every subjob counts as silent, and the schedd is asked about it."""
-    logs = list(here.directory.glob("jobs/*/*.log"))
-    wait_for(lambda: sum(log.read_text().count("was released") for log in logs) == subjobs)
-    for log in logs:
+    [directory] = here.directory.glob("jobs/*")
+    pools.await_releases(directory, subjobs)
+    for log in directory.glob("*.log"):
         os.utime(log, (time.time() - 3600,) * 2)
 
 

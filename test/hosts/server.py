@@ -122,8 +122,10 @@ def begin(server, trials, timeout=300):
     return futures
 
 
-def assert_spooled(server, trial, told):
-    assert_right(server, trial, told)
+def assert_runs_spooled(server, name, trial):
+    server.submit(name)
+    trial.disturb()
+    assert_right(server, trial, server.outcome(name))
     assert wait_for(lambda: pools.history(server.pool, f"{trial.constraint} && StageInFinish > 0"))
 
 

@@ -37,10 +37,6 @@ class Rig:
         wait_for(lambda: not any(errands._running for errands in self.engine._monitor.errands()))
         return set(outcomes(self.engine.status(job_ids)).values())
 
-    def await_releases(self, count):
-        """The schedd logs a release some time after it has made it."""
-        wait_for(lambda: sum(log.read_text().count("was released") for log in self.logs.iterdir()) == count)
-
     def lose_logs(self):
         """In one step, or the schedd makes the directory again for its next event."""
         (self.directory / "file").touch()
@@ -58,7 +54,7 @@ def rig(request, pool, tmp_path):
 def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
     monkeypatch.setattr(launch, "BATCH_SIZE", 40)
     jobs = rig.launch(count, **NEVER_STARTS)
-    rig.await_releases(count)
+    pools.await_releases(rig.logs, count)
     descriptors = len(os.listdir("/proc/self/fd"))
     for _ in range(3):
         assert rig.poll(jobs, after=10) == {"queued"} and not rig.tap.calls
@@ -82,7 +78,7 @@ def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
 
 def test_of_silent_jobs_only_those_that_are_not_idle_are_asked_about_in_full(rig, pool):
     jobs = rig.launch(3, **NEVER_STARTS)
-    rig.await_releases(3)
+    pools.await_releases(rig.logs, 3)
     assert rig.poll(jobs) == {"queued"}
     assert rig.poll(jobs, after=200) == {"queued"}
     [(_, _, attributes)] = rig.tap.calls
@@ -151,7 +147,7 @@ def test_neither_an_outage_nor_a_passing_empty_answer_fails_a_running_job(rig, t
 
 def test_a_job_that_the_schedd_keeps_denying_is_unknown(rig):
     jobs = rig.launch(1, **NEVER_STARTS)
-    wait_for(lambda: any("was released" in log.read_text() for log in rig.logs.iterdir()))
+    pools.await_releases(rig.logs, 1)
     rig.poll(jobs)
     rig.tap.hooks["query"] = lambda *arguments: []
     assert [rig.poll(jobs, after) for after in (181, 30, 31)] == [{"queued"}, {"queued"}, {"unknown"}]
@@ -181,7 +177,7 @@ def test_status_does_not_wait_for_the_schedd_of_other_jobs(rig, monkeypatch):
     # Other terms of access make another client, as another pool would.
     theirs = rig.launch(1, prefix="theirs", htcondor_timeout=99, **NEVER_STARTS)
     ours = rig.launch(1, silence_interval="10h", **NEVER_STARTS)
-    rig.await_releases(2)  # Until then, the schedd is rightly asked about ours too.
+    pools.await_releases(rig.logs, 2)  # Until then, the schedd is rightly asked about ours too.
     rig.poll(theirs + ours)
     rig.tap.hooks["query"], rig.ahead = stall, 200
     polling = threading.Thread(target=rig.engine.status, args=[ours])

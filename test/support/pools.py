@@ -46,6 +46,11 @@ def assert_empty(pool, constraint="true"):
     wait_for(lambda: not queue(pool, constraint), 30, "an empty queue")
 
 
+def await_releases(directory, count):
+    """Until the logs in a directory show so many releases. The schedd logs one some time after it has made it."""
+    wait_for(lambda: sum(log.read_text().count("was released") for log in directory.glob("*.log")) == count)
+
+
 def empty(pool):
     wait_for(lambda: answers(pool))
     if queue(pool):

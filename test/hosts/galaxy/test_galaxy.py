@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 from hosts.galaxy_server import OURS, STOCK, Galaxy
 from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, SPOOLED, Trial
-from hosts.server import SHOW_ENVIRONMENT, assert_right, assert_spooled, begin, stall_at
+from hosts.server import SHOW_ENVIRONMENT, assert_right, assert_runs_spooled, begin, stall_at
 from support import pools, wait_for
 
 from pulsar_like.sandbox import Sandbox
@@ -149,10 +149,7 @@ def test_scenario(galaxy, outcomes, name):
 
 @pytest.mark.parametrize("name", SPOOLED)
 def test_spooled(galaxy, name):
-    trial = galaxy.trials[f"spooled_{name}"]
-    galaxy.submit(f"spooled_{name}")
-    trial.disturb()
-    assert_spooled(galaxy, trial, galaxy.outcome(f"spooled_{name}"))
+    assert_runs_spooled(galaxy, f"spooled_{name}", galaxy.trials[f"spooled_{name}"])
 
 
 def test_a_reason_too_long_for_the_datasets_info_is_whole_in_stderr(galaxy, outcomes):

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from hosts.pulsar_server import Pulsar
 from hosts.scenarios import QUICK, SCENARIOS, SPOOLED, Trial
-from hosts.server import HOST_VARIABLE, SHOW_ENVIRONMENT, assert_right, assert_spooled, begin
+from hosts.server import HOST_VARIABLE, SHOW_ENVIRONMENT, assert_right, assert_runs_spooled, begin
 from support import pools, until_file, wait_for
 
 from pulsar_like.sandbox import Sandbox
@@ -74,9 +74,7 @@ def test_scenario(pulsar, trials, scenario):
 def test_spooled(pulsar, name, scenario, tmp_path):
     trial = Trial(scenario, pulsar.pool, tmp_path)
     pulsar.add(name, trial.line, {**trial.settings, "spool": True})
-    pulsar.submit(name)
-    trial.disturb()
-    assert_spooled(pulsar, trial, pulsar.outcome(name))
+    assert_runs_spooled(pulsar, name, trial)
 
 
 def test_pulsars_own_check_passes(pulsar):
