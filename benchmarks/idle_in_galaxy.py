@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "test"))
 from hosts.galaxy_server import OURS, Galaxy
 from support import pools, wait_for
 
-from pulsar_like.htcondor.scripts import Script, ScriptEngine, cluster_id
+from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine, cluster_id
 from pulsar_like.sandbox import Sandbox
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pulsar_like.htcondor import Destination, Engine, MemoryLedger
-from pulsar_like.htcondor.clients import connect
+from pulsar_like.htcondor.schedd.clients import connect
 from pulsar_like.sandbox import Sandbox
 
 JOBS = 10_000

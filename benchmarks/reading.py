@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pulsar_like.htcondor.logs import EventLog
+from pulsar_like.htcondor.eventlog.log_file import EventLog
 
 EVENTS = 100_000
 _RECORDED = Path(__file__).parent.parent / "test/event-logs"

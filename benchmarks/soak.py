@@ -19,7 +19,7 @@ from support import pools, wait_for
 from support.mongod import Mongod
 
 from pulsar_like import Result
-from pulsar_like.htcondor.lifeline import TiedProcess
+from pulsar_like.htcondor.schedd.child_process import ChildProcess
 from pulsar_like.sandbox import Sandbox, SandboxError
 
 from . import soak_worker
@@ -36,9 +36,9 @@ class Soak:
         self.workers = [self.start(series) for series in SERIES]
         self.faults: Counter[str] = Counter()
 
-    def start(self, series: str) -> TiedProcess:
+    def start(self, series: str) -> ChildProcess:
         with open("workers.log", "a") as log:
-            return TiedProcess([sys.executable, "-m", soak_worker.__name__, self.mongod.url(), series], stderr=log)
+            return ChildProcess([sys.executable, "-m", soak_worker.__name__, self.mongod.url(), series], stderr=log)
 
     def fault(self) -> None:
         what, killing = self.chance.choice(("schedd", "mongod", "helper", "worker")), self.chance.random() < 0.5

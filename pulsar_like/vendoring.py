@@ -1,12 +1,13 @@
 """Mirroring the shared module into another project, and comparing such a copy with it."""
 
+import glob
 import hashlib
 import json
 import keyword
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from . import htcondor
@@ -21,7 +22,8 @@ _SOURCE = Path(htcondor.__file__).parent
 
 
 def _originals() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in (*_SOURCE.glob("*.py"), _SOURCE / "LICENSE")}
+    paths = (*_SOURCE.rglob("*.py"), _SOURCE / "LICENSE")
+    return {path.relative_to(_SOURCE).as_posix(): path.read_bytes() for path in paths}
 
 
 def _digest(content: bytes) -> str:
@@ -54,13 +56,30 @@ def _package(directory: str | os.PathLike[str]) -> Iterator[Path]:
         raise ConfigurationError(f"{error.filename2 or error.filename or path}: {error.strerror}") from None
 
 
+def _packages(names: Iterable[str]) -> set[str]:
+    """The sub-packages that hold these files."""
+    return {parent.as_posix() for name in names for parent in Path(name).parents[:-1]}
+
+
+def _entries(directory: Path, packages: set[str], prefix: str = "") -> Iterator[str]:
+    """Everything in a copy. A directory that is not one of `packages`, or is a link, counts as one entry."""
+    for name in os.listdir(directory) if directory.exists() else ():
+        path = directory / name
+        if prefix + name in packages and path.is_dir() and not path.is_symlink():
+            yield from _entries(path, packages, f"{prefix}{name}/")
+        elif name != "__pycache__" and prefix + name != RECORD:
+            yield prefix + name
+
+
 def _differences(directory: Path, originals: dict[str, bytes]) -> dict[str, str]:
     _, written = _record(directory)
-    present = set(os.listdir(directory) if directory.exists() else ()) - {RECORD, "__pycache__"}
+    present, needed = set(_entries(directory, _packages([*originals, *written]))), _packages(originals)
     found = dict.fromkeys(originals.keys() - present, "missing")
     for name in present:
         path = directory / name
-        if name not in originals and name not in written:
+        if name in needed:  # A file or a link stands where a sub-package belongs.
+            found[name] = "edited"
+        elif name not in originals and name not in written:
             found[name] = "extra"
         elif not path.is_file():
             found[name] = "edited"
@@ -87,10 +106,10 @@ def mirror(directory: str | os.PathLike[str], force: bool = False) -> dict[str, 
             raise ConfigurationError(f"{path} {objection}. Nothing was changed; --force overrides this.")
         path.mkdir(parents=True, exist_ok=True)
         for name, how in differences.items():
-            if name in originals:
-                _replace(path / name, originals[name])
-            elif how != "extra":
-                (path / name).unlink()
+            if name not in originals and how != "extra":
+                _remove(path, name)
+        for name in differences.keys() & originals.keys():
+            _replace(path / name, originals[name])
         digests = {name: _digest(content) for name, content in sorted(originals.items())}
         record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "sha256": digests}
         # Last, so that after an interruption each file matches either the old record or its original.
@@ -109,8 +128,19 @@ def _objection(directory: Path, differences: dict[str, str]) -> str | None:
     return f"has local edits: {shown}" if version else f"holds other files: {shown}"
 
 
+def _remove(directory: Path, name: str) -> None:
+    """Delete a file that the shared module no longer has, its bytecode, and the directories that this empties."""
+    path = directory / name
+    for file in (*path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc"), path):
+        file.unlink()
+    for emptied in (path.parent / "__pycache__", *(directory / parent for parent in Path(name).parents[:-1])):
+        with suppress(OSError):
+            emptied.rmdir()
+
+
 def _replace(path: Path, content: bytes) -> None:
-    """Whole or not at all, and never through a link."""
+    """Write a file whole or not at all, and never through a link."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_bytes(content)

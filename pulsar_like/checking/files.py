@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..hosts.sections import GALAXY_MODULE, failure_exit_code, galaxy_settings, own_settings
 from ..htcondor import ConfigurationError, Destination, MemoryLedger
-from ..htcondor.scripts import host_destination
+from ..htcondor.embed.scripts import host_destination
 from ..managers.base import default_home
 from ..managers.config import ConfigSource, ManagerConfig, mapping, parse_config, read_source
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from ..htcondor import ConfigurationError, Destination, ScheddError
-from ..htcondor.clients import Clients
-from ..htcondor.commands import EXPRESSION_COMMANDS
-from ..htcondor.description import Describer
-from ..htcondor.destination import Pool, canonical_key
-from ..htcondor.idle import destination_ad, never_matches
-from ..htcondor.schedd import ScheddClient
-from ..htcondor.values import conceal, excerpt, format_size
+from ..htcondor.core.commands import EXPRESSION_COMMANDS
+from ..htcondor.core.destination import Pool, canonical_key
+from ..htcondor.core.values import conceal, excerpt, format_size
+from ..htcondor.schedd.base import ScheddClient
+from ..htcondor.schedd.clients import Clients
+from ..htcondor.schedd.idle import destination_ad, never_matches
+from ..htcondor.submitfile.description import Describer
 from ..managers.config import KNOWN_KEYS, ConfigSource, misspelling
 from . import files
 from .findings import ERROR, FAULT, NOTE, UNREACHABLE, Finding, Report, Section

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from ..htcondor.errors import redact
+from ..htcondor.core.errors import redact
 from ..jobs import Client
 from ..jobs.specs import MAX_SUBJOBS
 from .output import json_option

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..htcondor import PulsarLikeError
-from ..htcondor.status import FINAL_STATES
+from ..htcondor.core.status import FINAL_STATES
 from ..jobs import Job
 from .output import notice, safe
 from .reports import headline

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.destination import canonical_key, overlaid
-from ..htcondor.values import decode_text
+from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.values import decode_text
 from ..jobs import Client, Job
 from ..jobs.specs import check_size
 from ..managers import Config, ManagerConfig, load_config

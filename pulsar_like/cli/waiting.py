@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from ..htcondor import PulsarLikeError, ScheddError
-from ..htcondor.status import FINAL_STATES
+from ..htcondor.core.status import FINAL_STATES
 from ..jobs import Job, Report
 from .options import Common
 from .output import notice, safe, show_json

@@ -23,8 +23,8 @@ from ..htcondor import (
     JobStatus,
     PulsarLikeError,
 )
-from ..htcondor.destination import overlaid
-from ..htcondor.scripts import Script, ScriptEngine, cluster_id
+from ..htcondor.core.destination import overlaid
+from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
 from .sections import galaxy_settings, own_settings
 
 __all__ = ["HTCondorJobRunner"]

@@ -12,8 +12,8 @@ from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseMana
 from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus, PulsarLikeError
-from ..htcondor.destination import overlaid
-from ..htcondor.scripts import Script, ScriptEngine, cluster_id
+from ..htcondor.core.destination import overlaid
+from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
 from .sections import failure_exit_code, own_settings
 
 __all__ = ["HTCondorQueueManager"]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..htcondor import ConfigurationError
-from ..htcondor.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.destination import SETTINGS, canonical_key, overlaid, prefixed
+from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
+from ..htcondor.core.destination import SETTINGS, canonical_key, overlaid, prefixed
 
 __all__: list[str] = []
 

@@ -6,9 +6,9 @@ Applications may keep a copy of this package under any name. MIT licence: see LI
 2. Change it upstream, in pulsar_like, then mirror it byte for byte with `pulsar-like vendor`. Never edit a copy.
 """
 
-from .destination import Destination
-from .engine import Engine
-from .errors import (
+from .core.attempt import Attempt
+from .core.destination import Destination
+from .core.errors import (
     AccessDenied,
     ConfigurationError,
     PulsarLikeError,
@@ -18,9 +18,7 @@ from .errors import (
     StoreUnavailable,
     SubmitRejected,
 )
-from .explain import explain, summarize
-from .file_ledger import FileLedger
-from .holds import (
+from .core.holds import (
     HOLD_REASON_EXECUTE_DURATION,
     HOLD_REASON_JOB_DURATION,
     HOLD_REASON_JOB_POLICY,
@@ -31,9 +29,8 @@ from .holds import (
     HOLD_REASON_SYSTEM_POLICY,
     HOLD_REASON_USER,
 )
-from .ledger import Attempt, Ledger, MemoryLedger
-from .spec import JobSpec
-from .status import (
+from .core.spec import JobSpec
+from .core.status import (
     CANCELLED,
     COMPLETE,
     FAILED,
@@ -56,7 +53,11 @@ from .status import (
     JobStatus,
     Usage,
 )
-from .summary import EventLogSummary
+from .engine.engine import Engine
+from .eventlog.summary import EventLogSummary
+from .ledger.base import Ledger, MemoryLedger
+from .ledger.files import FileLedger
+from .policy.explain import explain, summarize
 
 __version__ = "0.1.0"
 

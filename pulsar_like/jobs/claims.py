@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..htcondor import StoreError
-from ..htcondor.ledger import answered
+from ..htcondor.core.retrying import retry_store
 from ..managers.processes import is_alive, this_process
 from ..stores.base import JobRecord, Store
 from .errors import NoSuchJob
@@ -38,7 +38,7 @@ class Claims:
         """Give a sign of life if one is due. It has to come before a claim."""
         now = time.monotonic()
         if now - self._beaten_at > BEAT_SECONDS:
-            answered(lambda: self._store.beat(self.me), self._store.patience)
+            retry_store(lambda: self._store.beat(self.me), self._store.patience)
             self._beaten_at = now
 
     def resign(self) -> None:
@@ -53,11 +53,11 @@ class Claims:
         alive = is_alive(holder.rpartition("#")[0])
         if alive is False:
             return True
-        silence = answered(lambda: self._store.silence(holder), self._store.patience)
+        silence = retry_store(lambda: self._store.silence(holder), self._store.patience)
         return silence is None or (alive is None and silence > SILENCE_SECONDS)
 
     def current(self, record: JobRecord) -> JobRecord:
-        found = answered(lambda: self._store.job(record.name), self._store.patience)
+        found = retry_store(lambda: self._store.job(record.name), self._store.patience)
         if found is None or found.uid != record.uid:
             raise NoSuchJob(f"The job {record.name!r} has been forgotten")
         return found
@@ -65,7 +65,7 @@ class Claims:
     def replace(self, record: JobRecord) -> bool:
         """Store a changed record, unless another write has come since it was read."""
         following = record._replace(revision=record.revision + 1)
-        return answered(lambda: self._store.update_job(following), self._store.patience)
+        return retry_store(lambda: self._store.update_job(following), self._store.patience)
 
     def amend(self, record: JobRecord, change: Callable[[JobRecord], JobRecord]) -> JobRecord:
         """Apply `change` to the stored record, which it returns as it is to leave it alone."""

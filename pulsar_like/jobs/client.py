@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
-from ..htcondor.launch import BATCH_SIZE
-from ..htcondor.ledger import answered
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface
 from ..managers.base import default_home
 from ..managers.config import Config, ConfigSource, load_config, nearest
@@ -129,7 +129,7 @@ class Client:
 
         tally = context.feed.open(uid, record.size, new=True)  # Before anyone else can know of the job.
         context.claims.beat()
-        stored = answered(lambda: context.store.add_job(record, request.chunks), context.store.patience)
+        stored = retry_store(lambda: context.store.add_job(record, request.chunks), context.store.patience)
         if stored.digest != record.digest:
             raise JobExists(
                 f"The name {name!r} belongs to a job with another command, directory, manager or settings."
@@ -171,7 +171,7 @@ class Client:
     def _records(self, claimed_only: bool = False) -> list[JobRecord]:
         store = self._context.store
         self._context.check_open()
-        return sorted(answered(lambda: store.jobs(claimed_only), store.patience), key=lambda record: record.created)
+        return sorted(retry_store(lambda: store.jobs(claimed_only), store.patience), key=lambda record: record.created)
 
     def names(self) -> list[str]:
         """The names of all jobs in the store, oldest first."""
@@ -182,7 +182,7 @@ class Client:
         store = self._context.store
         self._context.check_open()
         _check_name(name)
-        record = answered(lambda: store.job(name), store.patience)
+        record = retry_store(lambda: store.job(name), store.patience)
         if record is None:
             raise NoSuchJob(f"{store.label} has no job {name!r}.{nearest(name, self.names()[-1000:])}")
         return self._handle(self._submitter(record))
@@ -229,7 +229,7 @@ class Client:
                 log.info("Not looking for stray clusters of the manager %s: %s", described["name"], error)
             except PulsarLikeError as error:
                 problems.append(f"Manager {described['name']}: {error}")
-        answered(self._context.store.prune, self._context.store.patience)
+        retry_store(self._context.store.prune, self._context.store.patience)
         return Reconciliation(adopted, failed, list(dict.fromkeys(removed)), problems)
 
     def close(self, wait: bool = True) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from ..htcondor import Attempt
-from ..htcondor.ledger import amend
+from ..htcondor.ledger.base import update
 from ..stores.base import JobRecord
 from .context import Context
 from .errors import NoSuchJob
@@ -112,7 +112,7 @@ class Delivery:
                 return stored
             return stored._replace(notes={**(stored.notes or {}), "delivered": status.attempt})
 
-        [stored] = amend(self._context.store, [attempt], mark)
+        [stored] = update(self._context.store, [attempt], mark)
         with self._context.feed.changed:
             job.tally.update(index, stored)
             self._jobs[job].pop(index, None)

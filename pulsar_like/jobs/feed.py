@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..htcondor import Attempt, Ledger
-from ..htcondor.ledger import Change, answered, load
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.ledger.base import Change, load
 from ..stores.base import Store
 from .tally import Tally
 
@@ -63,7 +64,7 @@ class Feed(Ledger):
             tally = self._tallies.get(uid)
             if tally is None:
                 if not self._tallies:
-                    self._cursor = answered(lambda: self._store.changes(None), self._store.patience)[1]
+                    self._cursor = retry_store(lambda: self._store.changes(None), self._store.patience)[1]
                 tally = Tally(uid, size)
                 self._read([] if new else [tally.job_id(index) for index in range(size)], tally)
                 self._tallies[uid] = tally
@@ -72,7 +73,7 @@ class Feed(Ledger):
     def sync(self, written: Sequence[str] = ()) -> None:
         """Take in what has changed. The subjobs that the caller knows to be `written` are read in any case."""
         with self._reading:
-            revisions, cursor = answered(lambda: self._store.changes(self._cursor), self.patience)
+            revisions, cursor = retry_store(lambda: self._store.changes(self._cursor), self.patience)
             known = self._known()
             stale = [
                 job_id for job_id, latest in revisions.items() if (have := known(job_id)) and have.revision < latest

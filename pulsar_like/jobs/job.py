@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from typing import Any
 
 from ..htcondor import CANCELLED, FAILED, QUEUED, Attempt, ConfigurationError, StoreError
-from ..htcondor.destination import overlaid
-from ..htcondor.ledger import answered
-from ..htcondor.status import FINAL_STATES
+from ..htcondor.core.destination import overlaid
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.core.status import FINAL_STATES
 from .claims import expecting_outcomes
 from .delivery import Delivery
 from .errors import JobNotFinished
@@ -287,7 +287,7 @@ class Job:
                 pass
             except OSError as error:
                 raise StoreError(f"The job is kept, as its files cannot be removed: {error}") from None
-            answered(lambda: store.delete_job(record), store.patience)
+            retry_store(lambda: store.delete_job(record), store.patience)
 
     def _check_finished(self) -> None:
         if self.state not in FINAL_STATES or self._submitter.has_work:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, JobStatus, Usage
-from ..htcondor.status import FINAL_STATES
+from ..htcondor.core.status import FINAL_STATES
 
 #: A job is in the first of these states that any of its subjobs is in.
 STATE_ORDER = (SUBMITTING, RUNNING, QUEUED, HELD, FAILED, CANCELLED, COMPLETE)

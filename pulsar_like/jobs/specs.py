@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from ..htcondor import Attempt, ConfigurationError, JobSpec, StoreError
-from ..htcondor.destination import canonical_key, overlaid
-from ..htcondor.ledger import answered
-from ..htcondor.spec import current_directory, normalized
+from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.core.spec import current_directory, normalized
 from ..managers import ManagerInterface
 from ..stores.base import Chunk, JobRecord, Store
 
@@ -108,7 +108,7 @@ class Specs:
         first, specs = self._chunk
         try:
             if not first <= index < first + len(specs):
-                stored = answered(lambda: self._store.chunk(self._record.uid, index), self._store.patience)
+                stored = retry_store(lambda: self._store.chunk(self._record.uid, index), self._store.patience)
                 first, specs = self.keep(stored or (0, "[]"))
             return specs[index - first]
         except (ValueError, LookupError):

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from ..htcondor import FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus, PulsarLikeError, StoreError
-from ..htcondor.ledger import load
-from ..htcondor.transitions import NOT_SUBMITTED, give_up
+from ..htcondor.core.attempt import NOT_SUBMITTED
+from ..htcondor.ledger.base import give_up, load
 from ..managers import ManagerInterface
 from ..stores.base import Chunk, JobRecord
 from .context import Context

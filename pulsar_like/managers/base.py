@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..htcondor import FileLedger, JobSpec, JobStatus, Ledger
-from ..htcondor.transitions import Notes, reopen
+from ..htcondor.ledger.base import Notes, reopen
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..htcondor import ConfigurationError, Ledger
-from ..htcondor.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.destination import SETTINGS, SYSTEM_CONFIG, canonical_key
-from ..htcondor.errors import redact
-from ..htcondor.values import excerpt
+from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
+from ..htcondor.core.destination import SETTINGS, SYSTEM_CONFIG, canonical_key
+from ..htcondor.core.errors import redact
+from ..htcondor.core.values import excerpt
 from .base import DEFAULT_MANAGER, ManagerInterface
 from .local import LocalManager
 from .queued import QueuedCondorManager, QueuedHTCondorManager

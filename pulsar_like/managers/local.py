@@ -24,11 +24,11 @@ from ..htcondor import (
     PulsarLikeError,
     StoreError,
 )
-from ..htcondor.ledger import amend, load
-from ..htcondor.protocol import new_tag
-from ..htcondor.spec import check_job_id, id_list, normalized
-from ..htcondor.transitions import INTERRUPTED, NOT_SUBMITTED, cancelled, give_up
-from ..htcondor.values import parse_count
+from ..htcondor.core.attempt import INTERRUPTED, NOT_SUBMITTED, cancelled
+from ..htcondor.core.spec import check_job_id, id_list, normalized
+from ..htcondor.core.values import parse_count
+from ..htcondor.engine.submit_once import new_tag
+from ..htcondor.ledger.base import give_up, load, update
 from .base import ManagerInterface
 from .local_run import run
 from .processes import is_alive, place_of, this_process
@@ -113,7 +113,7 @@ class LocalManager(ManagerInterface):
                 return stored
             return stored._replace(tag=tag, terms=this_process(), status=stored.status._replace(state=QUEUED))
 
-        [attempt] = amend(self.ledger, [attempt], claim)
+        [attempt] = update(self.ledger, [attempt], claim)
         if attempt.tag == tag:
             self._workers.submit(self._run, attempt, spec, walltime)
 
@@ -134,7 +134,7 @@ class LocalManager(ManagerInterface):
             self._running[attempt.tag] = attempt
         outcome = _SHUT_DOWN
         try:
-            if not self._stopping and is_open(amend(self.ledger, [attempt], begin)[0]):
+            if not self._stopping and is_open(update(self.ledger, [attempt], begin)[0]):
                 outcome = run(spec, walltime, unwanted)
                 outcome = _SHUT_DOWN if self._stopping and outcome.exit_code != 0 else outcome
         except Exception as error:
@@ -156,7 +156,7 @@ class LocalManager(ManagerInterface):
 
     def _close(self, attempt: Attempt, outcome: JobStatus) -> None:
         stored = self._load([attempt.job_id])
-        amend(self.ledger, stored, lambda a: a.closed(outcome, remove=False) if a.tag == attempt.tag else a)
+        update(self.ledger, stored, lambda a: a.closed(outcome, remove=False) if a.tag == attempt.tag else a)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return self._status(job_ids, restarted=False)
@@ -166,13 +166,13 @@ class LocalManager(ManagerInterface):
         attempts = self._load(job_ids)
         live = {attempt.terms for attempt in attempts if attempt.tag and not attempt.status.final}
         dead = {process for process in live if _has_ended(process, restarted)}
-        attempts = amend(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
+        attempts = update(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
         return {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         # Whichever process runs the job sees this in the ledger, and stops it.
         job_ids = list(self.status(job_ids))
-        amend(self.ledger, self._load(job_ids), lambda attempt: cancelled(attempt)._replace(removal_owed=False))
+        update(self.ledger, self._load(job_ids), lambda attempt: cancelled(attempt)._replace(removal_owed=False))
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 
 from ..htcondor import FAILED, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_WALLTIME, JobSpec, JobStatus, Usage
-from ..htcondor.lifeline import TiedProcess
-from ..htcondor.outcomes import exit_status
-from ..htcondor.values import format_duration
+from ..htcondor.core.values import format_duration
+from ..htcondor.policy.outcomes import exit_status
+from ..htcondor.schedd.child_process import ChildProcess
 
 #: Between SIGTERM and SIGKILL.
 GRACE_SECONDS = 2.0
@@ -28,7 +28,7 @@ def run(spec: JobSpec, walltime: float, unwanted: Callable[[], bool]) -> JobStat
         except (OSError, ValueError) as error:
             return JobStatus(FAILED, FAILURE_FILES, message=f"The job's output cannot be written: {error}")
         try:
-            child = TiedProcess(
+            child = ChildProcess(
                 # UTF-8 as on a pool, whatever the locale.
                 [os.fsdecode(word.encode(errors="surrogateescape")) for word in spec.command],
                 cwd=spec.cwd,
@@ -52,7 +52,7 @@ def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
     return None
 
 
-def _supervise(child: TiedProcess, walltime: float, unwanted: Callable[[], bool]) -> JobStatus:
+def _supervise(child: ChildProcess, walltime: float, unwanted: Callable[[], bool]) -> JobStatus:
     began = checked = time.monotonic()
     stopped_at, overran, pause = None, False, 0.001
     while True:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStatus
-from ..htcondor.clients import Clients
-from ..htcondor.description import ProgramNotFound, find_program
-from ..htcondor.schedd import check_config
-from ..htcondor.transitions import Notes
+from ..htcondor.ledger.base import Notes
+from ..htcondor.schedd.base import check_config
+from ..htcondor.schedd.clients import Clients
+from ..htcondor.submitfile.description import ProgramNotFound, find_program
 from .base import ManagerInterface
 
 

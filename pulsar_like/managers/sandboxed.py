@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..htcondor import FAILED, FAILURE_SUBMIT, FAILURE_UNKNOWN, Attempt, ConfigurationError, JobSpec, JobStatus
-from ..htcondor.ledger import amend, load
-from ..htcondor.transitions import cancelled
+from ..htcondor.core.attempt import cancelled
+from ..htcondor.ledger.base import load, update
 from .queued import QueuedHTCondorManager
 
 #: As a type and as a manager's name. No configuration is meant to use it.
@@ -29,7 +29,7 @@ class SandboxedManager(QueuedHTCondorManager):
         return not os.path.exists(self.destination.pool.config)
 
     def _close(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
-        return {a.job_id: a.status for a in amend(self.ledger, load(self.ledger, list(job_ids)), _ended)}
+        return {a.job_id: a.status for a in update(self.ledger, load(self.ledger, list(job_ids)), _ended)}
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
         if self._gone:
@@ -44,7 +44,7 @@ class SandboxedManager(QueuedHTCondorManager):
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         if self._gone:
-            return self._close(a.job_id for a in amend(self.ledger, load(self.ledger, list(job_ids)), cancelled))
+            return self._close(a.job_id for a in update(self.ledger, load(self.ledger, list(job_ids)), cancelled))
         return super().kill(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..htcondor import ConfigurationError, JobSpec, ScheddUnreachable
-from ..htcondor.values import parse_duration
+from ..htcondor.core.values import parse_duration
 from .local import LocalManager
 
 

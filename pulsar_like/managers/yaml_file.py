@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..htcondor import ConfigurationError
-from ..htcondor.values import decode_text
+from ..htcondor.core.values import decode_text
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32

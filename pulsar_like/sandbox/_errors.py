@@ -1,4 +1,4 @@
-from ..htcondor.errors import ScheddError
+from ..htcondor.core.errors import ScheddError
 
 
 class SandboxError(ScheddError):

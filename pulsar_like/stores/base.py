@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..htcondor import Attempt, Ledger, StoreError
-from ..htcondor.ledger import decode
+from ..htcondor.ledger.encoding import decode
 
 T = TypeVar("T")
 

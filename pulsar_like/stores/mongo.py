@@ -11,7 +11,9 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
 from ..htcondor import ConfigurationError
-from ..htcondor.ledger import Change, answered, encode
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.ledger.base import Change
+from ..htcondor.ledger.encoding import encode
 from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
 from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_if
 
@@ -49,7 +51,7 @@ class MongoStore(Store):
         self._jobs, self._specs = self._db.pulsar_like_jobs, self._db.pulsar_like_specs
         self._attempts, self._clients = self._db.pulsar_like_attempts, self._db.pulsar_like_clients
         try:
-            answered(self._open, 5)
+            retry_store(self._open, 5)
         except BaseException:
             self.close()
             raise

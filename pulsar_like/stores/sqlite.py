@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..htcondor import StoreError, StoreUnavailable
-from ..htcondor.ledger import Change, answered, encode
+from ..htcondor.core.retrying import retry_store
+from ..htcondor.ledger.base import Change
+from ..htcondor.ledger.encoding import encode
 from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
 
 FORMAT_VERSION = 1
@@ -47,7 +49,7 @@ class SQLiteStore(Store):
                     os.mknod(self.path, 0o600)
             self._db = sqlite3.connect(self.path, timeout=1, isolation_level=None, check_same_thread=False)
         try:
-            answered(self._open, self.patience)
+            retry_store(self._open, self.patience)
         except BaseException:
             self._db.close()
             raise

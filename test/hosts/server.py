@@ -11,7 +11,7 @@ from typing import NamedTuple
 import requests
 from support import pools, wait_for
 
-from pulsar_like.htcondor.lifeline import TiedProcess
+from pulsar_like.htcondor.schedd.child_process import ChildProcess
 
 from .scenarios import FULL_OUTPUT
 
@@ -64,7 +64,7 @@ class Server:
         env.update(self.pool.environ, HOME=str(self.directory), **{HOST_VARIABLE: "inherited"})
         env["PATH"] = f"{self.bin}:{env['PATH']}"
         with open(self.directory / "server.log", "ab") as log:
-            self._child = TiedProcess(command, cwd=self.directory, env=env, stdout=log, stderr=log)
+            self._child = ChildProcess(command, cwd=self.directory, env=env, stdout=log, stderr=log)
         wait_for(self._answers, 600, f"{program} to answer")
 
     def _answers(self):

@@ -28,8 +28,8 @@ def stall(owner, name, after, before=None, text=repr):
     setattr(owner, name, stalling)
 
 
-stall(import_module("pulsar_like.htcondor.helper").HelperClient, "submit", "submit", before="intent")
-stall(import_module("pulsar_like.htcondor.scripts").ScriptEngine, "start", "start")
+stall(import_module("pulsar_like.htcondor.schedd.helper").HelperClient, "submit", "submit", before="intent")
+stall(import_module("pulsar_like.htcondor.embed.scripts").ScriptEngine, "start", "start")
 sys.argv.pop(0)
 if sys.argv[0].endswith("pulsar-serve"):
     stock = import_module("pulsar.managers.queued_condor")

@@ -7,7 +7,7 @@ import pytest
 from support import pools, until_file, wait_for
 
 from pulsar_like import Client, JobSpec, ScheddError
-from pulsar_like.htcondor.helper import HelperClient
+from pulsar_like.htcondor.schedd.helper import HelperClient
 
 NEVER = {"requirements": "false"}
 

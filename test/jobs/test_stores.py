@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from pulsar_like.htcondor import Attempt, JobStatus, Usage
-from pulsar_like.htcondor.ledger import amend, load
+from pulsar_like.htcondor.ledger.base import load, update
 from pulsar_like.stores import open_store
 from pulsar_like.stores.base import JobRecord
 
@@ -44,7 +44,7 @@ def test_a_large_write_is_conditional_for_each_of_its_attempts(two):
     store, job_ids, cursor = two[0], [f"aa.{index}" for index in range(2500)], two[1].changes(None)[1]
     for revision in (1, 2):
         read = load(store, job_ids)
-        [rival] = amend(two[1], [read[7]], lambda attempt: attempt._replace(holds=attempt.revision + 1))
+        [rival] = update(two[1], [read[7]], lambda attempt: attempt._replace(holds=attempt.revision + 1))
         changes = [(old, old._replace(revision=old.revision + 1, tag="$tag", log=f"${old.job_id}")) for old in read]
         assert not store.write(changes)
         assert load(store, job_ids) == [rival if index == 7 else new for index, (_, new) in enumerate(changes)]
@@ -56,7 +56,7 @@ def test_a_large_write_is_conditional_for_each_of_its_attempts(two):
 def test_racing_writers_lose_no_update(two):
     def count(number):
         store = two[number % 2]
-        amend(store, load(store, ["aa.0"]), lambda attempt: attempt._replace(holds=attempt.holds + 1))
+        update(store, load(store, ["aa.0"]), lambda attempt: attempt._replace(holds=attempt.holds + 1))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(count, range(60)))
@@ -105,7 +105,7 @@ def test_deleting_a_job_takes_all_of_it_and_nothing_else(two):
 def test_changes_tell_of_another_connections_writes(two):
     cursor = two[0].changes(None)[1]
     for revision in (1, 2):
-        amend(two[1], load(two[1], ["aa.0", "aa.1"]), lambda attempt: attempt._replace(holds=revision))  # noqa: B023
+        update(two[1], load(two[1], ["aa.0", "aa.1"]), lambda attempt: attempt._replace(holds=revision))  # noqa: B023
         changed, cursor = two[0].changes(cursor)
         assert changed == {"aa.0": revision, "aa.1": revision}
 

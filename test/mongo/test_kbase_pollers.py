@@ -10,7 +10,7 @@ from support.kbase import IDLE, OLD, failing, live, schedd_down, service  # noqa
 
 from pulsar_like import JobSpec
 from pulsar_like.htcondor import ScheddError, StoreError
-from pulsar_like.htcondor.helper import HelperClient
+from pulsar_like.htcondor.schedd.helper import HelperClient
 
 WORK = f"""exec {sys.executable} -c '
 import os, time

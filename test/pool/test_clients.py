@@ -23,11 +23,11 @@ from support.driving import (
 
 from pulsar_like import ConfigurationError, ScheddError, build_managers
 from pulsar_like.htcondor import ScheddUnreachable, SubmitRejected
-from pulsar_like.htcondor.bindings import BindingsClient
-from pulsar_like.htcondor.clients import connect
-from pulsar_like.htcondor.destination import Pool
-from pulsar_like.htcondor.helper import import_bindings
-from pulsar_like.htcondor.schedd import RELEASE, REMOVE
+from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.schedd.base import RELEASE, REMOVE
+from pulsar_like.htcondor.schedd.bindings import BindingsClient
+from pulsar_like.htcondor.schedd.clients import connect
+from pulsar_like.htcondor.schedd.helper import import_bindings
 from pulsar_like.sandbox import Sandbox
 
 NEVER = "ClusterId < 0"

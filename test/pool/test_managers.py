@@ -9,7 +9,7 @@ import pytest
 from support import pools
 from support.driving import HTCONDOR_TYPES, NEVER_STARTS, engine_in, finish, manager_of, outcomes, python, shell
 
-from pulsar_like.htcondor.clients import Clients
+from pulsar_like.htcondor.schedd.clients import Clients
 
 pytest.register_assert_rewrite("support.contract")
 from support.contract import ManagerContract  # noqa: E402

@@ -9,7 +9,8 @@ from support import pools, until_file, wait_for
 from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell
 
 from pulsar_like import ScheddError, StoreError
-from pulsar_like.htcondor import Destination, Engine, MemoryLedger, launch, monitor
+from pulsar_like.htcondor import Destination, Engine, MemoryLedger
+from pulsar_like.htcondor.engine import launch, monitor
 
 
 class Rig:

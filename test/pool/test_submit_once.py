@@ -8,7 +8,8 @@ from support import pools, wait_for
 from support.driving import NEVER_STARTS, Tap, engine_in, finish, launcher, noting, outcomes, starts
 
 from pulsar_like import ScheddError
-from pulsar_like.htcondor import AccessDenied, ScheddUnreachable, expressions
+from pulsar_like.htcondor import AccessDenied, ScheddUnreachable
+from pulsar_like.htcondor.submitfile import expressions
 from pulsar_like.sandbox import Sandbox
 
 pytestmark = pytest.mark.core

@@ -32,9 +32,9 @@ READ_A_LOG = """
 import json, pkgutil
 import {name} as copy
 
-names = [module.name for module in pkgutil.iter_modules(copy.__path__)]
+names = [module.name for module in pkgutil.walk_packages(copy.__path__, "{name}.")]
 for name in names:
-    importlib.import_module("{name}." + name)
+    importlib.import_module(name)
 print(json.dumps([[status.as_dict() for status in copy.explain("events.log")], names]))
 """
 
@@ -85,7 +85,7 @@ def test_a_copy_imports_and_reads_a_log_on_python_37(python37, pool, tmp_path):
         package = vendored(tmp_path, name)
         [status], imported = json.loads(run(python37, tmp_path, READ_A_LOG.format(name=name)))
         assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 1)
-        assert {*imported, "__init__"} == {path.stem for path in package.glob("*.py")}
+        assert len(imported) + 1 == len(list(package.rglob("*.py")))
 
 
 def test_the_adapter_in_the_manual(python38, pool, tmp_path):

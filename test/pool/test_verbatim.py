@@ -9,7 +9,7 @@ from support import pools
 from support.driving import HTCONDOR_TYPES, NEVER_STARTS, finish, manager_of, outcomes
 
 from pulsar_like import JobSpec
-from pulsar_like.htcondor.quoting import MAX_WORD_BYTES
+from pulsar_like.htcondor.core.quoting import MAX_WORD_BYTES
 
 pytestmark = pytest.mark.core
 

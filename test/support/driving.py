@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pulsar_like import JobSpec, build_managers
 from pulsar_like.htcondor import Destination, Engine, FileLedger
-from pulsar_like.htcondor.clients import Clients
+from pulsar_like.htcondor.schedd.clients import Clients
 
 from . import wait_for
 

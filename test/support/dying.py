@@ -12,7 +12,7 @@ import sys
 import threading
 
 from pulsar_like.cli import main
-from pulsar_like.htcondor.helper import HelperClient
+from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.stores.mongo import MongoStore
 from pulsar_like.stores.sqlite import SQLiteStore
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pymongo
 
-from pulsar_like.htcondor.lifeline import TiedProcess
+from pulsar_like.htcondor.schedd.child_process import ChildProcess
 
 from . import wait_for
 
@@ -65,7 +65,7 @@ class Mongod:
         command += ["--nounixsocket", "--replSet", "test", "--wiredTigerCacheSizeGB", "0.5", "--oplogSize", "990"]
         command += ["--setParameter", "enableTestCommands=1", "--setParameter", "diagnosticDataCollectionEnabled=0"]
         with open(self.directory / "mongod.log", "ab") as log:
-            self._child = TiedProcess(command, stdout=log, stderr=log)
+            self._child = ChildProcess(command, stdout=log, stderr=log)
         if fresh:
             self.admin("replSetInitiate", {"_id": "test", "members": [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]})
         wait_for(lambda: self.admin("hello")["isWritablePrimary"], what="a primary")

@@ -20,10 +20,12 @@ from support.recorded import (
 )
 from support.seeded import SEEDED
 
-from pulsar_like.htcondor import Destination, bindings_reader, events, formats
-from pulsar_like.htcondor.logs import EventLog
-from pulsar_like.htcondor.outcomes import status_of
-from pulsar_like.htcondor.summary import EventLogSummary, fold
+from pulsar_like.htcondor import Destination
+from pulsar_like.htcondor.eventlog import events, formats
+from pulsar_like.htcondor.eventlog.log_file import EventLog
+from pulsar_like.htcondor.eventlog.summary import EventLogSummary, fold
+from pulsar_like.htcondor.policy.outcomes import status_of
+from pulsar_like.htcondor.schedd import bindings_reader
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 

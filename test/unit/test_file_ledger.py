@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pulsar_like.htcondor import Attempt, FileLedger, StoreError
-from pulsar_like.htcondor.ledger import amend, load
+from pulsar_like.htcondor.ledger.base import load, update
 
 
 def count_a_hold(ledger):
-    return amend(ledger, load(ledger, ["job"]), lambda attempt: attempt._replace(holds=attempt.holds + 1))[0]
+    return update(ledger, load(ledger, ["job"]), lambda attempt: attempt._replace(holds=attempt.holds + 1))[0]
 
 
 def test_racing_writers_lose_nothing(tmp_path):
@@ -33,7 +33,7 @@ def test_a_directory_that_its_host_has_replaced_is_read_afresh(tmp_path):
     ledger = FileLedger(tmp_path)
     count_a_hold(ledger)
     shutil.rmtree(tmp_path / "job")
-    amend(FileLedger(tmp_path), [Attempt("job")], lambda attempt: attempt._replace(tag="new"))
+    update(FileLedger(tmp_path), [Attempt("job")], lambda attempt: attempt._replace(tag="new"))
     assert ledger.read(["job"]) == {"job": Attempt("job", 1, tag="new")}
 
 

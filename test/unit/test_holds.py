@@ -3,7 +3,7 @@
 import pytest
 
 from pulsar_like.htcondor import Destination
-from pulsar_like.htcondor.holds import SUBCODE_IDLE, SUBCODE_WALLTIME, Hold, classify_hold, memory_hold_expression
+from pulsar_like.htcondor.core.holds import SUBCODE_IDLE, SUBCODE_WALLTIME, Hold, classify_hold, memory_hold_expression
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 KINDS = {

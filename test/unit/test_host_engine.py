@@ -4,8 +4,8 @@ import pytest
 
 from pulsar_like.hosts.sections import failure_exit_code, galaxy_settings, own_settings
 from pulsar_like.htcondor import ConfigurationError, Destination
-from pulsar_like.htcondor.destination import overlaid
-from pulsar_like.htcondor.scripts import Script, ScriptEngine
+from pulsar_like.htcondor.core.destination import overlaid
+from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 
 RUNNING = """\
 000 (007.000.000) 2026-01-05 10:00:00 Job submitted from host: <127.0.0.1:9618>

@@ -17,11 +17,11 @@ from support.recorded import (
 )
 
 from pulsar_like.htcondor import Attempt, Destination, EventLogSummary, JobStatus
-from pulsar_like.htcondor.holds import SUBCODE_IDLE, SUBCODE_WALLTIME
-from pulsar_like.htcondor.ledger import decode, encode
-from pulsar_like.htcondor.logs import EventLog
-from pulsar_like.htcondor.policy import decide
-from pulsar_like.htcondor.watch import Watch
+from pulsar_like.htcondor.core.holds import SUBCODE_IDLE, SUBCODE_WALLTIME
+from pulsar_like.htcondor.engine.watch import Watch
+from pulsar_like.htcondor.eventlog.log_file import EventLog
+from pulsar_like.htcondor.ledger.encoding import decode, encode
+from pulsar_like.htcondor.policy.decisions import decide
 
 TAG = "pl-" + "a" * 20
 MEMORY = held(34, 102, "Job has gone over cgroup memory limit of 128 megabytes")
@@ -46,7 +46,7 @@ class Job:
     def after(self, seconds):
         self.now += seconds
         self.watch.log.poll()
-        self.watch.listen(self.now)
+        self.watch.read_log(self.now)
         evidence = self.watch.evidence()
         self.attempt, self.review_at = decide(self.attempt, evidence, self.now)
         self.watch.attempt = self.attempt
@@ -60,7 +60,7 @@ class Job:
         return self.after(0)
 
     def schedd_says(self, **ad):
-        self.watch.hear(EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None, self.now)
+        self.watch.apply_ad(EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None, self.now)
         return self.after(0)
 
 

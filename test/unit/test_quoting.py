@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from support.seeded import SEEDED
 
 from pulsar_like.htcondor import ConfigurationError
-from pulsar_like.htcondor.quoting import MAX_WORD_BYTES, quote_arguments, quote_environment, quote_path, quote_string
+from pulsar_like.htcondor.core.quoting import (
+    MAX_WORD_BYTES,
+    quote_arguments,
+    quote_environment,
+    quote_path,
+    quote_string,
+)
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 PIECES = [*" \t'\"\\$()#,;=/aé🙂", "$(", "$$(", "$ENV(HOME)", "$(DOLLAR)", "$(x)", "DOLLAR"]

@@ -3,8 +3,8 @@
 import pytest
 
 from pulsar_like.htcondor import Destination, EventLogSummary
-from pulsar_like.htcondor.lookup import never_released
-from pulsar_like.htcondor.outcomes import status_of
+from pulsar_like.htcondor.policy.outcomes import status_of
+from pulsar_like.htcondor.schedd.lookup import never_released
 
 REMOVED = {"ClusterId": 1, "ProcId": 0, "JobStatus": 3, "LastJobStatus": 5}
 

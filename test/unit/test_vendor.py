@@ -1,6 +1,7 @@
 """pulsar-like vendor, and the rules that make the shared module fit to be copied."""
 
 import ast
+import hashlib
 import json
 import shutil
 import sys
@@ -20,7 +21,8 @@ def vendor(*arguments):
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir() if path.is_file()}
+    files = (path for path in directory.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {str(path.relative_to(directory)): path.read_bytes() for path in files}
 
 
 def listed(directory):
@@ -42,8 +44,8 @@ def other_release(tmp_path, monkeypatch):
 
     def make(version):
         source = shutil.copytree(SOURCE, tmp_path / "release")
-        (source / "backoff.py").rename(source / "retired.py")
-        (source / "engine.py").write_text("# another engine\n")
+        (source / "core/retrying.py").rename(source / "retired.py")
+        (source / "engine/engine.py").write_text("# another engine\n")
         with monkeypatch.context() as patch:
             patch.setattr(vendoring, "_SOURCE", source)
             patch.setattr(htcondor, "__version__", version)
@@ -70,11 +72,11 @@ def test_repeating_it_changes_nothing(copy):
 
 
 def test_check_lists_each_difference_and_changes_nothing(copy):
-    (copy / "engine.py").write_bytes((copy / "engine.py").read_bytes().replace(b"\n", b"\r\n"))
-    (copy / "spec.py").unlink()
+    (copy / "engine/engine.py").write_bytes((copy / "engine/engine.py").read_bytes().replace(b"\n", b"\r\n"))
+    (copy / "core/spec.py").unlink()
     (copy / "mine.py").touch()
     before = contents(copy)
-    assert listed(copy) == {"engine.py": "edited", "spec.py": "missing", "mine.py": "extra"}
+    assert listed(copy) == {"engine/engine.py": "edited", "core/spec.py": "missing", "mine.py": "extra"}
     assert contents(copy) == before
 
 
@@ -85,14 +87,14 @@ def test_check_of_no_copy_fails_and_makes_none(tmp_path):
 
 def test_an_unedited_older_copy_upgrades(other_release):
     copy = other_release("0.0.1")
-    assert listed(copy) == {"backoff.py": "missing", "engine.py": "outdated", "retired.py": "outdated"}
+    assert listed(copy) == {"core/retrying.py": "missing", "engine/engine.py": "outdated", "retired.py": "outdated"}
     assert vendor(copy).exit_code == 0
     assert listed(copy) == {}
 
 
 def test_an_interrupted_upgrade_can_be_finished(other_release):
     copy = other_release("0.0.1")
-    shutil.copy(SOURCE / "engine.py", copy)
+    shutil.copy(SOURCE / "engine/engine.py", copy / "engine")
     assert vendor(copy).exit_code == 0
     assert listed(copy) == {}
 
@@ -100,10 +102,10 @@ def test_an_interrupted_upgrade_can_be_finished(other_release):
 @pytest.mark.parametrize(
     ("version", "damaged", "named"),
     [
-        ("0.0.1", "engine.py", "local edits: engine.py"),
+        ("0.0.1", "engine/engine.py", "local edits: engine/engine.py"),
         ("0.0.1", "retired.py", "local edits: retired.py"),
-        ("0.0.1", "backoff.py", "local edits: backoff.py"),
-        ("0.0.1", "VENDORED.json", "other files: engine.py"),
+        ("0.0.1", "core/retrying.py", "local edits: core/retrying.py"),
+        ("0.0.1", "VENDORED.json", "other files: engine/engine.py"),
         ("99.0", None, "99.0, which is newer"),
     ],
 )
@@ -132,8 +134,8 @@ def test_another_package_is_refused_and_even_force_deletes_none_of_it(tmp_path):
 
 def test_force_does_not_write_through_a_link(copy, tmp_path):
     (tmp_path / "elsewhere").write_text("mine")
-    (copy / "engine.py").unlink()
-    (copy / "engine.py").symlink_to(tmp_path / "elsewhere")
+    (copy / "engine/engine.py").unlink()
+    (copy / "engine/engine.py").symlink_to(tmp_path / "elsewhere")
     assert vendor(copy, "--force").exit_code == 0
     assert (tmp_path / "elsewhere").read_text() == "mine"
     assert listed(copy) == {}
@@ -160,18 +162,52 @@ def test_bad_usage_names_the_cause(tmp_path, monkeypatch, arguments, named):
 
 def test_the_shared_module_imports_only_the_standard_library_and_its_own_files():
     outside = set()
-    for path in SOURCE.glob("*.py"):
+    for path in SOURCE.rglob("*.py"):
         tree = ast.parse(path.read_bytes(), feature_version=(3, 7))
         functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
         on_first_use = {node for function in functions for node in ast.walk(function)}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+            elif isinstance(node, ast.ImportFrom) and not 0 < node.level <= len(path.relative_to(SOURCE).parts):
                 names = ["." * node.level + (node.module or "")]
             else:
                 continue
             allowed = sys.stdlib_module_names | ({"htcondor2", "classad2"} if node in on_first_use else set())
             outside |= {(path.name, name) for name in names if name.split(".")[0] not in allowed}
     assert outside == set()
-    assert [path.name for path in SOURCE.iterdir() if path.is_dir() and path.name != "__pycache__"] == []
+
+
+def test_the_flat_copy_of_the_first_release_upgrades_and_leaves_no_old_file(tmp_path):
+    copy = tmp_path / "condor"
+    (copy / "__pycache__").mkdir(parents=True)
+    record = json.loads((Path(__file__).parents[1] / "formats/vendored-1.json").read_text())
+    for name in record["sha256"]:
+        (copy / name).write_text(name)
+        (copy / "__pycache__" / name.replace(".py", ".cpython-311.pyc")).touch() if name.endswith(".py") else None
+        record["sha256"][name] = hashlib.sha256(name.encode()).hexdigest()
+    (copy / "VENDORED.json").write_text(json.dumps(record))
+    assert listed(copy)["engine.py"] == "outdated"
+    assert vendor(copy).exit_code == 0
+    assert contents(copy).keys() == {*contents(SOURCE), "VENDORED.json"}
+    assert [path.name for path in copy.rglob("*.pyc")] == ["__init__.cpython-311.pyc"]
+
+
+def test_a_missing_or_linked_sub_package_is_noticed(copy, tmp_path):
+    shutil.move(copy / "policy", tmp_path / "mine")
+    assert listed(copy) == {f"policy/{name}": "missing" for name in contents(SOURCE / "policy")}
+    (tmp_path / "mine/outcomes.py").write_text("mine")
+    (copy / "policy").symlink_to(tmp_path / "mine")
+    assert "local edits: policy" in vendor(copy).stderr
+    assert vendor(copy, "--force").exit_code == 0
+    assert listed(copy) == {} and (tmp_path / "mine/outcomes.py").read_text() == "mine"
+
+
+def test_a_retired_sub_package_goes_whole(copy):
+    (copy / "retired").mkdir()
+    (copy / "retired/__init__.py").touch()
+    record = json.loads((copy / "VENDORED.json").read_text())
+    record["sha256"]["retired/__init__.py"] = hashlib.sha256(b"").hexdigest()
+    (copy / "VENDORED.json").write_text(json.dumps(record))
+    assert vendor(copy).exit_code == 0
+    assert not (copy / "retired").exists()

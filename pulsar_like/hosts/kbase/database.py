@@ -13,7 +13,8 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
 from ...htcondor import ConfigurationError, StoreError
-from ...htcondor.ledger import Ledger, answered
+from ...htcondor.core.retrying import retry_store
+from ...htcondor.ledger.base import Ledger
 from ...stores.mongo_calls import DURABLE, Conditional, Document, translated, write_if
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Collection:
             with translated():
                 return list(self._collection.aggregate([{"$match": match}, *stages]))
 
-        return answered(read, Ledger.patience)
+        return retry_store(read, Ledger.patience)
 
     def ids(self, match: Mapping[str, Any]) -> set[str]:
         """The job ids in the matching documents."""
@@ -85,4 +86,4 @@ class Collection:
 
     def write(self, writes: Sequence[Conditional]) -> int:
         """How many matched. One whose first reply was lost does not match again, and is not counted."""
-        return answered(lambda: write_if(self._collection, writes), Ledger.patience)
+        return retry_store(lambda: write_if(self._collection, writes), Ledger.patience)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...htcondor import FAILED, QUEUED, SUBMITTING, Attempt, ConfigurationError, JobStatus, Ledger, StoreError
-from ...htcondor.ledger import Change
-from ...htcondor.quoting import quote_string
+from ...htcondor.core.quoting import quote_string
+from ...htcondor.ledger.base import Change
 from ...stores.mongo_calls import Document
 from .database import Collection
 from .documents import CREATED, ENDED, ERROR, MARKS, SUBMITTED, TIMES, field, marked, merged, now, transition

@@ -18,10 +18,10 @@ from ...htcondor import (
     JobStatus,
     Usage,
 )
-from ...htcondor.clusters import Clusters
-from ...htcondor.lookup import at
-from ...htcondor.procs import NO_RECORD, Proc, find_procs
-from ...htcondor.schedd import REMOVE
+from ...htcondor.embed.clusters import Clusters
+from ...htcondor.embed.procs import NO_RECORD, Proc, find_procs
+from ...htcondor.schedd.base import REMOVE
+from ...htcondor.schedd.lookup import at
 from ...stores.mongo_calls import Conditional, Document
 from .database import Collection
 from .documents import ENDED, ERROR, OWED, SUBMITTED, TIMES, VERSION, marked, now, transition

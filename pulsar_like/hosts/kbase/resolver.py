@@ -18,10 +18,10 @@ from ...htcondor import (
     JobStatus,
     SubmitRejected,
 )
-from ...htcondor.clients import connect as connect_schedd
-from ...htcondor.clusters import Clusters, check_attribute
-from ...htcondor.procs import describe_cluster
-from ...htcondor.values import parse_duration
+from ...htcondor.core.values import parse_duration
+from ...htcondor.embed.cluster_description import describe_cluster
+from ...htcondor.embed.clusters import Clusters, check_attribute
+from ...htcondor.schedd.clients import connect as connect_schedd
 from .database import Collection, connect, on_loop
 from .documents import ERROR, SUBMITTED, field
 from .errors import MayStillBeSubmitting, NoSuchJob, WillNeverHaveId

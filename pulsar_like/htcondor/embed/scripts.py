@@ -1,0 +1,250 @@
+"""The engine for hosts that give each job a directory, and run a script there that writes the tool's exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+import weakref
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
+
+from ..core.attempt import Attempt
+from ..core.destination import Destination, from_terms
+from ..core.errors import ConfigurationError, ScheddError, StoreError
+from ..core.spec import JobSpec
+from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
+from ..engine.engine import Engine
+from ..engine.removals import RemovalQueue
+from ..ledger.base import update
+from ..ledger.files import FileLedger
+from .getenv import NEEDED, InheritingClients
+
+log = logging.getLogger(__name__)
+#: In an attempt's notes: the number of the attempt that was failed for want of an exit code.
+_NO_EXIT_CODE = "no_exit_code"
+
+
+def host_destination(*layers: Mapping[str, Any], source: str = "") -> Destination:
+    """A host's settings, over what its scripts get by default."""
+    return Destination({"transfer_executable": True, "getenv": NEEDED}, *layers, source=source, lenient=True)
+
+
+class Script(NamedTuple):
+    """A host's job. All paths are absolute."""
+
+    job_id: str
+    directory: str
+    path: str
+    stdout: str
+    stderr: str
+    log: str
+    exit_code_file: str
+
+
+class _Job:
+    """What is kept of a script from one call to the next."""
+
+    def __init__(self, ledger_directory: str) -> None:
+        self.ledger_directory = ledger_directory
+        #: As last read, in case the ledger goes missing.
+        self.attempt: Attempt | None = None
+        self.missing_since: float | None = None
+        self.complaint = ""
+
+
+class ScriptEngine(Engine):
+    """Each job's ledger is the directory `ledger_name` in the job's own, so a new directory is a new attempt.
+
+    Once a final status has been returned the host may delete that directory: a removal that is still owed has moved to
+    `root`. `complete` means here that the script ran to its end, and the tool's exit code is the host's to judge.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        settings: Mapping[str, Any],
+        source: str = "",
+        ledger_name: str = ".pulsar_like",
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._ledger_name = ledger_name
+        # A job can be located while it is live, or some thread is at work on it.
+        self._jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
+        self._live: dict[str, _Job] = {}
+        ledger = FileLedger(root, lambda job_id: getattr(self._jobs.get(job_id), "ledger_directory", os.devnull))
+        destination = host_destination(settings, source=source)
+        super().__init__(ledger, destination, lenient=True, clock=clock, clients=InheritingClients())
+        self._debts = RemovalQueue(ledger.root, lambda destination: self._protocol(destination, 0).lookup, self._stop)
+        self._debts.resume()
+        self._warned: set[str] = set()
+        self.destination_for({})
+
+    def destination_for(self, settings: Mapping[str, Any]) -> Destination:
+        """Also logs, once each, the submit commands that are ignored."""
+        destination = super().destination_for(settings)
+        for warning in destination.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+        return destination
+
+    def _job(self, script: Script) -> _Job:
+        directory = os.path.join(script.directory, self._ledger_name)
+        with self._monitor.lock:
+            job = self._jobs.setdefault(script.job_id, _Job(directory))
+            job.ledger_directory = directory
+            return job
+
+    def _held(self, script: Script) -> ContextManager[_Job]:
+        """Keeps the job locatable for the length of a block."""
+        return contextlib.nullcontext(self._job(script))
+
+    def _attempt(self, script: Script) -> Attempt:
+        job = self._job(script)
+        [attempt] = self._load([script.job_id])
+        job.attempt = attempt if attempt.revision else job.attempt
+        return attempt
+
+    def knows(self, script: Script) -> bool:
+        """True once the script may be running, and must not be written again."""
+        return bool(self._attempt(script).revision)
+
+    def unsent(self, script: Script) -> bool:
+        """True if its submitter stopped halfway, and `start` is needed again."""
+        attempt = self._attempt(script)
+        return bool(attempt.revision) and (attempt.unrecorded or attempt.status.interrupted)
+
+    def outcome(self, script: Script) -> JobStatus | None:
+        """As recorded, without a look at the log."""
+        status = self._attempt(script).status
+        return status if status.final else None
+
+    def renew(self, script: Script, outcome: JobStatus) -> bool:
+        """Begin another attempt in the same directory, for `start` to send."""
+        with self._held(script):
+            return bool(self.reopen({script.job_id: outcome}))
+
+    def start(self, script: Script, settings: Mapping[str, Any]) -> JobStatus:
+        """Submit the script, or adopt it. It stays `submitting` only if the engine is shut down meanwhile."""
+        job_id, job = script.job_id, self._job(script)
+        self._live[job_id] = job
+        spec = JobSpec(
+            [script.path],
+            script.directory,
+            settings=settings,
+            stdout=script.stdout,
+            stderr=script.stderr,
+            log=script.log,
+        )
+        try:
+            earlier = self._attempt(script).status
+            if earlier.interrupted:
+                self.reopen({job_id: earlier})
+            self.launch({job_id: spec})
+        except (ScheddError, ConfigurationError) as error:
+            if not self._stop.is_set():
+                self.abandon([job_id], f"The job could not be submitted. {error}")
+        status = self._attempt(script).status
+        if status.final:
+            self._release(script)
+        return status
+
+    def take_over(self, script: Script, external_id: str, settings: Mapping[str, Any]) -> None:
+        """Follow a job that the host's own integration submitted. That may have ignored a setting which we refuse."""
+        if not self.knows(script):
+            usable = {}
+            for key, value in settings.items():
+                with contextlib.suppress(ConfigurationError):
+                    self.destination_for({key: value})
+                    usable[key] = value
+            with self._held(script):
+                self.adopt(script.job_id, external_id, script.log, usable)
+
+    def cancel(self, script: Script) -> None:
+        """Whether or not it has been started. A later `start` in that directory does nothing."""
+        job = self._job(script)
+        if os.path.isdir(script.directory):
+            self.kill([script.job_id])
+        else:
+            self._disown(job, JobStatus(FAILED, FAILURE_UNKNOWN))
+        self._release(script)
+
+    def poll(self, scripts: Sequence[Script]) -> dict[str, JobStatus]:
+        """The statuses by job id, never `lost`. A job whose ledger cannot be read just now is left out."""
+        jobs = [self._live.get(script.job_id) or self._job(script) for script in scripts]
+        try:
+            found = self.status([script.job_id for script in scripts])
+        except StoreError:
+            found = {}  # One job's trouble is not to hide the others.
+        statuses = {}
+        for script, job in zip(scripts, jobs):
+            try:
+                self._live[script.job_id] = job
+                if job.attempt is None:
+                    self._attempt(script)
+                heard = found.get(script.job_id) or self.status([script.job_id])[script.job_id]
+                status = self._judge(script, job, heard)
+                if status is not None:
+                    if status.final:
+                        self._release(script)
+                    statuses[script.job_id] = status
+            except StoreError as error:
+                if str(error) != job.complaint:
+                    log.error("Job %s keeps its state: %s", script.job_id, error)
+                job.complaint = str(error)
+        return statuses
+
+    def _judge(self, script: Script, job: _Job, status: JobStatus) -> JobStatus | None:
+        if status.state == LOST:
+            if not self._missed_for_long(job):
+                return None
+            message = f"The job's outcome cannot be learned: its record {job.ledger_directory} is missing."
+            return self._disown(job, JobStatus(FAILED, FAILURE_UNKNOWN, message=message))
+        if status.state != COMPLETE and status.failure != FAILURE_EXIT_CODE:
+            job.missing_since = None
+            return status
+        attempt, verdict = self._attempt(script), {_NO_EXIT_CODE: status.attempt}
+        if (attempt.notes or {}).get(_NO_EXIT_CODE) != status.attempt:
+            with contextlib.suppress(OSError, ValueError), open(script.exit_code_file, "rb") as file:
+                return status._replace(state=COMPLETE, failure=None, exit_code=int(file.read(20)), message="")
+            # Hosts take a missing exit code for success.
+            if not self._missed_for_long(job):
+                return status._replace(state=RUNNING, failure=None, exit_code=None, message="")
+            update(
+                self.ledger, [attempt], lambda a: a._replace(notes={**(a.notes or {}), **verdict}) if a.revision else a
+            )
+        message = (
+            f"The job script exited with code {status.exit_code} without writing the tool's exit code to"
+            f" {script.exit_code_file}. See {script.stderr}, and check that the pool's machines share that directory."
+        )
+        return status._replace(state=FAILED, failure=status.failure or FAILURE_UNKNOWN, message=message)
+
+    def _missed_for_long(self, job: _Job) -> bool:
+        """A shared file system can be as late with any file as with a log."""
+        now = self._clock()
+        job.missing_since = now if job.missing_since is None else job.missing_since
+        destination = from_terms(job.attempt.terms) if job.attempt else self.destination
+        return bool(now >= job.missing_since + destination["missing_log_grace"])
+
+    def _disown(self, job: _Job, outcome: JobStatus) -> JobStatus:
+        """The ledger is gone, and the job is not to run on."""
+        attempt, job.attempt = job.attempt, None
+        if attempt is not None and attempt.closed(outcome).removal_owed:
+            self._debts.add(attempt.closed(outcome))
+        return outcome
+
+    def _release(self, script: Script) -> None:
+        """Have no more need of the job's directory."""
+        job, attempt = self._job(script), self._attempt(script)
+        if attempt.removal_owed:
+            self._debts.add(attempt)
+            [attempt] = update(self.ledger, [attempt], lambda a: a._replace(removal_owed=False))
+        self._monitor.follow(attempt)
+        job.attempt = None
+        self._live.pop(script.job_id, None)
+
+
+def cluster_id(status: JobStatus) -> str:
+    """The id as Pulsar's and Galaxy's own integrations save it, so that they can take a job back."""
+    return (status.external_id or "").partition(".")[0]

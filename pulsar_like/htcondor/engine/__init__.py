@@ -1,0 +1,1 @@
+"""Submits each job once, follows it to its end, and removes what must leave the queue."""

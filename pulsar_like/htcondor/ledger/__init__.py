@@ -1,0 +1,1 @@
+"""Stores each job's latest attempt durably, through conditional writes."""

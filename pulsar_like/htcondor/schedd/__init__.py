@@ -1,0 +1,1 @@
+"""Talks to one schedd, through the bindings or the command-line tools."""

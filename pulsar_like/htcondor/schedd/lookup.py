@@ -1,0 +1,200 @@
+"""Finding, releasing and removing our jobs on one schedd. Ids repeat, so every constraint names the tag too."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Iterable, NamedTuple, Sequence
+
+from ..core.attempt import Attempt
+from ..core.holds import GATES
+from ..core.quoting import quote_string
+from ..eventlog.summary import AD_ATTRIBUTES, hold_at_removal
+from ..submitfile.barrier import JOB_ATTRIBUTE, TAG_ATTRIBUTE
+from .base import Ad, ScheddClient
+
+#: What `gate` and `never_released` read.
+GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
+# Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
+_MOST_TAGS = 200
+_ADS_PER_PART = 5000
+# To release or remove, the schedd spends time on a constraint's whole length for each job in its queue, and has 20 s.
+_CONSTRAINT_LENGTH = 12_000
+# History is in the order of leaving the queue, by the schedd's clock.
+_HISTORY_SLACK = 3600
+
+
+class Tagging(NamedTuple):
+    """The attributes that say whose a job ad is."""
+
+    tag: str = TAG_ATTRIBUTE
+    #: Holds the job id. None where a job is a whole cluster.
+    job: str | None = JOB_ATTRIBUTE
+    #: A constraint that all our jobs meet.
+    scope: str = "true"
+
+
+def gate(ad: Ad) -> int | None:
+    """The hold on which a new cluster waits, if it still does."""
+    code = ad.get("HoldReasonCode")
+    return code if ad.get("JobStatus") == 5 and code in GATES else None
+
+
+def never_released(ad: Ad) -> bool:
+    """Removed while it waited at the gate, so it cannot have run."""
+    hold = hold_at_removal(ad)
+    return hold is not None and hold.code in GATES
+
+
+class Lookup:
+    def __init__(self, client: ScheddClient, tagging: Tagging = Tagging()) -> None:  # noqa: B008
+        self.client = client
+        self.tagging = tagging
+
+    def queued(self, attempts: Sequence[Attempt], attributes: Sequence[str] = GATE_ATTRIBUTES) -> dict[str, list[Ad]]:
+        """By job id, the ads in the queue that carry each attempt's tag: its own cluster's, and any stray's."""
+        if not attempts:
+            return {}
+        ads = self.client.query(self._constraint(attempts), self._projection(attempts, attributes))
+        return self._sorted(attempts, ads)
+
+    def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
+        """The same from history, in one scan that stops before the oldest attempt began."""
+        if not attempts:
+            return {}
+        oldest = int(min(attempt.began for attempt in attempts)) - _HISTORY_SLACK
+        # A spooled job leaves the queue when its output is fetched, which can be long after it ended.
+        until = f"EnteredCurrentStatus < {oldest} && isUndefined(StageInFinish)"
+        ads = self.client.history(self._constraint(attempts), self._projection(attempts, attributes), until)
+        return self._sorted(attempts, ads)
+
+    def find(self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES) -> dict[str, list[Ad]]:
+        """The ads of each attempt's recorded cluster or, without one, of all clusters that ran or still can.
+
+        A job is written to history before it leaves the queue, so asking the queue first leaves no gap.
+        """
+        found = relevant(attempts, self.queued(attempts, attributes))
+        missing = [attempt for attempt in attempts if attempt.job_id not in found]
+        return {**found, **relevant(missing, self.departed(missing, attributes))}
+
+    def act(self, action: str, attempts: Iterable[Attempt], only_if: str = "true") -> None:
+        """Release or remove the recorded procs of these attempts."""
+        for constraint in self.constraints(attempts):
+            self.client.act(action, _both(constraint, only_if))
+
+    def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
+        """Constraints that together match exactly these procs: one, unless they are in hundreds of clusters."""
+        clusters: dict[tuple[int | None, str, str], set[int | None]] = {}
+        for attempt in attempts:
+            clusters.setdefault((attempt.cluster, attempt.tag, attempt.log), set()).add(attempt.proc)
+        terms = []
+        for (cluster, tag, log), procs in clusters.items():
+            # A job that another program submitted has no tag, and its log's path is as good as one.
+            name = f"{self.tagging.tag} =?= {quote_string(tag)}" if tag else f"UserLog =?= {quote_string(log)}"
+            numbers = [0, 2**31] if None in procs else [proc or 0 for proc in procs]
+            text = f"ClusterId == {cluster} && {name}{_proc_constraint(procs)}"
+            terms.append(_Term(cluster or 0, min(numbers), max(numbers), text))
+        groups: dict[int, list[_Term]] = {}
+        terms.sort()
+        for term, end in zip(terms, itertools.accumulate(len(term.text) + 20 for term in terms)):
+            groups.setdefault(end // _CONSTRAINT_LENGTH, []).append(term)
+        return [_both(f"({_any_of(group)})", self.tagging.scope) for group in groups.values()]
+
+    def _projection(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> list[str]:
+        log = None if all(attempt.tag for attempt in attempts) else "UserLog"
+        names = ("ClusterId", "ProcId", log, self.tagging.tag, self.tagging.job, *attributes)
+        return list(dict.fromkeys(filter(None, names)))
+
+    def _constraint(self, attempts: Sequence[Attempt]) -> str:
+        """Matches all that carry these tags, and maybe more: `_sorted` is exact."""
+        tags = sorted({attempt.tag for attempt in attempts if attempt.tag})
+        terms = [f"{self.tagging.tag} =?= {quote_string(tag)}" for tag in tags]
+        if len(terms) > _MOST_TAGS:
+            terms = [f"isString({self.tagging.tag})"]
+        untagged = sorted({attempt.cluster or 0 for attempt in attempts if not attempt.tag})
+        if len(untagged) > _MOST_TAGS:
+            terms.append(f"ClusterId >= {untagged[0]} && ClusterId <= {untagged[-1]}")
+        elif untagged:
+            terms.append(f"member(ClusterId, {{{','.join(map(str, untagged))}}})")
+        return _both(f"({' || '.join(terms)})", self.tagging.scope)
+
+    def _sorted(self, attempts: Sequence[Attempt], ads: list[Ad]) -> dict[str, list[Ad]]:
+        tag, job = self.tagging.tag, self.tagging.job
+        owners = {
+            (a.tag, a.job_id if job else None) if a.tag else (a.log, f"{a.cluster}.{a.proc}"): a.job_id
+            for a in attempts
+        }
+        found: dict[str, list[Ad]] = {}
+        for ad in ads:
+            job_id = owners.get((str(ad.get(tag)), ad.get(job) if job else None))
+            job_id = job_id or owners.get((str(ad.get("UserLog")), f"{ad['ClusterId']}.{ad['ProcId']}"))
+            if job_id:
+                found.setdefault(job_id, []).append(ad)
+        return found
+
+
+def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[str, list[Ad]]:
+    """Of what `queued` or `departed` found, the ads that `find` wants."""
+    kept = {}
+    for attempt in attempts:
+        ads = [
+            ad
+            for ad in found.get(attempt.job_id, ())
+            if (not never_released(ad) if attempt.cluster is None else ad["ClusterId"] == attempt.cluster)
+        ]
+        if ads:
+            kept[attempt.job_id] = ads
+    return kept
+
+
+def parts(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+    """Very many attempts in parts whose ads can be asked for separately: the bindings take 2 KB for each ad."""
+    by_tag: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        by_tag.setdefault(attempt.tag, []).append(attempt)
+    found: list[list[Attempt]] = []
+    for batch in by_tag.values():
+        if not found or (len(found[-1]) >= _ADS_PER_PART and len(by_tag) <= _MOST_TAGS):
+            found.append([])
+        found[-1] += batch
+    return found
+
+
+def at(attempt: Attempt, ad: Ad) -> Attempt:
+    """The attempt as if this ad's proc were its own, to act on that proc."""
+    return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
+
+
+class _Term(NamedTuple):
+    cluster: int
+    first_proc: int
+    last_proc: int
+    text: str
+
+
+def _both(constraint: str, condition: str) -> str:
+    return constraint if condition == "true" else f"{constraint} && ({condition})"
+
+
+def _any_of(terms: Sequence[_Term]) -> str:
+    """Sorted terms as a tree of ranges: the schedd tries a constraint on every job, and a flat list stalls it."""
+    if len(terms) <= 8:
+        return " || ".join(term.text for term in terms)
+    first, last, middle = terms[0], terms[-1], len(terms) // 2
+    bounds = f"ClusterId >= {first.cluster} && ClusterId <= {last.cluster}"
+    if first.cluster == last.cluster:
+        bounds += f" && ProcId >= {first.first_proc} && ProcId <= {max(term.last_proc for term in terms)}"
+    return f"{bounds} && ({_any_of(terms[:middle])} || {_any_of(terms[middle:])})"
+
+
+def _proc_constraint(procs: set[int | None]) -> str:
+    if None in procs:
+        return ""
+    if len(procs) == 1:
+        return f" && ProcId == {next(iter(procs))}"
+    ranges = []
+    for _, run in itertools.groupby(enumerate(sorted(proc or 0 for proc in procs)), lambda pair: pair[1] - pair[0]):
+        numbers = [proc for _, proc in run]
+        ranges.append((numbers[0], numbers[-1]))
+    listed = f" && member(ProcId, {{{','.join(map(str, procs))}}})"
+    spanned = f" && ({' || '.join(f'ProcId >= {first} && ProcId <= {last}' for first, last in ranges)})"
+    return min(spanned, listed, key=len)
