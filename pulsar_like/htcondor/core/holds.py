@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from .status import FAILURE_DISK, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_HOLD, FAILURE_MEMORY, FAILURE_WALLTIME
 from .values import parse_count
@@ -24,6 +24,9 @@ SUBCODE_IDLE = 7602
 
 #: The holds that keep a new cluster from running until its id is recorded.
 GATES = (HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_SPOOLING)
+#: A job cannot start until this attribute of its ad is BARRIER_OPEN.
+BARRIER_ATTRIBUTE = "PulsarLikeBarrier"
+BARRIER_OPEN = "open"
 NAMED_CAUSES = (FAILURE_MEMORY, FAILURE_DISK, FAILURE_WALLTIME, FAILURE_FILES, FAILURE_EXECUTABLE)
 # The start of many reasons. Rules do not look at it, since a machine may well be called bigmemory or disk07.
 _SENDER = "Error from [^ ]*: "
@@ -63,6 +66,16 @@ RULES = (
     # Standard streams (7-10), transfers (12, 13), the initial directory (14), the log (22), transfer caps (32, 33).
     *(HoldRule(FAILURE_FILES, code) for code in (7, 8, 9, 10, 12, 13, 14, 22, 32, 33)),
 )
+
+
+def is_closed(ad: Mapping[str, Any]) -> bool:
+    """Tell whether a job's start barrier is closed. Jobs of earlier releases and of other programs have no barrier."""
+    return bool(ad.get(BARRIER_ATTRIBUTE, BARRIER_OPEN) != BARRIER_OPEN)
+
+
+def without_expression(reason: str) -> str:
+    """Drop the policy expression that HTCondor's default reason quotes, since any part of it may have been true."""
+    return re.sub(r"(?s) expression '.*' evaluated to ", " evaluated to ", reason, count=1)
 
 
 def classify_hold(hold: Hold, rules: Sequence[HoldRule] = ()) -> str:

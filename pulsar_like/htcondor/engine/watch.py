@@ -19,7 +19,7 @@ _REFETCH_INTERVALS = 6
 class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "heard_at"),
-        *("told", "told_count", "ad", "unknown_at", "idle_reason", "obstacle"),
+        *("told", "told_count", "ad", "unknown_at", "idle_reason", "obstacle", "opened"),
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
@@ -40,6 +40,8 @@ class Watch:
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
+        #: The monitor sets this when this process has opened the job's start barrier itself.
+        self.opened = False
 
     def read_log(self, now: float) -> bool:
         """Take in what the log now says of this job. False if there is no need to decide anew."""
@@ -82,6 +84,10 @@ class Watch:
         from_schedd = summary is not self.told
         return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle)
 
+    def log_answers(self) -> bool:
+        """Tell whether the job's log exists, is undamaged and mentions the job."""
+        return self.log is not None and not self.log.suspect and self.told is not None
+
     def waits_for_idle_reason(self) -> bool:
         summary = self.ad or self.told
         return self.idle_reason is None and summary is not None and is_idle_hold(summary.hold)
@@ -101,7 +107,7 @@ class Watch:
             return max(soon, attempt.doubted_since + doubt_grace(evidence, destination))
         if self.log.suspect:
             return soon
-        if attempt.tag and self.told is not None and self.told.untouched:
+        if attempt.tag and self.told is not None and self.told.untouched and (self.told.hold or not self.opened):
             # Its submitter may have died between recording it and releasing it.
             return max(soon, self.heard_at + interval)
         return max(self.asked_at, self.heard_at) + float(destination["silence_interval"])

@@ -5,7 +5,15 @@ from __future__ import annotations
 import time
 from typing import Any, Iterable, Mapping
 
-from ..core.holds import GATES, HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_USER, Hold
+from ..core.holds import (
+    BARRIER_ATTRIBUTE,
+    GATES,
+    HOLD_REASON_SUBMITTED_ON_HOLD,
+    HOLD_REASON_USER,
+    Hold,
+    is_closed,
+    without_expression,
+)
 from ..core.status import HELD, QUEUED, RUNNING, Usage
 from . import events as ev
 
@@ -21,7 +29,7 @@ AD_ATTRIBUTES = (
     *("LastHoldReason", "LastHoldReasonCode", "LastHoldReasonSubCode"),
     *("RemoteUserCpu", "RemoteSysCpu", "ResidentSetSize", "MemoryUsage", "MemoryProvisioned"),
     *("RemoteHost", "LastRemoteHost", "JobCurrentStartDate", "JobCurrentStartExecutingDate", "StageOutFinish"),
-    "LastRemoteWallClockTime",
+    *("LastRemoteWallClockTime", "StageInFinish", "NumJobStarts", BARRIER_ATTRIBUTE),
 )
 _TOLD = frozenset(
     (ev.SUBMIT, ev.EXECUTE, ev.EVICTED, ev.TERMINATED, ev.IMAGE_SIZE, ev.SHADOW_EXCEPTION, ev.ABORTED, ev.HELD)
@@ -96,7 +104,7 @@ class EventLogSummary:
                 if memory is not None:
                     self.peak_memory_mib = max(memory, self.peak_memory_mib or 0)
             elif number == ev.HELD:
-                self._held(Hold(*details))
+                self._held(_read_hold(*details))
             elif number == ev.RELEASED:
                 self.phase, self.hold = QUEUED, None
             elif phase is not HELD:
@@ -110,6 +118,7 @@ class EventLogSummary:
         if hold.code not in (*GATES, HOLD_REASON_USER) and (self.phase is not HELD or hold != self.hold):
             self.holds += (hold,)
         self.phase, self.hold = QUEUED if hold.code in GATES else HELD, hold
+        self.untouched = hold.code == HOLD_REASON_SUBMITTED_ON_HOLD
 
     @classmethod
     def from_ad(cls, ad: Mapping[str, Any]) -> EventLogSummary:
@@ -118,7 +127,6 @@ class EventLogSummary:
         self.phase = PHASES.get(ad.get("JobStatus", 0), QUEUED)
         if self.phase is HELD:
             self._held(_hold(ad, "HoldReason"))
-            self.untouched = ad.get("HoldReasonCode") == HOLD_REASON_SUBMITTED_ON_HOLD
         elif self.phase is ABORTED:
             self.remove_reason = str(ad.get("RemoveReason") or "")
             self.hold = hold_at_removal(ad)
@@ -129,6 +137,7 @@ class EventLogSummary:
                 self.signal = ev.whole(ad.get("ExitSignal"))
             else:
                 self.exit_code = ev.whole(ad.get("ExitCode"))
+        self.untouched |= is_closed(ad)
         self.provisioned_memory_mib = ev.whole(ad.get("MemoryProvisioned"))
         self._started = max(ad.get("JobCurrentStartExecutingDate") or 0, ad.get("JobCurrentStartDate") or 0) or None
         if self._started:
@@ -156,7 +165,13 @@ def hold_at_removal(ad: Mapping[str, Any]) -> Hold | None:
 
 def _hold(ad: Mapping[str, Any], attribute: str) -> Hold:
     code, subcode = (ev.whole(ad.get(attribute + part)) or 0 for part in ("Code", "SubCode"))
-    return Hold(code, subcode, str(ad.get(attribute) or ""))
+    return _read_hold(code, subcode, str(ad.get(attribute) or ""))
+
+
+def _read_hold(code: int, subcode: int, reason: str) -> Hold:
+    """A job that is held because its start barrier is closed counts as one that was submitted on hold."""
+    closed = BARRIER_ATTRIBUTE in without_expression(reason)
+    return Hold(HOLD_REASON_SUBMITTED_ON_HOLD, 0, reason) if closed else Hold(code, subcode, reason)
 
 
 def _timestamp(when: str | float | None) -> float | None:

@@ -7,7 +7,16 @@ import signal
 from ..core.attempt import INTERRUPTED
 from ..core.destination import Destination
 from ..core.errors import redact
-from ..core.holds import GATES, HOLD_REASON_JOB_POLICY, NAMED_CAUSES, SUBCODE_IDLE, Hold, classify_hold
+from ..core.holds import (
+    BARRIER_ATTRIBUTE,
+    GATES,
+    HOLD_REASON_JOB_POLICY,
+    NAMED_CAUSES,
+    SUBCODE_IDLE,
+    Hold,
+    classify_hold,
+    without_expression,
+)
 from ..core.status import (
     COMPLETE,
     FAILED,
@@ -55,7 +64,8 @@ def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
     elif summary.phase is ABORTED:
         reason = redact(summary.remove_reason).rstrip(".") or "no reason given"
         expired = "HoldReasonCode =?= 15" in reason.replace(" is ", " =?= ") and "PeriodicRemove" in reason
-        if summary.untouched and (expired or (hold and hold.code == GATES[1])):
+        never_opened = f"{BARRIER_ATTRIBUTE} was never opened" in without_expression(reason)
+        if never_opened or (summary.untouched and (expired or (hold and hold.code == GATES[1]))):
             status = INTERRUPTED
         elif hold and kind in NAMED_CAUSES:
             message = f"{_hold_message(summary, hold, kind, destination)} It was then removed: {reason}."
