@@ -1,6 +1,9 @@
-"""Is a configuration right, and do its pools answer? Nothing is submitted."""
+"""Checks that a configuration is right and that its pools answer. It submits nothing."""
 
-from .findings import ERROR, FAULT, NOTE, UNREACHABLE, Finding, Report, Section
+from .findings import ERROR, FAULT, NOTE, UNREACHABLE, CheckReport, Finding, Section
 from .review import check
 
-__all__ = ["ERROR", "FAULT", "NOTE", "UNREACHABLE", "Finding", "Report", "Section", "check"]
+#: The earlier name of CheckReport.
+Report = CheckReport
+
+__all__ = ["ERROR", "FAULT", "NOTE", "UNREACHABLE", "CheckReport", "Finding", "Report", "Section", "check"]

@@ -1,16 +1,25 @@
-"""The sections of a configuration, read as whoever owns it would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
+"""Divides a configuration into sections as its owner would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..hosts.sections import GALAXY_MODULE, failure_exit_code, galaxy_settings, own_settings
+from ..hosts import pulsar_plug
+from ..hosts.sections import (
+    GALAXY_MODULE,
+    GALAXY_RUNNER,
+    failure_exit_code,
+    galaxy_settings,
+    own_settings,
+    without_pulsars_own,
+)
 from ..htcondor import ConfigurationError, Destination, MemoryLedger
 from ..htcondor.embed.scripts import host_destination
 from ..managers.base import default_home
-from ..managers.config import ConfigSource, ManagerConfig, mapping, parse_config, read_source
+from ..managers.config import ConfigSource, ManagerConfig, mapping, nearest, parse_config, read_source
+from .findings import FAULT, NOTE, Finding
 
 OURS = "pulsar_like"
 _HTCONDOR_TYPES = ("queued_htcondor", "queued_condor")
@@ -30,10 +39,11 @@ class Written(NamedTuple):
 
     name: str
     type: str
-    keys: list[str]
+    #: The keys whose spelling is checked, with their values.
+    settings: Mapping[str, Any]
     #: Gives None if the section does not lead to HTCondor. Raises ConfigurationError.
     destination: Callable[[], Destination | None] = lambda: None
-    note: str = ""
+    findings: Sequence[Finding] = ()
 
 
 class File(NamedTuple):
@@ -41,6 +51,8 @@ class File(NamedTuple):
     sections: list[Written]
     #: The path of the SQLite store, if jobs would be kept in one.
     sqlite: str | None = None
+    #: The findings that belong to no section.
+    findings: Sequence[Finding] = ()
 
 
 def read(source: ConfigSource) -> File:
@@ -55,7 +67,9 @@ def read(source: ConfigSource) -> File:
     managers = config.managers.values()
     named = os.path.basename(where) in ("app.yml", "app.yaml")
     if not config.store and (named or host_keys or any(manager.type in _PULSAR_TYPES for manager in managers)):
-        return File("pulsar", [_pulsar(manager, document) for manager in managers])
+        needs_plug = any(manager.type == "queued_htcondor" for manager in managers)
+        sections = [_pulsar(manager, document) for manager in managers]
+        return File("pulsar", sections, findings=_plug_findings() if needs_plug else [])
     store = config.store or os.path.join(default_home(), "store.sqlite")
     return File(OURS, [_ours(manager.resolved()) for manager in managers], None if "://" in store else store)
 
@@ -65,14 +79,15 @@ def _ours(config: ManagerConfig) -> Written:
         with config.build(MemoryLedger()) as manager:
             return getattr(manager, "destination", None)
 
-    keys = list(config.settings) if config.type in (*_HTCONDOR_TYPES, "local") else []
-    return Written(config.name, config.type or "", keys, destination)
+    return Written(config.name, config.type or "", config.destination_keys(), destination)
 
 
 def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
     kind = config.type or "queued_python"
     if kind not in _HTCONDOR_TYPES:
-        return Written(config.name, kind, [])
+        hint = "" if kind in _PULSAR_TYPES else nearest(kind, _HTCONDOR_TYPES, 0.85)
+        misspelt = [Finding(FAULT, f"Pulsar has no type {kind!r}.{hint}")] if hint else []
+        return Written(config.name, kind, {}, findings=misspelt)
     # Pulsar knows nothing of the file's directory, so paths are taken as they were written.
     written = (document.get("managers") or {}).get(config.name) or document.get("manager") or config.settings
 
@@ -83,8 +98,19 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
             raise ConfigurationError(f"{config.source}: {error}") from None
         return host_destination(own_settings(written), source=config.source)
 
-    note = _AS_IF_OURS.format("Pulsar") if kind == "queued_condor" else ""
-    return Written(config.name, kind, list(config.settings), destination, note)
+    findings = [Finding(NOTE, _AS_IF_OURS.format("Pulsar"))] if kind == "queued_condor" else []
+    return Written(config.name, kind, without_pulsars_own(config.settings), destination, findings)
+
+
+def _plug_findings() -> list[Finding]:
+    """Pulsar knows the type queued_htcondor only after `pulsar-like plug pulsar`."""
+    try:
+        if pulsar_plug.knows_our_type():
+            return []
+    except ConfigurationError:
+        unknown = "This Python has no Pulsar, so it cannot tell whether `pulsar-like plug pulsar` has been run."
+        return [Finding(NOTE, unknown)]
+    return [Finding(FAULT, "Pulsar would not start: it lacks queued_htcondor. Run `pulsar-like plug pulsar`.")]
 
 
 def _refuse(reason: str) -> None:
@@ -103,12 +129,14 @@ def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
         runner = mapping(runners.get(kind), f"{where}: runner {kind}")
         load = str(runner.get("load"))
         if kind not in runners and not kind.startswith("dynamic") and kind != "tasks":  # Galaxy supplies those.
-            yield Written(name, kind, [], partial(_refuse, f"{source}: there is no runner {kind!r}"))
+            yield Written(name, kind, {}, partial(_refuse, f"{source}: there is no runner {kind!r}"))
+        elif load not in (GALAXY_MODULE, GALAXY_RUNNER) and (hint := nearest(load, [GALAXY_RUNNER], 0.85)):
+            yield Written(name, kind, {}, partial(_refuse, f"{where}: runner {kind}: {load} does not exist.{hint}"))
         elif load.startswith((GALAXY_MODULE, *_GALAXYS_OWN_RUNNERS)):
             flat = {key: value for key, value in environment.items() if key not in _NOT_PARAMS}
             params = mapping(environment.get("params"), f"{source}: params") or flat
             build = partial(host_destination, own_settings(runner), galaxy_settings(params), source=source)
-            note = "" if load.startswith(GALAXY_MODULE) else _AS_IF_OURS.format("Galaxy")
-            yield Written(name, kind, [*runner, *params], build, note)
+            notes = [] if load.startswith(GALAXY_MODULE) else [Finding(NOTE, _AS_IF_OURS.format("Galaxy"))]
+            yield Written(name, kind, {**runner, **params}, build, notes)
         else:
-            yield Written(name, kind, [])
+            yield Written(name, kind, {})

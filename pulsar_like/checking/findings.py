@@ -1,10 +1,10 @@
-"""What a check returns."""
+"""Defines what a check returns."""
 
 from typing import Any, NamedTuple
 
-#: Worth a look, and may well be meant.
+#: The setting is worth a look, and may well be meant.
 NOTE = "note"
-#: Is accepted, and would never do what it says.
+#: The setting is accepted, and would never do what it says.
 FAULT = "fault"
 #: The pool gave no answer, or refused us.
 UNREACHABLE = "unreachable"
@@ -29,23 +29,26 @@ class Section(NamedTuple):
     pool_answers: bool | None = None
 
 
-class Report(NamedTuple):
-    #: Whose configuration it is: pulsar_like, pulsar or galaxy.
-    kind: str
+class CheckReport(NamedTuple):
+    #: Whose configuration it is: pulsar_like, pulsar or galaxy. It is None for a file that cannot be read.
+    kind: str | None
     sections: list[Section]
-    #: Those that belong to no section.
+    #: The findings that belong to no section.
     findings: list[Finding]
 
     @property
-    def worst(self) -> str | None:
+    def levels(self) -> set[str]:
         found = [*self.findings, *(finding for section in self.sections for finding in section.findings)]
-        levels = {finding.level for finding in found}
-        return next((level for level in (ERROR, UNREACHABLE, FAULT, NOTE) if level in levels), None)
+        return {finding.level for finding in found}
+
+    @property
+    def worst(self) -> str | None:
+        return next((level for level in (ERROR, UNREACHABLE, FAULT, NOTE) if level in self.levels), None)
 
     def as_dict(self) -> dict[str, Any]:
-        """The report as JSON data."""
+        """Return the report as JSON data."""
 
-        def plain(part: Report | Section) -> dict[str, Any]:
+        def plain(part: CheckReport | Section) -> dict[str, Any]:
             return dict(part._asdict(), findings=[finding._asdict() for finding in part.findings])
 
         return dict(plain(self), sections=list(map(plain, self.sections)), ok=self.worst in (None, NOTE))

@@ -1,4 +1,4 @@
-"""The checks."""
+"""Checks each section of a configuration, and asks its pool about it."""
 
 import contextlib
 import os
@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 from ..htcondor import ConfigurationError, Destination, ScheddError
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
-from ..htcondor.core.destination import Pool, canonical_key
+from ..htcondor.core.destination import SETTING_NAMES, Pool, canonical_key, key_mistakes
+from ..htcondor.core.mistakes import is_known
 from ..htcondor.core.values import conceal, excerpt, format_size
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients
 from ..htcondor.schedd.idle import destination_ad, never_matches
 from ..htcondor.submitfile.description import Describer
-from ..managers.config import KNOWN_KEYS, ConfigSource, misspelling
+from ..managers.config import ConfigSource
 from . import files
-from .findings import ERROR, FAULT, NOTE, UNREACHABLE, Finding, Report, Section
+from .findings import ERROR, FAULT, NOTE, UNREACHABLE, CheckReport, Finding, Section
 
 MOUNTS = "/proc/self/mounts"
 _NETWORK_FILESYSTEMS = re.compile(
@@ -24,7 +25,7 @@ _NETWORK_FILESYSTEMS = re.compile(
 )
 
 
-def check(source: ConfigSource = None) -> Report:
+def check(source: ConfigSource = None) -> CheckReport:
     """Check our own configuration, a Pulsar app.yml or a Galaxy job_conf.yml. Without one, the default is checked.
 
     Raises ConfigurationError if it cannot even be divided into sections.
@@ -33,18 +34,17 @@ def check(source: ConfigSource = None) -> Report:
     with contextlib.closing(Clients()) as clients:
         failed: dict[Pool, Finding] = {}
         sections = [_section(written, file.kind, clients, failed) for written in file.sections]
-    findings = list(_store(file.sqlite)) if file.sqlite else []
+    findings = [*file.findings, *(_store(file.sqlite) if file.sqlite else ())]
     if all(section.description is None and not section.findings for section in sections):
         findings.append(Finding(NOTE, "Nothing in this configuration leads to HTCondor."))
-    return Report(file.kind, sections, findings)
+    return CheckReport(file.kind, sections, findings)
 
 
 def _section(written: files.Written, kind: str, clients: Clients, failed: dict[Pool, Finding]) -> Section:
-    findings = [Finding(NOTE, written.note)] if written.note else []
-    for key in written.keys:
-        if wrong := misspelling(key):
-            findings.append(Finding(FAULT, wrong))
-        elif kind == files.OURS and canonical_key(key) not in KNOWN_KEYS and canonical_key(key)[:1] != "+":
+    mistakes = key_mistakes(written.settings)
+    findings = [*written.findings, *(Finding(FAULT, message) for message in mistakes.values())]
+    for key in written.settings if kind == files.OURS else ():
+        if not is_known(name := canonical_key(key), SETTING_NAMES) and name not in mistakes:
             findings.append(Finding(NOTE, f"{key} is not a key that we know. HTCondor may ignore it without a word."))
     try:
         destination = written.destination()
@@ -52,6 +52,7 @@ def _section(written: files.Written, kind: str, clients: Clients, failed: dict[P
         return Section(written.name, written.type, [*findings, Finding(ERROR, str(error))])
     if destination is None:
         return Section(written.name, written.type, findings)
+    findings += [Finding(FAULT, message) for name, message in destination.mistakes.items() if name not in mistakes]
     findings += _settings(destination)
     pool = destination.pool
     try:
@@ -65,11 +66,7 @@ def _section(written: files.Written, kind: str, clients: Clients, failed: dict[P
 
 
 def _settings(destination: Destination) -> Iterator[Finding]:
-    for warning in destination.warnings:
-        yield Finding(FAULT, warning)
     for key, value in destination.commands.items():
-        if re.search(r"(?i)\bJobDurationSeconds\b", value):
-            yield Finding(FAULT, f"{key} uses JobDurationSeconds, which no job has. Use request_walltime.")
         if key[0] == "+" and re.fullmatch(r"(?i)(?!(true|false|undefined)$)[a-z_][\w-]*", value):
             given = excerpt(f"{key} = {value}")
             yield Finding(NOTE, f"{given} names another attribute. If it is text, write it in YAML as '\"text\"'.")
@@ -87,6 +84,14 @@ def _pool(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
     if not client.machines("true", ["Machine"]):
         yield Finding(NOTE, "The pool has no machines at present, so the requests could not be matched.")
         return
+    try:
+        yield from _unmatched(destination, client)
+    except ScheddError as error:
+        client.machines("false", ["Machine"])  # This raises if the trouble is with the pool, and not with a request.
+        yield Finding(NOTE, conceal(f"The requests could not be matched with the pool's machines: {error}"))
+
+
+def _unmatched(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
     ad = destination_ad(destination)
     if "$(" in str(ad) or any("$(" in text for key, text in destination.commands.items() if key.startswith("request_")):
         yield Finding(NOTE, "The requests were not matched, as they may depend on a $(macro).")
@@ -101,8 +106,7 @@ def _unparsable(destination: Destination, client: ScheddClient) -> Iterator[Find
     """Put each expression into a query that matches nothing, so that HTCondor's own parser judges it."""
     for key, value in destination.commands.items():
         expression = key in EXPRESSION_COMMANDS or key.startswith(("+", "request_"))
-        # A custom resource can have a unit, as in request_swap = 4G.
-        if expression and "$(" not in value and not re.fullmatch(r"(?i)request_\w+=[\d.]+ *\w*", f"{key}={value}"):
+        if expression and "$(" not in value:
             try:
                 client.query(f"false && ({value})", ["ClusterId"])
             except ScheddError:

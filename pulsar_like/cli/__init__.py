@@ -14,7 +14,7 @@ from .output import NoticeHandler, notice
 
 __all__ = ["main"]
 
-#: Each command, in the order of the help, and the module that has it under that name. Only one is imported.
+#: Maps each command, in the order of the help, to its module. Only the module of the command that runs is imported.
 _MODULES = {
     **dict.fromkeys(("run", "submit"), "submitting"),
     **dict.fromkeys(("status", "wait", "cancel", "retry", "reconcile", "forget"), "following"),
@@ -42,6 +42,9 @@ class _Commands(click.Group):
         except OSError as error:  # Output that cannot be read or written.
             notice(f"Error: {error}")
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(2)
+        except MemoryError:
+            notice("Error: this process ran out of memory. Split the job, or raise the process's limit (ulimit -v).")
             ctx.exit(2)
         except KeyboardInterrupt:
             notice("Interrupted.")

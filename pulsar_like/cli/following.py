@@ -10,13 +10,13 @@ from ..jobs import Job, Report
 from .options import Common, common_options, index_option, memory_option, walltime_option
 from .output import notice, show, show_json
 from .reports import counts_text, headline, status_lines
-from .waiting import attend, conclude
+from .waiting import print_and_exit, wait_with_progress
 
 Indices = list[int] | None
 
 
 def _explained(job: Job, indices: Indices) -> Report:
-    """A job's status, in which each queued subjob's message says why it waits."""
+    """Return a job's status, in which each queued subjob's message says why it waits."""
     report = job.status(indices)
     try:
         reasons = job.why_idle(indices) if "queued" in report.counts else {}
@@ -62,8 +62,8 @@ def wait(name: str, indices: Indices, common: Common) -> None:
     """Wait for a job to end. An interrupted submission is finished first."""
     with common.client(recover=False) as client:
         job = client.job(name)
-        report = attend(job, common, lambda: job.wait(indices))
-    conclude(report, common)
+        report = wait_with_progress(job, common, lambda: job.wait(indices))
+    print_and_exit(report, common)
 
 
 @click.command()
@@ -94,12 +94,12 @@ def retry(name: str, indices: Indices, memory: str | None, walltime: str | None,
             notice(f"Running {len(again):,} subjob{'s' * (len(again) > 1)} of {name} again.")
         else:
             notice("No subjob has failed." + " Pick cancelled ones with --index." * ("cancelled" in job.counts))
-        report = attend(job, common, job.wait_submitted)
+        report = wait_with_progress(job, common, job.wait_submitted)
     if common.as_json:
         show_json(report.as_dict())
     failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]
     if failed:
-        conclude(report._replace(subjobs=failed), common._replace(as_json=False))
+        print_and_exit(report._replace(subjobs=failed), common._replace(as_json=False))
     notice(headline(name, report.state, report.counts))
 
 

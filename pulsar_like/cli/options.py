@@ -26,13 +26,13 @@ class Common(NamedTuple):
         return Client(self.config, store=self.store, recover=recover)
 
     def line(self, command: str, name: str, *options: str) -> str:
-        """A command line for the user to copy, which finds the same store."""
+        """Return a command line that the user can copy, and that finds the same store."""
         where = ["--store", redact(self.store)] if self.store else ["-c", self.config] if self.config else []
         return shlex.join(["pulsar-like", command, *where, *options, *["--"] * name.startswith("-"), name])
 
 
 def common_options(command: Command) -> Command:
-    """Hands the command a `common` argument."""
+    """Add --config, --store and --json to a command, which gets them as its `common` argument."""
 
     @click.option("-c", "--config", metavar="FILE", help="The YAML configuration.")
     @click.option("--store", metavar="URL", help="mongodb://... or a SQLite file, instead of the default store.")

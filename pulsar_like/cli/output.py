@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout and all else to stderr, and no text of a job's can steer the terminal."""
+"""Prints results to stdout and all else to stderr, and keeps a job's text from controlling the terminal."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def safe(text: str) -> str:
-    """With control characters written out, but for tabs and line breaks."""
+    """Write control characters out as escapes, except for tabs and line breaks."""
     return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text)
 
 

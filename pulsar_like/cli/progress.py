@@ -1,4 +1,4 @@
-"""Showing a job's progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows a job's progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from .output import notice, safe
 from .reports import headline
 
 _LINE_SECONDS = 5.0
-#: A job that has only been waiting for this long is asked about, and again at each doubling.
+#: Once a job has only waited for this long, the pool is asked why. It is asked again each time the wait doubles.
 _IDLE_SECONDS = 15.0
 _COLOURS = {"complete": "green", "failed": "red", "cancelled": "magenta", "held": "yellow", "running": "cyan"}
 

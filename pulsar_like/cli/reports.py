@@ -1,4 +1,4 @@
-"""Reports as lines of text."""
+"""Formats a job's Report as lines of text."""
 
 import itertools
 import os
@@ -53,7 +53,7 @@ def _which(results: list[Result]) -> str:
 
 
 def failure_lines(report: Report, common: Common) -> Iterator[str]:
-    """The failures grouped by cause, each with its remedy."""
+    """Yield the lines that list the failures by cause, each with its remedy."""
     causes: dict[tuple[str | None, bool], list[Result]] = {}
     for result in report.subjobs:
         if result.state == "failed":

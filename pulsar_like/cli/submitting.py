@@ -1,7 +1,8 @@
-"""The commands that make a job: run and submit."""
+"""The run and submit commands, which make a job."""
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -10,16 +11,13 @@ import click
 
 from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.core.destination import canonical_key, overlaid
-from ..htcondor.core.values import decode_text
-from ..jobs import Client, Job
-from ..jobs.specs import check_size
+from ..jobs import Client, Job, NoSuchJob
 from ..managers import Config, ManagerConfig, load_config
 from ..managers.sandboxed import SANDBOXED
+from .each import read_lines
 from .options import Command, Common, common_options, memory_option, walltime_option
 from .output import notice, show
-from .waiting import attend, conclude
-
-MAX_EACH_BYTES = 256 * 1024 * 1024
+from .waiting import print_and_exit, wait_with_progress
 
 _OPTIONS = (
     click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARG...]"),
@@ -45,25 +43,6 @@ def _job_command(function: Command) -> click.Command:
     return click.command(context_settings={"allow_interspersed_args": False})(function)
 
 
-def _lines(path: str) -> list[str]:
-    try:
-        with click.open_file(path, "rb") as file:
-            data = file.read(MAX_EACH_BYTES + 1)
-    except OSError as error:
-        raise ConfigurationError(f"--each {path} cannot be read: {error.strerror}") from None
-    if len(data) > MAX_EACH_BYTES:
-        raise ConfigurationError(f"--each {path} is larger than the limit of 256 MiB: split it")
-    text = decode_text(data).rstrip("\x1a")
-    if "\0" in text:
-        raise ConfigurationError(f"--each {path} is not a text file")
-    # Joining two files leaves the second one's byte order mark at the start of a line.
-    lines = [line for line in (line.lstrip("\ufeff").rstrip() for line in text.split("\n")) if line]
-    if not lines:
-        raise ConfigurationError(f"--each {path} has no lines")
-    check_size(len(lines))
-    return lines
-
-
 def _pairs(option: str, given: tuple[str, ...], bare: dict[str, str]) -> dict[str, str]:
     pairs = {}
     for key, equals, value in (text.partition("=") for text in given):
@@ -78,7 +57,7 @@ def _specs(options: dict[str, Any]) -> Iterator[JobSpec]:
     settings = overlaid(_pairs("--set", options["settings"], {}), requests)
     env = _pairs("--env", options["env"], dict(os.environ))
     command, inputs, outputs = options["command"], options["inputs"], options["outputs"]
-    lines = ["{}"] if options["each"] is None else _lines(options["each"])
+    lines = ["{}"] if options["each"] is None else read_lines(options["each"])
     if options["each"] and not any("{}" in word for word in (*command, *inputs, *outputs, *env.values())):
         notice("The command has no {}, so all its subjobs do the same.")
     return (
@@ -93,15 +72,36 @@ def _specs(options: dict[str, Any]) -> Iterator[JobSpec]:
     )
 
 
-def _submit(client: Client, specs: Iterator[JobSpec], options: dict[str, Any]) -> Job:
+def _earlier_run(client: Client, name: str | None, common: Common) -> str:
+    """If a job has this name already, say what submitting it again does. Otherwise return an empty string."""
+    if name is None:
+        return ""
+    try:
+        job = client.job(name)
+        ended = all(result.final and not result.interrupted for result in job.status().subjobs)
+    except NoSuchJob:
+        return ""
+    since = f"{name} was submitted on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(job.created))}"
+    if not ended:
+        return f"{since}. This command carries on with it, and starts no subjob twice."
+    return (
+        f"{since} and has already finished, so nothing ran now: the result is the earlier one.\n"
+        f"  To run it again, choose another --name, or first: {common.line('forget', name)}"
+    )
+
+
+def _submit(client: Client, specs: Iterator[JobSpec], options: dict[str, Any], common: Common) -> Job:
+    earlier = _earlier_run(client, options["name"], common)
     job = client.submit(specs, **{key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight")})
+    if earlier:
+        notice(earlier)
     client.recover()  # Only now, so that this job's unsent subjobs are sent without first being failed.
     return job
 
 
 @contextlib.contextmanager
 def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
-    """The configuration with its chosen manager sent to a fresh pool."""
+    """Start a fresh pool, and yield the configuration with its chosen manager pointed at that pool."""
     from ..sandbox import Sandbox
 
     chosen = config.manager(name)
@@ -125,9 +125,9 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
             config = stack.enter_context(_in_sandbox(config, options["manager"]))
             options["manager"], common = SANDBOXED, common._replace(can_retry=False)
         client = stack.enter_context(Client(config, store=common.store, recover=False))
-        job = _submit(client, specs, options)
-        report = attend(job, common, job.wait)
-    conclude(report, common, with_output=True)
+        job = _submit(client, specs, options, common)
+        report = wait_with_progress(job, common, job.wait)
+    print_and_exit(report, common, with_output=True)
 
 
 @_job_command
@@ -137,8 +137,8 @@ def submit(common: Common, **options: Any) -> None:
     with common.client(recover=False) as client:
         if not client.manager(options["manager"]).durable:
             raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")
-        job = _submit(client, specs, options)
-        report = attend(job, common, job.wait_submitted)
+        job = _submit(client, specs, options, common)
+        report = wait_with_progress(job, common, job.wait_submitted)
     if not common.as_json:
         show(job.name)
-    conclude(report, common)
+    print_and_exit(report, common)

@@ -1,4 +1,4 @@
-"""Staying with a job until it is in the queue or has ended, and saying how it went."""
+"""Waits until a job is in the queue or has ended, and prints how it went."""
 
 import codecs
 import contextlib
@@ -16,8 +16,8 @@ from .progress import progress
 from .reports import failure_lines, headline
 
 
-def attend(job: Job, common: Common, wait: Callable[[], Report]) -> Report:
-    """Show progress during `wait`."""
+def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report]) -> Report:
+    """Call `wait` while showing the job's progress. If that is interrupted, tell the user how to go on."""
     try:
         with progress(job):
             report = wait()
@@ -46,7 +46,7 @@ def _say_how_to_go_on(job: Job, common: Common) -> None:
     notice(f"  To stop it:                     {common.line('cancel', job.name)}")
 
 
-def conclude(report: Report, common: Common, with_output: bool = False) -> None:
+def print_and_exit(report: Report, common: Common, with_output: bool = False) -> None:
     """Print the outcome so far, and exit with 1 if any of it is bad."""
     if common.as_json:
         show_json(report.as_dict())
@@ -62,7 +62,7 @@ def conclude(report: Report, common: Common, with_output: bool = False) -> None:
 
 
 def _copy(path: str, stream: TextIO) -> None:
-    """Byte for byte, but that a terminal gets control characters written out."""
+    """Copy a file to a stream byte for byte. On a terminal, write control characters out as escapes."""
     if os.path.isfile(path):
         pieces = _pieces(path)
         if stream.isatty():

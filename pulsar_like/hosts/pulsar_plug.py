@@ -1,4 +1,4 @@
-"""Making `type: queued_htcondor` known to Pulsar, which looks for managers in one directory of its own and no other."""
+"""Makes `type: queued_htcondor` known to Pulsar, which looks for managers in one directory of its own and no other."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _RIVAL = re.compile(rb"""manager_type\s*(:[^=\n]+)?=\s*["']queued_htcondor["']""
 
 
 def _path() -> Path:
-    """Found without importing Pulsar, so that a broken one can still be unplugged."""
+    """Find where our file belongs without importing Pulsar, so that a broken Pulsar can still be unplugged."""
     pulsar = find_spec("pulsar")
     managers = pulsar and PathFinder.find_spec("pulsar.managers", list(pulsar.submodule_search_locations or ()))
     if not managers or not managers.submodule_search_locations:
@@ -38,14 +38,23 @@ def _is_there(path: Path) -> bool:
     return True
 
 
+def _rival(path: Path) -> Path | None:
+    return next((other for other in path.parent.glob("*.py") if _RIVAL.search(other.read_bytes())), None)
+
+
+def knows_our_type() -> bool:
+    """Whether the installed Pulsar has a `queued_htcondor`. It raises ConfigurationError if there is no Pulsar."""
+    path = _path()
+    return path.exists() or _rival(path) is not None
+
+
 def plug() -> tuple[Path, bool]:
-    """The file, and whether it had to be written."""
+    """Write our file into Pulsar. Return its path, and whether it had to be written."""
     path = _path()
     draft = path.with_name(f"_{_NAME}.{os.getpid()}")
     try:
-        for other in path.parent.glob("*.py"):
-            if _RIVAL.search(other.read_bytes()):
-                raise ConfigurationError(f"This Pulsar has a queued_htcondor of its own, in {other}.")
+        if other := _rival(path):
+            raise ConfigurationError(f"This Pulsar has a queued_htcondor of its own, in {other}.")
         if _is_there(path):
             return path, False
         draft.write_bytes(_TEXT)
@@ -60,7 +69,7 @@ def plug() -> tuple[Path, bool]:
 
 
 def unplug() -> tuple[Path, bool]:
-    """The file, and whether it was there."""
+    """Remove our file from Pulsar. Return its path, and whether it was there."""
     path = _path()
     try:
         if not _is_there(path):

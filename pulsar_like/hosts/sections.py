@@ -1,20 +1,24 @@
-"""Which keys of a host's configuration are ours, and which wins. Imports no host, so that `check` can use it."""
+"""Tells our keys from a host's own in its configuration. It imports no host, so that `check` can use it."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from ..htcondor import ConfigurationError
 from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.core.destination import SETTINGS, canonical_key, overlaid, prefixed
+from ..htcondor.core.destination import SETTINGS, canonical_key, key_mistakes, overlaid, prefixed
 
 __all__: list[str] = []
 
+log = logging.getLogger(__name__)
+
 #: What `load:` starts with in job_conf.yml, where a runner is ours.
 GALAXY_MODULE = "pulsar_like.hosts.galaxy"
+GALAXY_RUNNER = f"{GALAXY_MODULE}:HTCondorJobRunner"
 
 
 def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a Pulsar manager's or a Galaxy runner's keys, those with `submit_` and those that we know bare."""
+    """Pick our keys from a Pulsar manager or a Galaxy runner: those with `submit_`, and those that we know bare."""
 
     def ours(key: str) -> bool:
         name = canonical_key(key)
@@ -23,13 +27,26 @@ def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in section.items() if ours(key)}
 
 
+def without_pulsars_own(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the one key of Pulsar's managers that would look like a mistake in our own settings."""
+    return {key: value for key, value in section.items() if key != "num_concurrent_jobs"}
+
+
+def warn_of_other_keys(section: Mapping[str, Any], source: str) -> None:
+    """Log the keys that `own_settings` leaves to the host, although they look meant for us."""
+    ours = own_settings(section)
+    others = {key: value for key, value in section.items() if key not in ours}
+    for message in key_mistakes(others, ours.values()).values():
+        log.warning("%s: %s", source, message)
+
+
 def galaxy_settings(params: Mapping[str, Any]) -> dict[str, Any]:
-    """A Galaxy destination's keys, for a lenient Destination. Its `submit_` keys are meant for Pulsar, so bare wins."""
+    """Return a Galaxy destination's keys. Its `submit_` keys are meant for Pulsar, so a bare key beats them."""
     return overlaid(params, {key: value for key, value in params.items() if not prefixed(key)})
 
 
 def failure_exit_code(options: Mapping[str, Any]) -> int | None:
-    """The one option of a Pulsar manager that is the adapter's own."""
+    """Parse the one option of a Pulsar manager that is the adapter's own."""
     value = options.get("failure_exit_code")
     if value in (None, ""):
         return None

@@ -1,4 +1,4 @@
-"""The interface of every manager."""
+"""Defines the interface that every manager implements."""
 
 import copy
 import os
@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..htcondor import FileLedger, JobSpec, JobStatus, Ledger
+from ..htcondor.core.destination import log as settings_log
+from ..htcondor.core.log_once import LogOnce
 from ..htcondor.ledger.base import Notes, reopen
 
 if TYPE_CHECKING:
@@ -16,9 +18,21 @@ DEFAULT_MANAGER = "_default_"
 
 
 def default_home() -> str:
-    """Where state is kept: PULSAR_LIKE_HOME, or else the XDG state directory."""
+    """Return the directory in which state is kept: PULSAR_LIKE_HOME, or else one under XDG_STATE_HOME."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return os.path.abspath(os.path.expanduser(os.environ.get("PULSAR_LIKE_HOME") or os.path.join(state, "pulsar-like")))
+
+
+class ReviewedSettings(dict[str, Any]):
+    """Holds a manager's settings and the warnings already given of them, so that the manager does not repeat those."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self.warned = LogOnce(settings_log)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain dict, because `warned` holds a lock."""
+        return dict, (dict(self),)
 
 
 class ManagerInterface(ABC):
@@ -45,6 +59,8 @@ class ManagerInterface(ABC):
         self.directory = os.path.abspath(directory or os.path.join(default_home(), "managers", name))
         self.ledger = ledger or FileLedger(self.directory)
         self._settings = copy.deepcopy(dict(settings or {}))
+        #: A manager passes this to its Destination, so that each warning about a setting is logged once.
+        self.warned = settings.warned if isinstance(settings, ReviewedSettings) else LogOnce(settings_log)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -60,7 +76,7 @@ class ManagerInterface(ABC):
 
     @abstractmethod
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
-        """Each job's status. A job that the ledger does not have is `lost`."""
+        """Return each job's status. A job that the ledger does not have is `lost`."""
 
     @abstractmethod
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
@@ -82,14 +98,14 @@ class ManagerInterface(ABC):
         return [attempt.job_id for attempt in reopen(self.ledger, outcomes, notes)]
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
-        """For those of the jobs that are queued, why they have not started, where that is known."""
+        """Say why each of the jobs that is queued has not started, where that is known."""
         return {}
 
     def drain(self, timeout: float = 30.0) -> None:  # noqa: B027
         """Wait until nothing is left of the jobs that were failed or cancelled, and raise if something is."""
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
-        """Remove what this ledger started and no live job owns, where jobs with `settings` go. Returns its ids."""
+        """Remove this ledger's procs that no live job owns from the pool of `settings`, and return their ids."""
         return []
 
     def __enter__(self) -> "Self":

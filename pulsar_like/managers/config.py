@@ -1,4 +1,4 @@
-"""A configuration: which managers there are, and building them."""
+"""Reads a configuration, which names managers and their settings, and builds those managers."""
 
 import contextlib
 import logging
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..htcondor import ConfigurationError, Ledger
 from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.core.destination import SETTINGS, SYSTEM_CONFIG, canonical_key
+from ..htcondor.core.destination import SETTINGS, SYSTEM_CONFIG, canonical_key, key_mistakes, precedence
 from ..htcondor.core.errors import redact
 from ..htcondor.core.values import excerpt
-from .base import DEFAULT_MANAGER, ManagerInterface
+from .base import DEFAULT_MANAGER, ManagerInterface, ReviewedSettings
 from .local import LocalManager
 from .queued import QueuedCondorManager, QueuedHTCondorManager
 from .sandboxed import SANDBOXED, SandboxedManager
@@ -39,24 +39,10 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str:
-    """A sentence that suggests the closest known word, or nothing."""
+    """Return a sentence that suggests the closest known word, or an empty string."""
     from difflib import get_close_matches
 
     return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(known), 1, cutoff))
-
-
-def misspelling(key: str) -> str:
-    """What looks wrong with a key, or nothing. HTCondor takes any key without a word."""
-    if key.lower().startswith("submit_submit_"):
-        return f"{key} has the prefix submit_ twice. Write submit_{canonical_key(key)}."
-    name = canonical_key(key)
-    if name in KNOWN_KEYS or name.startswith("+"):
-        return ""
-    prefix = "submit_" * key.lower().startswith("submit_")
-    usable = KNOWN_KEYS - RESERVED.keys()
-    meant = [word for word in (f"request_{name}", f"request_{name}s", f"htcondor_{name}") if word in usable]
-    hint = nearest(meant[0] if meant else name, sorted(usable), 0.85).replace("mean ", f"mean {prefix}")
-    return hint and f"{key} is neither a setting nor a known submit command.{hint}"
 
 
 def manager_class(kind: str) -> type[ManagerInterface]:
@@ -76,7 +62,7 @@ def manager_class(kind: str) -> type[ManagerInterface]:
 
 
 def default_type() -> str:
-    """The best that this machine offers. Whether a configured pool answers plays no part."""
+    """Return the best type of manager that this machine offers. Whether a configured pool answers plays no part."""
     named = os.environ.get("CONDOR_CONFIG", os.devnull) not in ("", os.devnull)
     if named or any(os.path.exists(os.path.expanduser(path)) for path in _SYSTEM_FILES):
         if find_spec("htcondor2"):
@@ -91,7 +77,7 @@ def default_type() -> str:
 
 class ManagerConfig(NamedTuple):
     name: str
-    #: None: the default type of this machine.
+    #: None stands for the default type of this machine.
     type: str | None
     settings: Mapping[str, Any]
     #: Where it was written, for errors.
@@ -105,6 +91,12 @@ class ManagerConfig(NamedTuple):
             return self._replace(type="queued_htcondor" if find_spec("htcondor2") else "queued_condor")
         return self._replace(type=default_type())
 
+    def destination_keys(self) -> dict[str, Any]:
+        """Return the settings but for the type's own. Of another package's type, we cannot tell which those are."""
+        kind = _BUILT_IN.get(self.type or "local")
+        own = getattr(kind, "own_keys", ())
+        return {key: value for key, value in self.settings.items() if kind and key.lower() not in own}
+
     def build(self, ledger: Ledger | None = None, directory: str | os.PathLike[str] | None = None) -> ManagerInterface:
         try:
             kind = manager_class(self.resolved().type or "")
@@ -115,14 +107,14 @@ class ManagerConfig(NamedTuple):
 
 class Config(NamedTuple):
     managers: Mapping[str, ManagerConfig]
-    #: A MongoDB URL or the path of a SQLite file. None: the default.
+    #: A MongoDB URL or the path of a SQLite file. None stands for the default store.
     store: str | None = None
 
     def __repr__(self) -> str:
         return f"Config(managers={list(self.managers)}, store={self.store and redact(self.store)!r})"
 
     def manager(self, name: str | None = None) -> ManagerConfig:
-        """By name. Without one: `_default_`, or the only one."""
+        """Return the manager of this name. Without a name, return `_default_` or the only manager."""
         if name is None and len(self.managers) == 1:
             return next(iter(self.managers.values()))
         wanted = name or DEFAULT_MANAGER
@@ -132,20 +124,20 @@ class Config(NamedTuple):
 
 
 def mapping(value: object, where: str) -> dict[str, Any]:
-    """A section that has to hold keys and values, or nothing."""
+    """Return a section as a dict, and refuse one that is neither empty nor a mapping."""
     if not isinstance(value, Mapping | None):
         raise ConfigurationError(f"{where} = {excerpt(repr(value))}: expected keys and values")
     return {str(key): item for key, item in (value or {}).items()}
 
 
 def manager_config(name: str, given: object, where: str, directory: str) -> ManagerConfig:
-    """One manager's section. Paths in it start at `directory`."""
+    """Parse one manager's section. Paths in it start at `directory`."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         raise ConfigurationError(f"{where}: a manager's name is also a directory's, so it cannot be {name!r}")
-    kind, settings, seen = None, {}, dict[tuple[str, bool], str]()
+    kind, settings, seen = None, {}, dict[tuple[str, bool, bool], str]()
     for key, value in mapping(given, where).items():
         canonical = canonical_key(key).lower()
-        twin = seen.setdefault((canonical, key.lower().startswith("submit_")), key)
+        twin = seen.setdefault((canonical, *precedence(key)), key)
         if twin != key:
             raise ConfigurationError(f"{where}: {twin} and {key} are the same setting")
         if key.lower() == "type":
@@ -158,7 +150,7 @@ def manager_config(name: str, given: object, where: str, directory: str) -> Mana
 
 
 def read_source(source: ConfigSource) -> tuple[dict[str, Any], str, str]:
-    """The data of a configuration, its name for errors, and the directory at which its paths start."""
+    """Return the data of a configuration, its name for errors, and the directory at which its paths start."""
     if isinstance(source, Mapping | None):
         return dict(source or {}), "configuration", os.getcwd() if source else "/"
     from .yaml_file import read_yaml
@@ -167,13 +159,15 @@ def read_source(source: ConfigSource) -> tuple[dict[str, Any], str, str]:
 
 
 def load_config(source: ConfigSource = None) -> Config:
-    """A configuration from a YAML file, from the same data as a mapping, or the default one."""
+    """Load a configuration from a YAML file or from the same data as a mapping. None gives the default one."""
     config = parse_config(*read_source(source))
-    for manager in config.managers.values():
-        if manager.type is None or manager.type in _BUILT_IN:  # Another package's type has keys of its own.
-            for warning in filter(None, map(misspelling, manager.settings)):
-                log.warning("%s: %s", manager.source, warning)
-    return config
+    managers = {}
+    for name, manager in config.managers.items():
+        settings = ReviewedSettings(manager.settings)
+        managers[name] = manager._replace(settings=settings)
+        for message in key_mistakes(manager.destination_keys()).values():
+            settings.warned.warning(f"{manager.source}: {message}")
+    return config._replace(managers=managers)
 
 
 def parse_config(document: Mapping[str, Any], where: str, directory: str) -> Config:
@@ -205,7 +199,7 @@ def parse_config(document: Mapping[str, Any], where: str, directory: str) -> Con
 def build_managers(
     source: ConfigSource = None, directory: str | os.PathLike[str] | None = None
 ) -> dict[str, ManagerInterface]:
-    """Every manager of a configuration, by name. Each keeps its files in `directory`/<name>."""
+    """Build every manager of a configuration, by name. Each keeps its files in `directory`/<name>."""
     managers = {}
     with contextlib.ExitStack() as built:
         for name, config in load_config(source).managers.items():

@@ -1,5 +1,6 @@
-"""Reading a YAML file as people save it, within limits."""
+"""Reads a YAML file however an editor saved it, and refuses one that is too large or too deep."""
 
+import contextlib
 import os
 import re
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from ..htcondor.core.values import decode_text
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-#: Counted with every alias written out, which is what a few lines of anchors can blow up.
+#: The values are counted with every alias written out, because a few lines of anchors can stand for millions.
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 16 * MAX_BYTES
 # Text pasted from a web page has no-break spaces in its indents and after its keys.
@@ -47,7 +48,7 @@ class _Extent(NamedTuple):
 
 
 def _measure(node: yaml.Node, known: dict[int, _Extent], depth: int = 0) -> _Extent:
-    """Hold a node to the limits. Also refuses a key that is given twice, of which YAML would drop one."""
+    """Refuse a node that exceeds the limits, or has a key that is given twice, of which YAML would drop one."""
     if isinstance(node, yaml.ScalarNode):
         return _Extent(1, len(node.value), 0)
     if id(node) not in known and depth < MAX_DEPTH:
@@ -68,14 +69,30 @@ def _measure(node: yaml.Node, known: dict[int, _Extent], depth: int = 0) -> _Ext
     return extent
 
 
+def _count_values(text: str) -> None:
+    """Refuse a text with too many values. libyaml counts them in a fraction of the time that loading them takes."""
+    if len(text) <= MAX_VALUES:
+        return
+    values = depth = 0
+    with contextlib.suppress(yaml.YAMLError):  # The loader reports such faults, and too deep a nesting.
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if values > MAX_VALUES:
+                raise ValueError(f"it holds more than the limit of {MAX_VALUES} values")
+            if depth > MAX_DEPTH:
+                return
+
+
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The mapping in a file. Raises ConfigurationError, naming the file."""
+    """Return the mapping in a file. A ConfigurationError names the file."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
         text = _LAYOUT.sub(lambda layout: layout.group().replace("\xa0", " "), decode_text(data))
+        _count_values(text)
         loader = _Loader(text)
         node = loader.get_single_node()
         document = loader.construct_document(node) if node and _measure(node, {}) else None

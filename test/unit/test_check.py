@@ -70,8 +70,9 @@ def test_every_unusable_section_is_named(tmp_path):
 
 def test_a_file_that_cannot_be_read(tmp_path):
     result = command(tmp_path, "managers: [", "--json")
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert "c.yml, line 1" in result.stderr
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["ok"], report["findings"][0]["level"]) == (2, False, "error")
+    assert "c.yml, line 1" in result.stderr and "c.yml, line 1" in report["findings"][0]["message"]
 
 
 def test_no_file_and_no_pool(monkeypatch):

@@ -1,10 +1,10 @@
-"""HTCondor's submit commands: which exist, which are ours to set, and how their values are written."""
+"""Lists HTCondor's submit commands and those that only we may set, and writes their values as submit text."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-import os
 import re
 from typing import Mapping
 
@@ -38,7 +38,7 @@ RESERVED = {
     **dict.fromkeys(("queue", "include", "use", "if", "elif", "else", "endif", "warning"), "it is a keyword"),
     "hold": "jobs are submitted on hold, and released once their id is recorded",
 }
-#: Not all that HTCondor has: other keys pass through too. These are spared a warning, and suggested for misspellings.
+#: The usual commands. A host may write them without `submit_`, and they are suggested for misspellings.
 KNOWN_COMMANDS = frozenset(
     """accounting_group accounting_group_user batch_name checkpoint_exit_code concurrency_limits
     concurrency_limits_expr container_image container_service_names container_target_dir coresize cuda_version
@@ -52,6 +52,24 @@ KNOWN_COMMANDS = frozenset(
     checkpoint_destination deferral_prep_time erase_output_and_error_on_restart hold_kill_sig kill_sig_timeout
     output_directory public_input_files remove_kill_sig""".split()
 ).union(BOOLEAN_COMMANDS, EXPRESSION_COMMANDS, DURATION_COMMANDS, _SIZE_UNITS)
+#: HTCondor has these commands too, so they get no warning.
+RARE_COMMANDS = frozenset(
+    """batch_extra_submit_args batch_id batch_project batch_queue batch_runtime container_is_common core_size
+    cron_day_of_month cron_day_of_week cron_hour cron_minute cron_month cron_prep_time cron_window dagman_log
+    delegate_job_gsi_credentials_lifetime docker_send_credentials dont_encrypt_input_files dont_encrypt_output_files
+    encrypt_input_files encrypt_output_files env get_env jar_files job_machine_attrs_history_length jobset load_profile
+    manifest manifest_dir match_list_length mount_under_scratch node_count noop_job_exit_code noop_job_exit_signal prio
+    primary_unix_group rendezvousdir send_credential skip_if_dataflow starter_debug starter_log stdin
+    ulog_execute_attrs use_scitoken want_job_networking""".split()
+)
+#: HTCondor lets these attributes replace the commands, to which we add terms of our own. They are read as the commands.
+COMMAND_OF_ATTRIBUTE = {"requirements": "requirements", "leavejobinqueue": "leave_in_queue"}
+_BARE_SIZE_UNITS = {
+    **_SIZE_UNITS,
+    "retry_request_disk": "k",
+    "retry_request_memory_increase": "m",
+    "retry_request_memory_max": "m",
+}
 
 # An attribute would silently replace what the submission protocol relies on.
 _RESERVED_ATTRIBUTE = re.compile(
@@ -71,8 +89,24 @@ def check_command(key: str) -> None:
         raise ValueError("cannot be set as an attribute: use the submit command, if it has one")
 
 
+def check_enclosable(expression: str) -> None:
+    """Refuse an expression such as `a) || (b`, which would escape from the parentheses that we put around it."""
+    code = re.sub(r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' | /\*.*?\*/ """, "", expression, flags=re.VERBOSE)
+    depths = [0, *itertools.accumulate(1 if mark == "(" else -1 for mark in re.findall("[()]", code))]
+    # HTCondor refuses the other unbalanced ones itself, in its own words.
+    if min(depths) < 0 and (depths[-1] == 0 or "//" in code):
+        raise ValueError("it closes a parenthesis that it has not opened")
+
+
+def with_units(key: str, text: str) -> str:
+    """Give each bare size in a command's value its unit, which a pool with SUBMIT_REQUEST_MISSING_UNITS demands."""
+    if key in _BARE_SIZE_UNITS and re.fullmatch(r"[\w., ]+", text):
+        return re.sub(r"(?<![^, ])[\d.]+(?= *(?:,|$))", r"\g<0>" + _BARE_SIZE_UNITS[key].upper(), text)
+    return text
+
+
 def command_value(key: str, value: object) -> str:
-    """The value as submit-file text, or "" if it asks for nothing."""
+    """Write a value, given as JSON data, as submit-file text. The text is empty if the value asks for nothing."""
     if isinstance(value, (list, tuple)) and key.endswith(("_files", "_attrs", "_limits", "getenv")):
         value = ", ".join(map(str, value))
     if isinstance(value, Mapping) and key == "environment":
@@ -100,6 +134,6 @@ def command_value(key: str, value: object) -> str:
 
 
 def _plain(value: object) -> str:
-    if not isinstance(value, (str, int, float, os.PathLike)):
+    if not isinstance(value, (str, int, float)):
         raise ValueError("expected a single value")
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,18 +1,35 @@
-"""A destination: our settings and HTCondor's submit commands, parsed from one mapping."""
+"""Parses our settings and HTCondor's submit commands, which come in one mapping, into a Destination."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import itertools
 import json
+import logging
 import math
 import os
 import re
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
-from .commands import KNOWN_COMMANDS, RESERVED, check_command, command_value
+from .commands import (
+    COMMAND_OF_ATTRIBUTE,
+    EXPRESSION_COMMANDS,
+    KNOWN_COMMANDS,
+    RESERVED,
+    check_command,
+    check_enclosable,
+    command_value,
+    with_units,
+)
 from .errors import ConfigurationError
 from .holds import HoldRule, parse_rules
-from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size
+from .log_once import LogOnce
+from .mistakes import MACRO, command_mistake, key_mistake, macros_used, unused_key, why_dropped
+from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size, storable
+
+log = logging.getLogger(__name__)
 
 #: As `htcondor_config`: the files that HTCondor finds by itself, whatever CONDOR_CONFIG says.
 SYSTEM_CONFIG = "system"
@@ -52,9 +69,9 @@ def _daemon(value: object) -> str:
 
 
 def _config(value: object) -> str:
-    if not isinstance(value, (str, os.PathLike)) or re.search("[\n\0]", str(value)):
+    if not isinstance(value, str) or re.search("[\n\0]", value):
         raise ValueError("expected the path of a file")
-    return str(value) if value in (SYSTEM_CONFIG, "ONLY_ENV") else os.path.abspath(os.path.expanduser(value))
+    return value if value in (SYSTEM_CONFIG, "ONLY_ENV") else os.path.abspath(os.path.expanduser(value))
 
 
 def _sizes(value: object) -> list[int]:
@@ -96,13 +113,17 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "transfer_timeout": (_positive, 3600.0),
     "event_log_reader": (_one_of("bindings", "text"), None),
 }
+SETTING_NAMES = frozenset(SETTINGS)
 # HTCondor also takes RequestMemory for request_memory, and so on.
 _SPELLINGS = {key.replace("_", ""): key for key in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED)}
-_PREFIX = re.compile(r"(?i)^(?:submit_)*")
+# To HTCondor, `submit.x` is `x` too, and it beats the `x` that we write.
+_PREFIX = re.compile(r"(?i)^(?:submit[_.])*")
+# Each unknown key is compared with every known one, so a mapping of thousands has only its first ones looked at.
+_MOST_REVIEWED = 500
 
 
 class Pool(NamedTuple):
-    """One schedd, and the way to it."""
+    """Names one schedd, and says how to reach it."""
 
     client: str = "helper"
     config: str = SYSTEM_CONFIG
@@ -115,20 +136,21 @@ class Pool(NamedTuple):
 
 
 def ambient_config() -> str:
-    """The configuration that HTCondor's tools would read if they were started from this process."""
+    """Return the configuration that HTCondor's tools would read if they were started from this process."""
     return _config(os.environ.get("CONDOR_CONFIG") or SYSTEM_CONFIG)
 
 
 def canonical_key(key: object) -> str:
-    """A key without its `submit_` prefix, in lower case; an attribute as `+Name`."""
+    """Return a key in lower case and without its `submit_` prefix, or an attribute as `+Name`."""
     name = _PREFIX.sub("", str(key).strip())
     if name.lower().startswith(("+", "my.")):
-        return "+" + name[1 if name[0] == "+" else 3 :]
+        attribute = name[1 if name[0] == "+" else 3 :]
+        return COMMAND_OF_ATTRIBUTE.get(attribute.lower(), "+" + attribute)
     return _SPELLINGS.get(name.lower().replace("_", "").replace("-", ""), name.lower())
 
 
 def overlaid(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
-    """One mapping in which `strong` wins, however either spells a key. An empty value is no value."""
+    """Merge two mappings so that `strong` wins, however either spells a key. An empty value is no value."""
     taken = {canonical_key(key).lower() for key, value in strong.items() if value not in (None, "")}
     kept = {key: value for key, value in weak.items() if canonical_key(key).lower() not in taken}
     return {**kept, **{key: value for key, value in strong.items() if key not in kept}}
@@ -138,52 +160,122 @@ def prefixed(key: object) -> bool:
     return str(key).strip().lower().startswith("submit_")
 
 
+def precedence(key: object) -> tuple[bool, bool]:
+    """Within a layer, an attribute beats the command that it stands for, and a prefixed key beats a bare one."""
+    return _PREFIX.sub("", str(key).strip()).lower().startswith(("+", "my.")), prefixed(key)
+
+
+def with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings as JSON data that names the same pool from any directory."""
+    stored: dict[str, Any] = storable(settings)
+    for key, value in stored.items():
+        if canonical_key(key) == "htcondor_config" and isinstance(value, str) and value.strip():
+            with contextlib.suppress(ValueError):  # Destination refuses it, with the key's name.
+                stored[key] = _config(value)
+    return stored
+
+
+def key_mistakes(
+    settings: Mapping[str, Any], other_values: Iterable[object] = (), unused: bool = False
+) -> dict[str, str]:
+    """Say, by canonical name, which keys are misspelt, useless or dropped. With `unused`, name unknown ones too.
+
+    A key that these values or `other_values` use as a macro is the user's own, and may have any name.
+    """
+    macros, found = macros_used([*settings.values(), *other_values]), {}
+    for key, value in itertools.islice(settings.items(), _MOST_REVIEWED):
+        written, name = excerpt(str(key)), canonical_key(key)
+        if not _is_empty(value) and (name not in macros or why_dropped(name)):
+            found[name] = key_mistake(written, name, SETTING_NAMES) or unused * unused_key(written, name, SETTING_NAMES)
+    return {name: message for name, message in found.items() if message}
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 class Destination:
-    """Where and how jobs run. Immutable.
+    """Says where and how jobs run. It is immutable.
 
     Keys are taken in any case, bare or with `submit_` before them; within a layer the prefixed one wins, and a later
     layer beats an earlier one. An empty value is no value. `source` names the layers in errors. `lenient` is for a host
     that mixes its own keys in: those that cannot be submit commands are skipped, and listed in `skipped`.
-    `warnings` tells of those among them that were plainly meant for HTCondor.
+
+    Every setting comes in through this class, so it is also what warns of keys that are misspelt or would do nothing.
+    It lists the messages in `warnings` and logs them through `warned`, which a caller passes to avoid repeats.
     """
 
-    def __init__(self, *layers: Mapping[str, Any], source: str = "", lenient: bool = False) -> None:
+    def __init__(
+        self, *layers: Mapping[str, Any], source: str = "", lenient: bool = False, warned: LogOnce | None = None
+    ) -> None:
         self._values: dict[str, Any] = {}
-        skipped, warnings = [], []
+        #: The warnings, by the canonical name of the key that each is about.
+        self.mistakes: dict[str, str] = {}
+        self._warned = warned or LogOnce(log)
+        self._add(layers, source and f"{source}: ", lenient, unused=False)
+        if not lenient:
+            self._log(source and f"{source}: ", {})
+
+    def for_job(self, settings: Mapping[str, Any], lenient: bool = False) -> Destination:
+        """Return this destination with a job's own settings laid over it. No warning is logged a second time."""
+        if not settings:
+            return self
+        job = copy.copy(self)
+        job._values = dict(self._values, htcondor_config=self.pool.config)
+        # An unknown key of a destination may be a macro for its jobs, but nothing comes after a job's own settings.
+        job._add([settings], "", lenient, unused=not lenient)
+        job._log("", self.mistakes)
+        return job
+
+    def _log(self, source: str, inherited: Mapping[str, str]) -> None:
+        for name, message in self.mistakes.items():
+            if inherited.get(name) != message:
+                self._warned.warning(source + message)
+
+    def _add(self, layers: Sequence[Mapping[str, Any]], source: str, lenient: bool, unused: bool) -> None:
+        skipped, mistakes = [], {}
+        spellings = {name.lower(): name for name in self._values}
         for layer in layers:
-            for key, value in sorted(layer.items(), key=lambda item: prefixed(item[0])):
+            for key, value in sorted(layer.items(), key=lambda item: precedence(item[0])):
                 name = canonical_key(key)
                 try:
-                    self._set(name, value)
+                    self._set(name, storable(value), spellings)
                 except ValueError as error:
-                    if lenient and name not in (*SETTINGS, *KNOWN_COMMANDS, "hold") and name[:1] != "+":
-                        skipped.append(str(key))
-                        if name in RESERVED or prefixed(key):
-                            warnings.append(f"{excerpt(str(key))} is ignored: {error}")
-                        continue
-                    given = excerpt(f"{key} = {value!r}")
-                    raise ConfigurationError(f"{source}{source and ': '}{given}: {error}") from None
-        self.skipped, self.warnings = tuple(skipped), tuple(warnings)
+                    if not lenient or name in (*SETTINGS, *KNOWN_COMMANDS, "hold") or name[:1] == "+":
+                        raise ConfigurationError(f"{source}{excerpt(f'{key} = {value!r}')}: {error}") from None
+                    skipped.append(str(key))
+                    if name in RESERVED or prefixed(key):
+                        mistakes[name] = f"{excerpt(str(key))} is ignored: {error}"
+        commands = {name.lower(): text for name, text in self.commands.items()}
+        mistakes.update({name: command_mistake(name, commands) for name in commands if command_mistake(name, commands)})
+        given = {key: value for layer in layers for key, value in layer.items()}
+        self.mistakes = {**key_mistakes(given, commands.values(), unused), **mistakes}
+        self.skipped = tuple(skipped)
         self.hold_rules = tuple(HoldRule(**rule) for rule in self["hold_rules"])
         try:
             self._check()
         except ValueError as error:
-            raise ConfigurationError(f"{source}{source and ': '}{error}") from None
+            raise ConfigurationError(f"{source}{error}") from None
         self.pool = Pool(
-            self["htcondor_client"],
-            self["htcondor_config"] or ambient_config(),
-            *(self[key] for key in ("htcondor_collector", "htcondor_schedd", "htcondor_timeout", "transfer_timeout")),
+            client=self["htcondor_client"],
+            config=self["htcondor_config"] or ambient_config(),
+            collector=self["htcondor_collector"],
+            schedd=self["htcondor_schedd"],
+            timeout=self["htcondor_timeout"],
+            transfer_timeout=self["transfer_timeout"],
         )
 
-    def _set(self, name: str, value: object) -> None:
-        if value is None or (isinstance(value, str) and not value.strip()):
+    def _set(self, name: str, value: object, spellings: dict[str, str]) -> None:
+        """Store one value. `spellings` has the case in which each name is stored, since HTCondor ignores case."""
+        if _is_empty(value) or why_dropped(name):
             return
         if name in SETTINGS:
             self._values[name] = SETTINGS[name][0](value)
         elif name != "hold" or parse_boolean(value):
             check_command(name)
             text = command_value(name, value)
-            self._values = {key: item for key, item in self._values.items() if key.lower() != name.lower()}
+            self._values.pop(spellings.get(name.lower(), name), None)
+            spellings[name.lower()] = name
             if text:
                 self._values[name] = text
 
@@ -193,25 +285,46 @@ class Destination:
                 "spool = true needs the bindings (queued_htcondor): condor_submit would let a spooled job start"
                 " before its id is recorded"
             )
+        for name in EXPRESSION_COMMANDS & self._values.keys():
+            try:
+                check_enclosable(self._expanded(self._values[name]))
+            except ValueError as error:
+                raise ValueError(f"{excerpt(f'{name} = {self._values[name]!r}')}: {error}") from None
         if self["retry_request_memory"] and not str(self["request_memory"]).isdigit():
             raise ValueError("retry_request_memory needs request_memory to be a size, for the first run")
 
+    def _expanded(self, text: str) -> str:
+        """Replace the user's own macros in a text, to a depth and a length that a macro in itself cannot exceed."""
+        for _ in range(8):
+            if "$(" in text and len(text) < 10_000:
+                text = MACRO.sub(lambda macro: str(self._values.get(macro.group(1).lower(), ""))[:1000], text)
+        return text
+
     def __getitem__(self, name: str) -> Any:
-        """The parsed value of a setting (or its default), or the text of a submit command (or None)."""
+        """Return the parsed value of a setting (or its default), or the text of a submit command (or None)."""
         return self._values.get(name, SETTINGS[name][1] if name in SETTINGS else None)
 
     def as_dict(self) -> dict[str, Any]:
-        """All that was given, as JSON data that parses to the same destination."""
+        """Return all that was given, as JSON data that parses to the same destination."""
         return dict(json.loads(json.dumps(self._values)))
 
     @property
     def commands(self) -> dict[str, str]:
-        """The submit commands."""
+        """The submit commands, with sizes as bare numbers."""
         return {key: value for key, value in self._values.items() if key not in SETTINGS}
 
     @property
+    def submit_commands(self) -> dict[str, str]:
+        """The submit commands as they are sent to HTCondor, with a unit on each size."""
+        return {key: with_units(key, value) for key, value in self.commands.items()}
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(self.mistakes.values())
+
+    @property
     def memory_steps(self) -> list[int]:
-        """The sizes in MiB that a job gets in turn; empty without memory retries."""
+        """The sizes in MiB that a job gets in turn. The list is empty without memory retries."""
         first = int(self["request_memory"]) if self["retry_request_memory"] else 0
         later = [size for size in self["retry_request_memory"] if size > first]
         return [first, *later] if later else []
