@@ -1,4 +1,4 @@
-"""Galaxy's job runner. In job_conf.yml: `load: pulsar_like.hosts.galaxy:HTCondorJobRunner`."""
+"""Implements a job runner for Galaxy. In job_conf.yml: `load: pulsar_like.hosts.galaxy:HTCondorJobRunner`."""
 
 import logging
 import os
@@ -25,13 +25,13 @@ from ..htcondor import (
 )
 from ..htcondor.core.destination import overlaid
 from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
-from .sections import galaxy_settings, own_settings
+from .sections import galaxy_settings, own_settings, warn_of_other_keys
 
 __all__ = ["HTCondorJobRunner"]
 
 log = logging.getLogger(__name__)
 
-#: What resubmit rules see. Any other failure is their `unknown_error`.
+#: Galaxy's resubmit rules see these states. Any other failure is their `unknown_error`.
 _RUNNER_STATES = {
     FAILURE_MEMORY: runner_states.MEMORY_LIMIT_REACHED,
     FAILURE_WALLTIME: runner_states.WALLTIME_REACHED,
@@ -53,7 +53,7 @@ class _State(AsynchronousJobState):  # type: ignore[misc]
         self.settings = galaxy_settings(wrapper.job_destination.params)
         self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
         #: The last status that Galaxy has been told of.
-        self.told: JobStatus | None = None
+        self.reported: JobStatus | None = None
         self.has_entry_points = False
 
 
@@ -63,6 +63,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
 
     def __init__(self, app: Any, nworkers: int, **params: Any) -> None:
         settings = own_settings(params)
+        warn_of_other_keys(params, "The HTCondor runner")
         super().__init__(app, nworkers, **{key: value for key, value in params.items() if key not in settings})
         root = os.path.join(app.config.jobs_directory, "_pulsar_like_removals", app.config.server_name)
         self._engine = ScriptEngine(root, settings, "The HTCondor runner")
@@ -71,7 +72,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         state = _State(wrapper)
         try:
             # After a crash Galaxy queues a job again whose id it had not saved, and whose script may be running.
-            fresh = self._renewed(state) or not self._engine.knows(state.script)
+            fresh = self._renew_if_rerun(state) or not self._engine.knows(state.script)
             if fresh and not self._write_script(state):
                 return
             if wrapper.get_state() in (*_OVER, Job.states.STOPPED):
@@ -94,8 +95,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             log.error("(%s) %s", state.script.job_id, status.message)
             wrapper.fail(_as_info(status.message), tool_stderr=status.message)
 
-    def _renewed(self, state: _State) -> bool:
-        """True for a job that had ended, and that an administrator has set back to `new` to run it again."""
+    def _renew_if_rerun(self, state: _State) -> bool:
+        """Begin a new attempt, and return True, if an administrator has set an ended job back to `new`."""
         wrapper, outcome = state.job_wrapper, self._engine.outcome(state.script)
         if not outcome or not (outcome.failure == FAILURE_SUBMIT or wrapper.get_job().job_runner_external_id):
             return False
@@ -103,7 +104,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         return self._engine.renew(state.script, outcome)
 
     def _write_script(self, state: _State) -> bool:
-        """False if Galaxy has dealt with the job in another way."""
+        """Write the job script. Return False if Galaxy has dealt with the job in another way."""
         wrapper, statements = state.job_wrapper, _resource_statements(self._engine.destination_for(state.settings))
         if not self.prepare_job(wrapper, include_metadata=state.embeds_metadata):
             return False
@@ -127,7 +128,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         self.monitor_job(state)
 
     def _take_over(self, state: _State) -> None:
-        """In case the stock runner submitted it."""
+        """Follow the job even if Galaxy's own HTCondor runner submitted it."""
         try:
             self._engine.take_over(state.script, str(state.job_id), state.settings)
         except PulsarLikeError as error:
@@ -148,14 +149,17 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         self.watched = [state for state in self.watched if self._follow(state, statuses.get(state.script.job_id))]
 
     def _follow(self, state: _State, status: JobStatus | None) -> bool:
-        """False when there is no more to watch. The database is used only when something has changed."""
+        """Pass any change of status on to Galaxy. Return False when the job needs no more watching."""
         try:
             if status is None:
                 return True
             if status.final:
-                return not self._conclude(state, status)
-            if state.told is None or (status.state, status.message) != (state.told.state, state.told.message):
-                self._tell(state, status)
+                return not self._report_outcome(state, status)
+            if state.reported is None or (status.state, status.message) != (
+                state.reported.state,
+                state.reported.message,
+            ):
+                self._report_progress(state, status)
             if state.running and not state.has_entry_points:
                 state.has_entry_points = state.job_wrapper.check_for_entry_points()
             if state.check_limits():
@@ -168,7 +172,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self.sa_session.rollback()
         return True
 
-    def _tell(self, state: _State, status: JobStatus) -> None:
+    def _report_progress(self, state: _State, status: JobStatus) -> None:
         running = status.state == RUNNING
         if status.state == HELD:
             log.warning("(%s/%s) job is held: %s", state.script.job_id, state.job_id, status.message)
@@ -177,10 +181,10 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
             state.start_time = None  # Galaxy's own time limits count from here.
             state.running = running
-        state.told = status
+        state.reported = status
 
-    def _conclude(self, state: _State, status: JobStatus) -> bool:
-        """False if it is too early to."""
+    def _report_outcome(self, state: _State, status: JobStatus) -> bool:
+        """Hand an ended job back to Galaxy. Return False if Galaxy is still stopping it."""
         wanted = state.job_wrapper.get_state()
         if wanted == Job.states.STOPPING:
             return False
@@ -222,7 +226,7 @@ def _as_info(reason: str) -> str:
 
 
 def _resource_statements(destination: Destination) -> dict[str, str]:
-    """The lines of the job script that tell the tool what it has. A request that is an expression tells nothing."""
+    """Return the script lines that tell the tool its CPUs and memory. A request that is an expression gives none."""
     cpus, memory = destination["request_cpus"] or "1", destination["request_memory"] or ""
     statements = {"memory_statement": ""}
     if cpus.isdigit():

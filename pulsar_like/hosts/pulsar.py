@@ -1,4 +1,4 @@
-"""Pulsar's manager `queued_htcondor`. `pulsar-like plug pulsar` makes it known to Pulsar."""
+"""Implements Pulsar's manager `queued_htcondor`. `pulsar-like plug pulsar` makes it known to Pulsar."""
 
 import logging
 import os
@@ -14,13 +14,14 @@ from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSI
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus, PulsarLikeError
 from ..htcondor.core.destination import overlaid
 from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
-from .sections import failure_exit_code, own_settings
+from .pulsar_kills import EarlyKills
+from .sections import failure_exit_code, own_settings, warn_of_other_keys, without_pulsars_own
 
 __all__ = ["HTCondorQueueManager"]
 
 log = logging.getLogger(__name__)
 
-#: Any other is `queued`. Pulsar has no held state, and Galaxy fails a job that is `lost`.
+#: Any other state is reported as `queued`. Pulsar has no held state, and Galaxy fails a job that is `lost`.
 _STATUSES: dict[str, str] = {
     QUEUED: pulsar_status.QUEUED,
     RUNNING: pulsar_status.RUNNING,
@@ -28,7 +29,7 @@ _STATUSES: dict[str, str] = {
     FAILED: pulsar_status.FAILED,
     CANCELLED: pulsar_status.CANCELLED,
 }
-#: Kept apart from the tool's own exit code, which a job that is being stopped may still write.
+#: This file is kept apart from the tool's own exit code, which a job that is being stopped may still write.
 _FAILURE_CODE = "failure_exit_code"
 
 
@@ -38,12 +39,14 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def __init__(self, name: str, app: Any, **options: Any) -> None:
         super().__init__(name, app, **options)
         self._settings = own_settings(options)
+        warn_of_other_keys(without_pulsars_own(options), f"Manager {name}")
         self._failure_exit_code = failure_exit_code(options)
         self._holds: dict[str, str] = {}
         # Managers share the staging directory, and each has to tell its own jobs there.
         self._ledger_name = f".pulsar_like-{quote(name, safe='')}"
-        root = os.path.join(self.persistence_directory or self.staging_directory, f"{self._ledger_name}-removals")
-        self._engine = ScriptEngine(root, self._settings, f"Manager {name}", self._ledger_name)
+        stem = os.path.join(self.persistence_directory or self.staging_directory, self._ledger_name)
+        self._early_kills = EarlyKills(f"{stem}-kills")
+        self._engine = ScriptEngine(f"{stem}-removals", self._settings, f"Manager {name}", self._ledger_name)
         self._index = ActiveJobs.from_manager(self)
         self._index_interrupted_launches()
 
@@ -90,7 +93,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             self._external_ids[job_id] = cluster_id(status)
 
     def _followed(self, job_id: str) -> Script:
-        """The job's script, after taking the job over if `queued_condor` submitted it."""
+        """Return the job's script, after taking the job over if `queued_condor` submitted it."""
         script = self._script(job_id)
         if job_id not in self._external_ids:
             external_id = self._job_directory(job_id).load_metadata(JOB_FILE_EXTERNAL_ID)
@@ -136,8 +139,27 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         return self._job_directory(job_id).load_metadata(_FAILURE_CODE) or super().return_code(job_id)
 
     def kill(self, job_id: str) -> None:
-        self._record_cancel(job_id)
+        directory = self._job_directory(job_id)
+        if not directory.exists():
+            self._early_kills.add(job_id)
+        if directory.exists():  # The setup, which runs in another thread, may have made it just now.
+            self._record_cancel(job_id)
         self._cancel(job_id)
+
+    def _record_cancel(self, job_id: str) -> None:
+        super()._record_cancel(job_id)
+        if super()._was_cancelled(job_id):
+            # Pulsar does not launch a cancelled job, and would report it as `preprocessing` for ever.
+            self._job_directory(job_id).store_metadata(JOB_FILE_PREPROCESSED, True)
+            self._early_kills.discard(job_id)
+
+    def _was_cancelled(self, job_id: str) -> bool:
+        """Pulsar asks this before it stages a job's files and before it launches the job."""
+        if job_id in self._early_kills and self._job_directory(job_id).exists():
+            log.info("Job %s was killed before it was set up, and is not launched", job_id)
+            self._record_cancel(job_id)
+            return True
+        return bool(super()._was_cancelled(job_id))
 
     def _cancel(self, job_id: str) -> None:
         try:
@@ -153,6 +175,9 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         self._cancel(job_id)  # Without its directory, nobody would own a job that still runs.
         self._index.deactivate_job(job_id)  # Or Pulsar ignores the next job with this id, as a duplicate.
         self._deactivate_job(job_id)
+        if self._job_directory(job_id).exists():
+            self._early_kills.note_cleaned(job_id)
+        self._early_kills.discard(job_id)
         super().clean(job_id)
 
     def _index_interrupted_launches(self) -> None:

@@ -1,4 +1,4 @@
-"""The backend: what Ganga calls to submit, resubmit and kill."""
+"""Implements the backend, which Ganga calls to submit, resubmit and kill jobs."""
 
 import contextlib
 import copy
@@ -12,9 +12,10 @@ from GangaCore.GPIDev.Schema import Schema, SimpleItem, Version
 from GangaCore.Utility.Config import getConfig, makeConfig
 
 from ...htcondor import CANCELLED, PulsarLikeError, StoreError
+from ...htcondor.core.destination import with_absolute_paths
 from . import NAME
 from .jobs import LIVE, describe, flush, log, move, roll_up, show, subjobs_in
-from .specs import Specs
+from .specs import SpecBuilder
 from .tracker import tracker
 
 
@@ -59,6 +60,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
             tracker().engine.destination_for(self.settings)
         except PulsarLikeError as error:  # Ganga makes the job `new` again.
             raise BackendError(NAME, str(error)) from None
+        _make_storable(owner, *jobs)
         with tracker().submitting(owner):
             for job in jobs:
                 move(job, "submitting")
@@ -89,6 +91,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
                 raise BackendError(NAME, str(error)) from error
             for job in (owner, *jobs) if backend else ():
                 job.backend.settings = dict(backend.settings)
+            _make_storable(owner, *jobs)
             for job in jobs:
                 move(job, "submitting")
             flush(owner)
@@ -123,6 +126,14 @@ class HTCondor(IBackend):  # type: ignore[misc]
         tracker().wake()
 
 
+def _make_storable(*jobs: Any) -> None:
+    """Ganga saves the settings with `repr`, and cannot load a job again whose settings hold a Path, for example."""
+    for job in jobs:
+        settings = with_absolute_paths(job.backend.settings)
+        if repr(settings) != repr(job.backend.settings):
+            job.backend.settings = settings
+
+
 def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config: Any) -> None:
     """Take each job from `submitting` to `submitted` or `failed`.
 
@@ -130,7 +141,7 @@ def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config
     """
     engine, size = tracker().engine, max(1, getConfig(NAME)["batch_size"])
     try:
-        specs = Specs(owner.master or owner, shared_config)
+        specs = SpecBuilder(owner.master or owner, shared_config)
         for start in range(0, len(jobs), size):
             batch = {job.fqid: job for job in jobs[start : start + size]}
             ready, statuses = {}, {}

@@ -1,4 +1,4 @@
-"""From a Ganga job to a JobSpec, with its input sandbox."""
+"""Turns a Ganga job and its input sandbox into a JobSpec."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from ...htcondor import ConfigurationError, JobSpec
 from .jobs import records
 
 
-class Specs:
+class SpecBuilder:
     """Each input is copied into the master's workspace once, so that later edits reach no queued or resubmitted job."""
 
     def __init__(self, master: Any, shared_config: Any) -> None:
@@ -53,7 +53,7 @@ class Specs:
                 yield FileBuffer("__GangaInputData.txt__", "\n".join(data.getFilenameList()))
 
     def _stage(self, file: Any) -> dict[str, str]:
-        """The copies of what `file` stands for, by their paths in the job's directory."""
+        """Copy what `file` stands for, and return the copies by their paths in the job's directory."""
         traits = ("name", "subdir", "contents", "namePattern", "localDir", "lfn", "locations")
         key = repr([type(file).__name__, *(getattr(file, trait, None) for trait in traits)])
         if key not in self._staged:

@@ -1,16 +1,20 @@
-"""Cluster ids, dead subjobs and stats for a service that keeps its jobs in MongoDB as KBase's CDM Task Service does."""
+"""Resolves cluster ids, fails dead subjobs and fills in stats, for a service like KBase's CDM Task Service."""
 
 from .asynchronous import AsyncResolver
-from .errors import ClusterIdConflict, MayStillBeSubmitting, NoSuchJob, WillNeverHaveId
+from .errors import ClusterIdConflict, JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger
 from .resolver import Resolver
 
+#: The earlier name of JobNotInDatabase.
+NoSuchJob = JobNotInDatabase
+
 __all__ = [
+    "NoSuchJob",
     "AsyncResolver",
     "ClusterIdConflict",
     "JobLedger",
     "MayStillBeSubmitting",
-    "NoSuchJob",
+    "JobNotInDatabase",
     "Resolver",
     "WillNeverHaveId",
 ]

@@ -1,4 +1,4 @@
-"""The same resolver for asyncio: each call runs in a worker thread."""
+"""Offers the resolver to asyncio, by running each call in a worker thread."""
 
 import asyncio
 import contextvars
@@ -31,8 +31,8 @@ def _threaded(
 
 
 class AsyncResolver:
-    """Resolver's arguments and methods, as coroutines. It also takes an AsyncMongoClient's database and an async
-    `roll_up`. A call that is cancelled runs on to its end in its thread.
+    """Has Resolver's arguments, and its methods as coroutines. It also takes an AsyncMongoClient's database and an
+    async `roll_up`. A call that is cancelled runs on to its end in its thread.
     """
 
     def __init__(self, database: Any, settings: Any = None, **options: Any) -> None:

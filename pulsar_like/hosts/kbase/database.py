@@ -1,4 +1,4 @@
-"""Any of the database objects that a service may have, as blocking collections with durable options."""
+"""Wraps whichever database object a service has, as blocking collections with durable options."""
 
 import asyncio
 import concurrent.futures
@@ -41,7 +41,7 @@ def on_loop(awaitable: Awaitable[T]) -> T:
 
 
 def connect(url: str) -> Database[Document]:
-    """The database that a URL names. The caller closes its client."""
+    """Open the database that a URL names. The caller closes its client."""
     try:
         return pymongo.MongoClient[Document](url, connect=False).get_default_database()
     except (PyMongoError, ValueError) as error:
@@ -81,9 +81,9 @@ class Collection:
         return retry_store(read, Ledger.patience)
 
     def ids(self, match: Mapping[str, Any]) -> set[str]:
-        """The job ids in the matching documents."""
+        """Return the job ids in the matching documents."""
         return {group["_id"] for group in self.read(match, {"$group": {"_id": "$id"}}) if isinstance(group["_id"], str)}
 
     def write(self, writes: Sequence[Conditional]) -> int:
-        """How many matched. One whose first reply was lost does not match again, and is not counted."""
+        """Return how many writes matched. One whose first reply was lost does not match again, and is not counted."""
         return retry_store(lambda: write_if(self._collection, writes), Ledger.patience)

@@ -1,4 +1,4 @@
-"""The service's documents: their states, and the updates that keep to their rules."""
+"""Describes the service's documents, and builds the updates that keep to the service's rules."""
 
 import time
 from collections.abc import Mapping
@@ -13,31 +13,55 @@ SUBMITTED = "download_submitted"
 ERROR = "error"
 #: The states in which a job wants nothing more from HTCondor, in our words.
 ENDED = {"complete": COMPLETE, ERROR: FAILED, "canceling": CANCELLED, "canceled": CANCELLED}
+#: The states in which a job or a subjob is still under way. We change no state that is not in this list.
+UNDER_WAY = (
+    CREATED,
+    SUBMITTED,
+    *(f"{step}_{stage}" for step in ("job", "upload", "error_processing") for stage in ("submitting", "submitted")),
+)
 
 #: The one field that holds our own marks, on jobs and on subjobs.
 MARKS = "pulsar_like"
 VERSION = 1
-#: The marks that say that the detector still has something to do.
-OWED = f"{MARKS}.owed"
-#: For a projection: when the document was saved, and what `now` reads.
+#: This mark says that the detector still has to call `roll_up`, or to remove a proc.
+PENDING = f"{MARKS}.owed"
+#: This projection gives the time at which the document was saved, and the time that `now` reads.
 TIMES = {"_began": {"$ifNull": [{"$min": "$transition_times.time"}, "$_update_time"]}, "_now": "$$NOW"}
+#: The fields that our updates extend, and the type that each has to have unless it is absent or null.
+_EXTENDED = {"transition_times": "array", "_update_time": "date", "htcondor_details": "object", MARKS: "object"}
+#: This projection gives what `odd_fields` reads.
+TYPES = {"_types": {name: {"$type": f"${name}"} for name in _EXTENDED}}
+
+
+def odd_fields(document: Mapping[str, Any]) -> list[str]:
+    """Name the fields that hold something which we could only replace, and not add to."""
+    return [name for name, kind in _EXTENDED.items() if document["_types"][name] not in (kind, "missing", "null")]
+
+
+def is_known_state(state: object) -> bool:
+    return state in (*UNDER_WAY, *ENDED)
 
 
 def field(source: object, *path: str) -> Any:
-    """A nested value of a document or of a model object. None if any part of the path is absent."""
+    """Return a nested value of a document or of a model object, or None if any part of the path is absent."""
     for name in path:
         source = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
     return source
 
 
 def now(document: Mapping[str, Any]) -> float:
-    """When it was read, by the slower of MongoDB's clock and ours: one fast clock then gives no job up early."""
+    """Return when a document was read, by the slower of MongoDB's clock and ours, so that no job is given up early."""
     return float(min(document["_now"].timestamp(), time.time()))
 
 
 def merged(name: str, values: Mapping[str, Any]) -> Document:
     """For a pipeline's $set: add to a subdocument, which may be absent or null."""
     return {name: {"$mergeObjects": [f"${name}", {"$literal": values}]}}
+
+
+def unless_set(**values: object) -> Document:
+    """For a pipeline's $set: fill in those of these fields to which the service has given no value."""
+    return {name: {"$ifNull": [f"${name}", {"$literal": value}]} for name, value in values.items()}
 
 
 def marked(**marks: object) -> Document:

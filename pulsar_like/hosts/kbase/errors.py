@@ -1,4 +1,4 @@
-"""The answers other than an id."""
+"""The resolver raises these errors when it cannot give a cluster id."""
 
 from ...htcondor import PulsarLikeError
 
@@ -15,5 +15,5 @@ class ClusterIdConflict(PulsarLikeError):
     """The job's cluster-id list or its state has changed since it was read. Nothing was written."""
 
 
-class NoSuchJob(PulsarLikeError, LookupError):
+class JobNotInDatabase(PulsarLikeError, LookupError):
     """The database has no such job, or has it for another site."""

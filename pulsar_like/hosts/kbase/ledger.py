@@ -1,4 +1,4 @@
-"""The data layer: the service's `jobs` collection as a ledger."""
+"""Presents the service's `jobs` collection as a ledger. This is the data layer."""
 
 import logging
 import uuid
@@ -10,17 +10,33 @@ from ...htcondor.core.quoting import quote_string
 from ...htcondor.ledger.base import Change
 from ...stores.mongo_calls import Document
 from .database import Collection
-from .documents import CREATED, ENDED, ERROR, MARKS, SUBMITTED, TIMES, field, marked, merged, now, transition
-from .errors import ClusterIdConflict, NoSuchJob
+from .documents import (
+    CREATED,
+    ENDED,
+    ERROR,
+    MARKS,
+    SUBMITTED,
+    TIMES,
+    TYPES,
+    UNDER_WAY,
+    field,
+    marked,
+    merged,
+    now,
+    odd_fields,
+    transition,
+    unless_set,
+)
+from .errors import ClusterIdConflict, JobNotInDatabase
 
 log = logging.getLogger(__name__)
 _IDS = "htcondor_details.cluster_id"
 _FIELDS = ("id", "state", _IDS, MARKS, "job_input.cluster", "job_input.num_containers")
-_PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), **TIMES}}
+_PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), **TIMES, **TYPES}}
 
 
 def cluster_id_of(job: object) -> int | None:
-    """The current id in a document or a model object, which is the last in its list."""
+    """Return the current id of a document or a model object, which is the last in its list."""
     ids = field(job, "htcondor_details", "cluster_id")
     if ids is not None and not (isinstance(ids, list | tuple) and all(isinstance(one, int) for one in ids)):
         raise StoreError(f"The job {field(job, 'id')!r} has {ids!r} as {_IDS}, not a list of whole numbers")
@@ -41,18 +57,20 @@ def _job_id(job: object) -> str:
 
 
 def _attempt(job: Document) -> Attempt:
-    """A job's tag is its id, and the notes are the document as it was read."""
+    """Turn a job's document into an attempt, whose tag is the job's id and whose notes are the document."""
     try:
         quote_string(job["id"])
         began, ended = job["_began"].timestamp(), ENDED.get(job["state"])
     except (ConfigurationError, KeyError, AttributeError, TypeError):
         raise StoreError(f"The job {job['id']!r} lacks a state or a time, or has an id that cannot be a tag") from None
+    if odd := odd_fields(job):
+        raise StoreError(f"The job {job['id']!r} has a value of an unexpected type in {', '.join(odd)}")
     cluster, gave_up = cluster_id_of(job), field(job, MARKS, "gave_up")
     status = JobStatus(ended or (SUBMITTING if cluster is None else QUEUED))
     if gave_up:
         status = JobStatus(ended or FAILED, gave_up["failure"], message=gave_up["message"])
-    owed = status.final and not gave_up
-    return Attempt(job["id"], 1, status, job["id"], began, cluster=cluster, removal_owed=owed, notes=job)
+    remove = status.final and not gave_up
+    return Attempt(job["id"], 1, status, job["id"], began, cluster=cluster, removal_owed=remove, notes=job)
 
 
 def read_at(attempt: Attempt) -> float:
@@ -65,7 +83,7 @@ def _transition(state: str) -> Document:
 
 
 class JobLedger(Ledger):
-    """The jobs of a database, or those whose `job_input.cluster` is `site`. Its calls block."""
+    """Holds the jobs of a database, or those whose `job_input.cluster` is `site`. Its calls block."""
 
     owner = "kbase"
     patience = 0.0  # The collection repeats its calls itself.
@@ -85,9 +103,9 @@ class JobLedger(Ledger):
 
     def _give_up(self, job: Mapping[str, Any], outcome: JobStatus) -> None:
         update = marked(gave_up={"failure": outcome.failure, "message": outcome.message})
-        if job["state"] not in ENDED:
+        if job["state"] in UNDER_WAY:
             details = f"No cluster id was recorded ({outcome.failure}). {outcome.message}"
-            update.update(_transition(ERROR), error={"$literal": outcome.message}, admin_error={"$literal": details})
+            update.update(_transition(ERROR), **unless_set(error=outcome.message, admin_error=details))
         self._update(job, update)
 
     def _update(self, job: Mapping[str, Any], update: Document) -> None:
@@ -131,7 +149,7 @@ class JobLedger(Ledger):
         return attempts
 
     def require(self, job: object) -> Attempt:
-        """A job as it is now. Raises NoSuchJob."""
+        """Read a job as it is now. Raises JobNotInDatabase."""
         job_id = _job_id(job)
         found = self._documents([job_id])
         if not found:
@@ -139,5 +157,7 @@ class JobLedger(Ledger):
             self.collection.write([({"id": job_id}, {"$set": {"id": job_id}})])
             found = self._documents([job_id])
         if not found:
-            raise NoSuchJob(f"There is no job {job_id!r}" + (f" for the site {self._site!r}" if self._site else ""))
+            raise JobNotInDatabase(
+                f"There is no job {job_id!r}" + (f" for the site {self._site!r}" if self._site else "")
+            )
         return _attempt(found[0])

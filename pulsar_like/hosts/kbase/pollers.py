@@ -1,10 +1,10 @@
-"""The dead-subjob detector and the stats backfiller."""
+"""Implements the dead-subjob detector and the stats backfiller."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...htcondor import (
     CANCELLED,
@@ -18,20 +18,44 @@ from ...htcondor import (
     JobStatus,
     Usage,
 )
+from ...htcondor.core.log_once import LogOnce
 from ...htcondor.embed.clusters import Clusters
 from ...htcondor.embed.procs import NO_RECORD, Proc, find_procs
+from ...htcondor.embed.untagged import untagged_clusters
 from ...htcondor.schedd.base import REMOVE
 from ...htcondor.schedd.lookup import at
 from ...stores.mongo_calls import Conditional, Document
 from .database import Collection
-from .documents import ENDED, ERROR, OWED, SUBMITTED, TIMES, VERSION, marked, now, transition
+from .documents import (
+    ENDED,
+    ERROR,
+    MARKS,
+    PENDING,
+    SUBMITTED,
+    TIMES,
+    TYPES,
+    UNDER_WAY,
+    VERSION,
+    is_known_state,
+    marked,
+    merged,
+    now,
+    odd_fields,
+    transition,
+    unless_set,
+)
 from .ledger import JobLedger, read_at
 
 log = logging.getLogger(__name__)
 _JOBS_PER_BATCH = 200
-_UNFINISHED = {"state": {"$nin": list(ENDED)}}
-_NO_STATS = {"stats.missing": None}
-_PROJECTION = {"$project": {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, **TIMES}}
+_NOT_ENDED = {"state": {"$nin": list(ENDED)}}
+#: Our figures go here if the service keeps something of its own in `stats`.
+_SPARE_STATS = f"{MARKS}.stats"
+_NO_STATS = {"stats.missing": {"$nin": [True, False]}, _SPARE_STATS: None}
+# A plain test for null would also match a list that holds a null.
+_STATS_UNUSED = {"$in": [{"$type": "$stats"}, ["missing", "null"]]}
+_FIELDS = {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, "_stats_unused": _STATS_UNUSED}
+_PROJECTION = {"$project": {**_FIELDS, **TIMES, **TYPES}}
 
 _NO_JOB = JobStatus(FAILED, FAILURE_SUBMIT, message="Its job was never saved, or has been deleted.")
 _UNREPORTED = JobStatus(FAILED, FAILURE_UNKNOWN, 0, message="It exited with code 0, but never reported its result.")
@@ -41,11 +65,16 @@ _STOPPED = {
 }
 
 
+_Procs = dict[tuple[str, int], Proc]
+
+
 class _Subjob(NamedTuple):
     document: Document
     #: None if the job does not exist.
     job: Attempt | None
     proc: Proc | None
+    #: True if we cannot tell which proc is this subjob's, so that nothing may be concluded about it.
+    in_doubt: bool
 
 
 @dataclass
@@ -53,35 +82,67 @@ class Pollers:
     jobs: JobLedger
     subjobs: Collection
     clusters: Clusters
-    #: Steps 2 to 4 for many jobs.
+    #: This looks up the jobs that have no cluster id, and records an id or gives the job up.
     resolve: Callable[[Sequence[Attempt]], list[Attempt]]
     roll_up: Callable[[str], None]
     destination: Destination
     container_attribute: str
     give_up_after: float
+    tag_attribute: str
+    #: If the setting that names the pool may be misspelt, this is the warning. "Not found" then proves nothing.
+    pool_mistake: str
+    warned: LogOnce
 
     def _batches(self, match: Document, asked: Callable[[Document], bool]) -> Iterator[list[_Subjob]]:
-        """The matching subjobs with their jobs, resolved, and the procs of those that are to be `asked` about."""
+        """Yield the matching subjobs with their resolved jobs. HTCondor is asked for the procs of the `asked` ones."""
         job_ids = sorted(self.subjobs.ids(match))
         for start in range(0, len(job_ids), _JOBS_PER_BATCH):
             batch = job_ids[start : start + _JOBS_PER_BATCH]
             subjobs = self.subjobs.read({"id": {"$in": batch}, "sub_id": {"$type": "number"}, **match}, _PROJECTION)
-            jobs = {job.job_id: job for job in self.resolve(list(self.jobs.read(batch).values())) if job.tag}
+            subjobs = [subjob for subjob in subjobs if self._is_understood(subjob, "A subjob of the job")]
+            known = [job for job in self.jobs.read(batch).values() if self._is_understood(job.notes or {}, "The job")]
+            jobs = {job.job_id: job for job in self.resolve(known) if job.tag}
             others = [job_id for job_id in batch if job_id not in jobs]
             absent = set(others) - self.jobs.collection.ids({"id": {"$in": others}}) if others else set()
-            procs: dict[tuple[str, int], Proc] = {}
-            for _ in range(2):  # One empty answer is no proof that a proc is gone.
-                wanted: dict[str, list[int]] = {}
-                for subjob in filter(asked, subjobs):
-                    if (subjob["id"], subjob["sub_id"]) not in procs:
-                        wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
-                found = find_procs(self.clusters.recorded.lookup, list(jobs.values()), wanted, self.container_attribute)
-                procs = {**found, **procs}
+            procs, in_doubt = self._find_procs(jobs, [subjob for subjob in subjobs if asked(subjob)])
             yield [
-                _Subjob(subjob, jobs.get(subjob["id"]), procs.get((subjob["id"], subjob["sub_id"])))
-                for subjob in subjobs
-                if subjob["id"] in jobs or (subjob["id"] in absent and self._expired(subjob))
+                _Subjob(one, jobs.get(one["id"]), procs.get((one["id"], one["sub_id"])), one["id"] in in_doubt)
+                for one in subjobs
+                if one["id"] in jobs or (one["id"] in absent and self._expired(one))
             ]
+
+    def _is_understood(self, document: Mapping[str, Any], what: str) -> bool:
+        state, odd = document.get("state"), odd_fields(document)
+        if odd:
+            self.warned.warning(f"{what} {document['id']!r} has an unexpected type in {odd[0]}. It is skipped.")
+        elif not is_known_state(state):
+            self.warned.warning(f"{what} {document['id']!r} is in the unknown state {state!r:.80}. It is skipped.")
+        return is_known_state(state) and not odd
+
+    def _find_procs(self, jobs: Mapping[str, Attempt], subjobs: Sequence[Document]) -> tuple[_Procs, set[str]]:
+        """Return the procs by job id and number, and the ids of the jobs whose procs cannot be told."""
+        lookup = self.clusters.recorded.lookup
+        procs: _Procs = {}
+        for _ in range(2):  # One empty answer is no proof that a proc is gone.
+            wanted: dict[str, list[int]] = {}
+            for subjob in subjobs:
+                if (subjob["id"], subjob["sub_id"]) not in procs:
+                    wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
+            procs = {**find_procs(lookup, list(jobs.values()), wanted, self.container_attribute), **procs}
+        unseen = [jobs[job_id] for job_id in wanted.keys() & jobs.keys() - {job_id for job_id, _ in procs}]
+        untagged = untagged_clusters(lookup.client, unseen, self.tag_attribute)
+        doubts = {job.job_id: self.pool_mistake for job in unseen if self.pool_mistake}
+        for job in unseen:
+            if job.cluster in untagged:
+                doubts[job.job_id] = f"Its cluster {job.cluster} has no {self.tag_attribute}: check tag_attribute."
+        # ProcId can stand in for the container's number only where the subjobs count from 0, as procs do.
+        unnumbered = {job_id for (job_id, _), proc in procs.items() if proc.ad.get(self.container_attribute) is None}
+        from_zero = self.subjobs.ids({"id": {"$in": list(unnumbered)}, "sub_id": 0}) if unnumbered else set()
+        for job_id in unnumbered - from_zero:
+            doubts[job_id] = f"Its procs have no {self.container_attribute}: check container_attribute."
+        for job_id, reason in doubts.items():
+            self.warned.warning(f"The subjobs of the job {job_id!r} are left alone. {reason}")
+        return {key: proc for key, proc in procs.items() if key[0] not in doubts}, set(doubts)
 
     def _expired(self, subjob: Document) -> bool:
         """Subjobs are saved before their job, so only an old one is an orphan."""
@@ -96,18 +157,19 @@ class Pollers:
 
     def detect_dead_subjobs(self) -> int:
         failed = 0
-        for batch in self._batches({"$or": [_UNFINISHED, {OWED: True}]}, lambda _: True):
-            deaths = [(subjob, self._death(subjob)) for subjob in batch if subjob.document.get("state") not in ENDED]
+        for batch in self._batches({"$or": [_NOT_ENDED, {PENDING: True}]}, lambda _: True):
+            live = [subjob for subjob in batch if subjob.document["state"] in UNDER_WAY and not subjob.in_doubt]
+            deaths = [(subjob, self._death(subjob)) for subjob in live]
             failed += self.subjobs.write([_failure(subjob, death) for subjob, death in deaths if death])
-            self.clusters.release([job for _, job, proc in batch if job and proc and proc.gated])
-            self._pay(batch)
-        for job_id in self.jobs.read(sorted(self.jobs.collection.ids({OWED: True}))):
+            self.clusters.release([one.job for one in batch if one.job and one.proc and one.proc.gated])
+            self._finish_failures(batch)
+        for job_id in self.jobs.read(sorted(self.jobs.collection.ids({PENDING: True}))):
             if self._rolled_up(job_id):
-                self.jobs.collection.write([({"id": job_id}, {"$unset": {OWED: ""}})])
+                self.jobs.collection.write([({"id": job_id}, {"$unset": {PENDING: ""}})])
         return failed
 
     def _death(self, subjob: _Subjob) -> JobStatus | None:
-        document, job, proc = subjob
+        document, job, proc = subjob.document, subjob.job, subjob.proc
         if job is None:
             return _NO_JOB
         stopped = _STOPPED.get(job.status.state)
@@ -120,16 +182,19 @@ class Pollers:
             return stopped
         return _UNREPORTED if outcome.state == COMPLETE else outcome
 
-    def _pay(self, batch: list[_Subjob]) -> None:
-        """Do what is owed for failed subjobs. The database says which: a container's report can come first."""
+    def _finish_failures(self, batch: list[_Subjob]) -> None:
+        """Remove the procs of the subjobs that we have failed, call `roll_up` for their jobs, and clear their marks.
+
+        The marks are read again, because a container's own report can have beaten our write.
+        """
         job_ids = list({subjob.document["id"] for subjob in batch})
-        marks = {one["_id"] for one in self.subjobs.read({"id": {"$in": job_ids}, OWED: True}, _PROJECTION)}
-        owed = [subjob for subjob in batch if subjob.document["_id"] in marks]
-        queued = [at(job, proc.ad) for _, job, proc in owed if job and proc and proc.in_queue]
+        marks = {one["_id"] for one in self.subjobs.read({"id": {"$in": job_ids}, PENDING: True}, _PROJECTION)}
+        pending = [subjob for subjob in batch if subjob.document["_id"] in marks]
+        queued = [at(one.job, one.proc.ad) for one in pending if one.job and one.proc and one.proc.in_queue]
         self.clusters.recorded.lookup.act(REMOVE, queued)
-        unpaid = {job_id for job_id in {job.job_id for _, job, _ in owed if job} if not self._rolled_up(job_id)}
-        paid = [subjob["_id"] for subjob, _, _ in owed if subjob["id"] not in unpaid]
-        self.subjobs.write([({"_id": key}, {"$unset": {OWED: ""}}) for key in paid])
+        to_repeat = {job_id for job_id in {one.job.job_id for one in pending if one.job} if not self._rolled_up(job_id)}
+        done = [one.document["_id"] for one in pending if one.document["id"] not in to_repeat]
+        self.subjobs.write([({"_id": key}, {"$unset": {PENDING: ""}}) for key in done])
 
     def _rolled_up(self, job_id: str) -> bool:
         try:
@@ -149,22 +214,21 @@ class Pollers:
 def _failure(subjob: _Subjob, death: JobStatus) -> Conditional:
     update = {
         **transition(ERROR),
-        **marked(failure=death.failure or death.state, owed=True),
-        "admin_error": {"$literal": death.message},
-        "exit_code": {"$ifNull": ["$exit_code", death.exit_code]},
+        **marked(failure=death.failure or death.state, message=death.message, owed=True),
+        **unless_set(admin_error=death.message, exit_code=death.exit_code),
     }
-    return {"_id": subjob.document["_id"], **_UNFINISHED}, [{"$set": update}]
+    return {"_id": subjob.document["_id"], "state": {"$in": list(UNDER_WAY)}}, [{"$set": update}]
 
 
 def _stats(subjob: _Subjob) -> Conditional | None:
-    """The write that settles a subjob's stats, if they can be settled yet."""
-    document, job, proc = subjob
+    """Return the write that settles a subjob's stats, or None if they cannot be settled yet."""
+    document, job, proc = subjob.document, subjob.job, subjob.proc
     usage: Usage | None = Usage()
     if job is None:
         reason = _NO_JOB.message
     elif job.cluster is None and job.settled:
         reason = "Its job will never have a cluster id."
-    elif job.cluster is None or document.get("state") not in ENDED:
+    elif job.cluster is None or document["state"] not in ENDED or subjob.in_doubt:
         return None
     else:
         usage, reason = (proc.usage(), "It never started.") if proc else (usage, NO_RECORD.message)
@@ -174,5 +238,13 @@ def _stats(subjob: _Subjob) -> Conditional | None:
     missing = all(figure is None for figure in figures.values())
     stats = {"version": VERSION, **figures, "missing": missing, "reason": reason if missing else None}
     # Of two backfillers, the one that has figures wins.
-    condition = _NO_STATS if missing else {"stats.missing": {"$ne": False}}
-    return {"_id": document["_id"], **condition}, {"$set": {"stats": stats}}
+    if not document["_stats_unused"]:
+        free = {_SPARE_STATS: None} if missing else {f"{_SPARE_STATS}.missing": {"$ne": False}}
+        return {"_id": document["_id"], **free}, [{"$set": marked(stats=stats)}]
+    ours_without_figures = {
+        "stats.version": VERSION,
+        "stats.missing": True,
+        **{f"stats.{name}": None for name in figures},
+    }
+    replaceable = [{"$expr": _STATS_UNUSED}] if missing else [{"$expr": _STATS_UNUSED}, ours_without_figures]
+    return {"_id": document["_id"], "$or": replaceable}, [{"$set": merged("stats", stats)}]

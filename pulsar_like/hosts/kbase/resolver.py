@@ -1,7 +1,8 @@
-"""The resolver, with blocking calls."""
+"""Implements the resolver, whose calls block."""
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,15 +19,20 @@ from ...htcondor import (
     JobStatus,
     SubmitRejected,
 )
+from ...htcondor.core.destination import SETTING_NAMES
+from ...htcondor.core.log_once import LogOnce
+from ...htcondor.core.mistakes import intended_key
 from ...htcondor.core.values import parse_duration
 from ...htcondor.embed.cluster_description import describe_cluster
 from ...htcondor.embed.clusters import Clusters, check_attribute
 from ...htcondor.schedd.clients import connect as connect_schedd
 from .database import Collection, connect, on_loop
-from .documents import ERROR, SUBMITTED, field
-from .errors import MayStillBeSubmitting, NoSuchJob, WillNeverHaveId
+from .documents import ERROR, SUBMITTED, field, is_known_state
+from .errors import JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger, check_cluster_id, cluster_id_of, read_at
 from .pollers import Pollers
+
+log = logging.getLogger(__name__)
 
 _NOT_FOUND = JobStatus(
     FAILED,
@@ -41,7 +47,7 @@ _FORGOTTEN = JobStatus(
 
 
 class Resolver:
-    """One service's jobs on one schedd. Any thread may call it, and any number of processes may have one.
+    """Settles one service's jobs on one schedd. Any thread may call it, and any number of processes may have one.
 
     `database` is a URL or a database of pymongo or motor; `settings` is as for a manager. A `job` is a document, a
     model object with the same fields, or an id. See docs/kbase.md for the rest.
@@ -64,6 +70,12 @@ class Resolver:
         except ValueError as error:
             raise ConfigurationError(f"give_up_after = {give_up_after!r}: {error}") from None
         self._destination = destination = Destination(settings or {})
+        self._pool_mistake = " ".join(
+            message
+            for name, message in destination.mistakes.items()
+            if intended_key(name, SETTING_NAMES) in ("htcondor_config", "htcondor_collector", "htcondor_schedd")
+        )
+        self._warned = LogOnce(log)
         self._attributes = check_attribute(tag_attribute), check_attribute(container_attribute)
         self._hook = roll_up
         with contextlib.ExitStack() as closing:
@@ -83,10 +95,13 @@ class Resolver:
             destination,
             container_attribute,
             self._give_up_after,
+            tag_attribute,
+            self._pool_mistake,
+            self._warned,
         )
 
     def get_cluster_id(self, job: object) -> int:
-        """The job's cluster id: from the job if it has one, or else looked up in HTCondor and recorded.
+        """Return the job's cluster id. If the job has none, look it up in HTCondor and record it.
 
         Raises WillNeverHaveId or MayStillBeSubmitting if HTCondor does not have the job, ScheddError (having written
         nothing) if it did not answer, and ValueError if the id list of a live job changed and yet has no id.
@@ -94,7 +109,12 @@ class Resolver:
         known = cluster_id_of(job)
         if known is not None:
             return known
-        return _answer(*self._resolve([self._jobs.require(job)], self._give_up_after))
+        (resolved,) = self._resolve([self._jobs.require(job)], self._give_up_after)
+        if self._pool_mistake and self._clusters.wants_id(resolved):
+            raise ConfigurationError(
+                f"The job was not found, but the wrong pool may have been asked. {self._pool_mistake}"
+            )
+        return _answer(resolved)
 
     def record_cluster_id(self, job: object, cluster_id: int) -> int:
         """Store the id of a cluster that the service has submitted, and return the job's id.
@@ -125,11 +145,11 @@ class Resolver:
         return _answer(*self._resolve(sent, float("-inf")))
 
     def detect_dead_subjobs(self) -> int:
-        """One pass: set to `error` the subjobs that can no longer finish, and remove their procs. Returns how many."""
+        """Set to `error` the subjobs that can no longer finish, and remove their procs. Return how many there were."""
         return self._pollers.detect_dead_subjobs()
 
     def backfill_stats(self) -> int:
-        """One pass: give finished subjobs their `stats`, or mark those as missing. Returns how many."""
+        """Give finished subjobs their `stats`, or mark those as missing. Return how many were written."""
         return self._pollers.backfill_stats()
 
     def sweep(self) -> list[str]:
@@ -151,6 +171,7 @@ class Resolver:
         old = {job.job_id for job in jobs if read_at(job) - job.began > give_up_after}
         current = {job.job_id: job for job in self._clusters.resolve(jobs)}
         lost = [job for job in current.values() if job.job_id in old and self._clusters.wants_id(job)]
+        lost = [job for job in lost if self._may_give_up(job)]
         if lost:
             # History is short, so a miss there is no proof that nothing ran.
             progress = {"transition_times": {"$elemMatch": {"state": {"$nin": [SUBMITTED, ERROR]}}}}
@@ -158,6 +179,13 @@ class Resolver:
             for job in lost:
                 (current[job.job_id],) = self._clusters.abandon([job], _FORGOTTEN if job.job_id in ran else _NOT_FOUND)
         return list(current.values())
+
+    def _may_give_up(self, job: Attempt) -> bool:
+        state = field(job.notes, "state")
+        doubt = self._pool_mistake if is_known_state(state) else f"It is in the unknown state {state!r:.80}."
+        if doubt:
+            self._warned.warning(f"The job {job.job_id!r} was not found in HTCondor, and is left alone. {doubt}")
+        return not doubt
 
     def _roll_up(self, job_id: str) -> None:
         result = self._hook and self._hook(job_id)
@@ -169,7 +197,7 @@ def _answer(job: Attempt) -> int:
     if job.cluster is not None:
         return job.cluster
     if not job.tag:
-        raise NoSuchJob(f"The job {job.job_id!r} has been deleted")
+        raise JobNotInDatabase(f"The job {job.job_id!r} has been deleted")
     if job.settled:
         raise WillNeverHaveId(f"The job {job.job_id!r} will never have an id. {job.status.message}")
     raise MayStillBeSubmitting(f"The job {job.job_id!r} may still be submitting: HTCondor does not have it yet")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pulsar_like import checking
+
 FILE = "pulsar_like_htcondor.py"
 
 
@@ -66,3 +68,12 @@ def test_without_pulsar(managers):
     os.rename(managers, managers.with_name("gone"))
     code, said = plug()
     assert code == 2 and "not installed" in said
+
+
+def test_check_says_that_pulsar_is_not_plugged(managers, monkeypatch):
+    monkeypatch.syspath_prepend(managers.parents[1])
+    monkeypatch.delitem(sys.modules, "pulsar", raising=False)
+    app = {"staging_directory": "/srv/staging", "manager": {"type": "queued_htcondor", "htcondor_client": "tools"}}
+    (fault,) = checking.check(app).findings
+    assert fault.level == "fault" and "pulsar-like plug pulsar" in fault.message
+    assert plug()[0] == 0 and checking.check(app).findings == []
