@@ -50,14 +50,14 @@ def second(second_pool, pool):
 def client_for(request, pool, monkeypatch):
     with contextlib.ExitStack() as cleanup:
 
-        def client_for(sandbox, collector=None, schedd=None):
-            where = Pool(request.param, str(sandbox.config_file), collector, schedd)
+        def client_for(sandbox, collector=None, schedd=None, name=None):
+            where = Pool(request.param, str(sandbox.config_file), collector, schedd, name=name)
             if request.param != "in_process":
                 return cleanup.enter_context(contextlib.closing(connect(where)))
             # The bindings have one configuration for the whole process, which each test has to put back.
             original = os.environ["CONDOR_CONFIG"]
             cleanup.callback(reload, monkeypatch, os.devnull, original)
-            return BindingsClient(reload(monkeypatch, where.config, original), collector, schedd)
+            return BindingsClient(reload(monkeypatch, where.config, original), where)
 
         yield client_for
 
@@ -182,7 +182,7 @@ def test_a_helper_that_dies_or_hangs_is_replaced(pool, mishap):
 def test_a_helper_outlives_the_thread_that_started_it_and_not_its_parent_even_mid_call(second):
     code = f"""
         import threading
-        from pulsar_like.htcondor.clients import Pool, connect
+        from pulsar_like.htcondor.schedd.clients import Pool, connect
         client = connect(Pool(config={str(second.config_file)!r}, timeout=300))
         thread = threading.Thread(target=client.submit, args=[{HELD + "queue"!r}])
         thread.start(), thread.join(), print(flush=True), input()

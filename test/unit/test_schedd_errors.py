@@ -3,7 +3,7 @@
 import pytest
 
 from pulsar_like.htcondor import ScheddError, ScheddUnreachable
-from pulsar_like.htcondor.schedd.base import submit_error
+from pulsar_like.htcondor.schedd.messages import submit_error
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
-"""What the three schedd clients have in common: the interface, and the meaning of HTCondor's error texts."""
+"""The interface of a schedd client, and the environment in which a client's child processes run."""
 
 from __future__ import annotations
 
 import os
-import re
 from abc import ABC, abstractmethod
 from typing import Any, Dict, Sequence
 
-from ..core.errors import AccessDenied, ConfigurationError, QueueFull, ScheddError, ScheddUnreachable, SubmitRejected
+from ..core.errors import ConfigurationError
 
 #: A ClassAd as JSON data. What is not a literal comes as the text "/Expr(...)/".
 Ad = Dict[str, Any]
@@ -16,26 +15,23 @@ RELEASE = "release"
 REMOVE = "remove"
 REASON = "by pulsar_like"
 
-DENIED = re.compile(r"(?i)authenticat|no auth methods|permission.denied|not authorized|\"DENIED\"")
-_UNSENT = re.compile(
-    r"(?i)failed to connect|unable to locate|(can't|could not) find (the )?(address|local)|no record of schedd"
-)
-_FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)|Schedd says -[23]\b")
-_REJECTED = re.compile(
-    r"(?s)Failed to create job ad|MAX_JOBS_PER_SUBMISSION|Schedd says -4\b|commit transaction, SCHEDD:\d+:\s*\S"
-    r"|Failed to commit job submission[^\n]*\n\s*ERROR: \S"
-    r"|Failed to set \w(?!.*\(110\))"  # That errno stands for a lost connection.
-)
-#: Either client's way of saying that the schedd keeps no history.
-NO_HISTORY = re.compile(r"HISTORY (undefined in remote|is unset|is not defined)")
+#: A client asks again for the schedd's name after this many seconds, because a site can move a user to another schedd.
+NAME_SECONDS = 30.0
 
 
 class ScheddClient(ABC):
-    """One schedd. Any call raises ScheddError if it gets no answer; none takes a failure for an empty answer."""
+    """Talks to one schedd. Any call raises ScheddError if it gets no answer; none takes a failure for an empty answer.
+
+    If the client's pool has a `name`, every call goes to the schedd of that name, or raises ScheddUnreachable.
+    """
+
+    @abstractmethod
+    def name(self) -> str:
+        """Return the name that the schedd gives itself. The answer is cached until a call fails, or NAME_SECONDS."""
 
     @abstractmethod
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
-        """Queue one cluster, and return its id and its number of procs. Raises SubmitRejected."""
+        """Issue credentials, queue one cluster, and return its id and its number of procs. Raises SubmitRejected."""
 
     @abstractmethod
     def spool(self, cluster: int) -> None:
@@ -47,64 +43,39 @@ class ScheddClient(ABC):
 
     @abstractmethod
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        """Jobs in the queue."""
+        """Return the matching jobs in the queue."""
 
     @abstractmethod
     def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        """Jobs that have left the queue, newest first, up to the first for which `until` is true."""
+        """Return matching jobs that have left the queue, newest first, up to the first for which `until` is true.
+
+        Raises HistoryIncomplete if the schedd has a history but gives only a part of it.
+        """
 
     @abstractmethod
     def act(self, action: str, constraint: str) -> None:
-        """RELEASE or REMOVE jobs. That there are none is no error."""
+        """RELEASE or REMOVE the matching jobs."""
 
     @abstractmethod
     def edit(self, constraint: str, attribute: str, value: str) -> None:
-        """Set an attribute of jobs to a ClassAd expression. That there are none is no error."""
+        """Set an attribute to a ClassAd expression, and ask for a negotiation.
+
+        It is no error if none match, here and in `act`.
+        """
 
     @abstractmethod
-    def machines(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        """Slots known to the pool's collector."""
+    def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
+        """Return the matching slots that the pool's collector knows. `timeout` replaces the pool's, if it can."""
+
+    def parameter(self, name: str, timeout: float | None = None) -> str:
+        """Return a value of the client's own HTCondor configuration, or "" if it has none."""
+        return ""
 
     def warm_up(self) -> None:  # noqa: B027
         """Begin, without waiting, whatever the first call would have to wait for. The pool is not contacted."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the client holds."""
-
-
-def schedd_error(doing: str, text: str) -> ScheddError:
-    text = " ".join(text.partition("Extra Info:")[0].split())
-    if DENIED.search(text):
-        return AccessDenied(
-            f"The pool refused to let us {doing}. Check the token or other credentials in the HTCondor configuration"
-            f" (htcondor_config), and that the pool authorizes them. HTCondor: {text}"
-        )
-    kind = ScheddUnreachable if _UNSENT.search(text) else ScheddError
-    return kind(f"Could not {doing}: {text}")
-
-
-def submit_error(text: str, sent: bool = True) -> Exception:
-    """A failed submit was rejected, was not sent, or has an unknown outcome. In doubt it is the last.
-
-    `sent` is False where the client knows that it failed over the description, before the commit.
-    """
-    if _FULL.search(text):
-        return QueueFull("The schedd's queue is full (MAX_JOBS_PER_OWNER or MAX_JOBS_SUBMITTED); see max_in_flight.")
-    if _REJECTED.search(text) or not (sent or _UNSENT.search(text)):
-        noise = r"Failed to create job ad, errmsg=|Submit:-?\d+:|Unable to commit transaction, SCHEDD:\d+:|ERROR:"
-        reason = " ".join(re.sub(noise, "", text).split())
-        if reason:  # condor_submit can print a bare "ERROR:" when the schedd dies under it.
-            return SubmitRejected(reason)
-    return schedd_error("submit", text)
-
-
-def only_schedd(names: Sequence[str], collector: str) -> str:
-    """The schedd to use when only a collector is named. Taking any of several would give another one next time."""
-    if not names:
-        raise ScheddUnreachable(f"The collector {collector} knows no schedd")
-    if len(set(names)) > 1:
-        raise ConfigurationError(f"{collector} has several schedds; set htcondor_schedd to one of {', '.join(names)}")
-    return names[0]
 
 
 def check_config(config: str) -> None:
@@ -114,9 +85,10 @@ def check_config(config: str) -> None:
         )
 
 
-def client_environment(config: str) -> dict[str, str]:
-    """The environment for a child process that is to read this HTCondor configuration."""
-    check_config(config)
+def client_environment(config: str, check: bool = True) -> dict[str, str]:
+    """Return the environment for a child process that is to read this HTCondor configuration."""
+    if check:
+        check_config(config)
     # The procs of a job factory appear one by one, so a lookup by tag could miss them.
     environment = dict(os.environ, CONDOR_CONFIG=config, _CONDOR_SUBMIT_FACTORY_JOBS_BY_DEFAULT="false")
     if config == "system":

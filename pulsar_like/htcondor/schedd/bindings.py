@@ -2,114 +2,169 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
-import time
-from typing import Any, Callable, Sequence, TypeVar
+import os
+import threading
+import warnings
+from typing import Any, Callable, Iterator, Sequence
 
-from ..core.errors import AccessDenied, ScheddError, ScheddUnreachable
-from .base import NO_HISTORY, REASON, RELEASE, Ad, ScheddClient, only_schedd, schedd_error, submit_error
+from ..core.destination import Pool
+from ..core.errors import AccessDenied, ScheddError
+from .base import REASON, RELEASE, Ad
+from .direct import LOCATION_ATTRIBUTES, DirectClient, Location
+from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
+from .tools import ToolsClient
 
-T = TypeVar("T")
-# A call that fails this soon has met a stale address or session, not a stalled schedd.
-_PROMPT_SECONDS = 5.0
 _UNLOCATED = "(unable to locate it: is the pool up, and does it let us in?)"
+_FACTORIES = "SUBMIT_FACTORY_JOBS_BY_DEFAULT"
+# A submit changes the bindings' settings and Python's warning filters for a moment, and both are process-wide.
+_submit_locks: dict[int, threading.Lock] = {}
 
 
-class BindingsClient(ScheddClient):
-    def __init__(self, bindings: Any, collector: str | None, schedd: str | None) -> None:
+class BindingsClient(DirectClient):
+    """`warn` takes each warning about a submit."""
+
+    def __init__(self, bindings: Any, pool: Pool, warn: Callable[[str], None] = submit_warnings.warning) -> None:
+        super().__init__(pool)
         self._bindings = bindings
-        self._collector_name = collector
-        self._schedd_name = schedd
-        self._schedd: Any = None
+        self._classad = importlib.import_module("classad2")
+        self._warn = warn
         self._unspooled: dict[int, Any] = {}
 
-    def _collector(self) -> Any:
-        return self._bindings.Collector(self._collector_name)
-
-    def _locate(self) -> Any:
-        kind, name = self._bindings.DaemonType.Schedd, self._schedd_name
-        if not name and self._collector_name:
-            name = only_schedd([ad["Name"] for ad in self._collector().locateAll(kind)], self._collector_name)
-        location = self._collector().locate(kind, name)
-        if location is None:
-            raise ScheddUnreachable(f"The collector knows no schedd named {name}")
-        return self._bindings.Schedd(location)
-
-    def _call(self, doing: str, call: Callable[[Any], T], repeatable: bool = True) -> T:
-        known, began = self._schedd, time.monotonic()
+    @contextlib.contextmanager
+    def _errors(self, doing: str, hint: str = "") -> Iterator[None]:
         try:
-            schedd = self._schedd = known or self._locate()
-        except self._bindings.HTCondorException as error:
-            named = f" {self._schedd_name}" if self._schedd_name else ""
-            raise schedd_error(f"find the schedd{named}", f"{error} {_UNLOCATED}") from None
-        try:
-            return call(schedd)
-        except ValueError as error:
-            # A constraint or a queue statement that does not parse, or else a reply that is not UTF-8.
-            sent = isinstance(error, UnicodeError)
-            raise submit_error(str(error), sent) if doing == "submit" else schedd_error(doing, str(error)) from None
-        except self._bindings.HTCondorException as error:
-            # A Schedd is only an address. A restarted schedd may have another, and has forgotten our session.
-            self._schedd = None
-            if known and repeatable and time.monotonic() - began < _PROMPT_SECONDS:
-                return self._call(doing, call, repeatable=False)
-            raise submit_error(str(error)) if doing == "submit" else schedd_error(doing, str(error)) from None
+            yield
+        except (ValueError, self._bindings.HTCondorException) as error:
+            # A ValueError is about a constraint that does not parse, or a reply that is not UTF-8.
+            raise schedd_error(doing, f"{error} {hint}") from None
+
+    def _ad(self, location: Location) -> Any:
+        return self._classad.ClassAd(
+            {"MyType": "Scheduler", "MyAddress": location.address, "CondorVersion": location.version}
+        )
+
+    def _ask(self, doing: str, call: Callable[[Any], Any], repeatable: bool = True) -> Any:
+        def ask(location: Location) -> Any:
+            with self._errors(doing):
+                return call(self._bindings.Schedd(self._ad(location)))
+
+        return self._call(ask, repeatable)
+
+    def _default_schedd(self) -> Location:
+        with self._errors("find the schedd", _UNLOCATED):
+            ad = self._bindings.Collector().locate(self._bindings.DaemonType.Schedd)
+        # Unlike the question for its name, a query says why it failed.
+        with self._errors("reach the schedd"):
+            self._bindings.Schedd(ad).query("ClusterId == 0 && ProcId == 0", ["ProcId"])
+        return self._schedd_at(ad["MyAddress"])
+
+    def _schedd_ads(self, source: str | None, constraint: str) -> list[Ad]:
+        with self._errors(f"find the schedd {self._pool.name or self._pool.schedd or ''}".rstrip(), _UNLOCATED):
+            collector = self._bindings.Collector(source)
+            return _plain(collector.query(self._bindings.AdType.Schedd, constraint, list(LOCATION_ATTRIBUTES)))
+
+    def _settings(self, location: Location | None, *names: str) -> dict[str, str]:
+        with self._errors("read the schedd's settings"):
+            settings = self._bindings.RemoteParam(self._ad(location)) if location else self._bindings.param
+            values = {name: settings.get(name) for name in names}
+        return {name: str(value) for name, value in values.items() if value not in (None, "", "Not defined")}
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
         try:
             parsed = self._bindings.Submit(description)
         except (ValueError, self._bindings.HTCondorException) as error:
-            raise submit_error(str(error), sent=False) from None
-        result = self._call("submit", lambda schedd: schedd.submit(parsed, spool=spool), repeatable=False)
+            raise submit_error(str(error), False, description) from None
+
+        def submit(location: Location) -> Any:
+            self._issue_credentials(parsed)
+            try:
+                with self._submitting():
+                    return self._bindings.Schedd(self._ad(location)).submit(parsed, spool=spool)
+            except (ValueError, self._bindings.HTCondorException) as error:
+                # A ValueError is about a queue statement that does not parse, unless a reply was not UTF-8.
+                sent = isinstance(error, UnicodeError) or not isinstance(error, ValueError)
+                raise submit_error(str(error), sent, description) from None
+
+        result = self._call(submit, repeatable=False)
         if spool:
             # Clusters that lost the race to be recorded are never spooled, so only the latest few are kept.
             self._unspooled = dict([*self._unspooled.items(), (result.cluster(), result)][-64:])
         return result.cluster(), result.num_procs()
 
+    def _issue_credentials(self, parsed: Any) -> None:
+        """Run the site's credential producer and ask for OAuth tokens, as condor_submit does before each submit."""
+        try:
+            url = parsed.issue_credentials()
+        except self._bindings.HTCondorException as error:
+            raise credential_error(str(error)) from None
+        if url:
+            raise login_needed(url)
+
+    @contextlib.contextmanager
+    def _submitting(self) -> Iterator[None]:
+        """Switch job factories off, and pass the bindings' warnings on."""
+        settings = self._bindings.param
+        with _submit_locks.setdefault(os.getpid(), threading.Lock()), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            factories, settings[_FACTORIES] = settings.get(_FACTORIES, False), "false"
+            try:
+                yield
+            finally:
+                settings[_FACTORIES] = str(factories)
+        for warning in caught:
+            if warning.category is UserWarning:
+                for text in warnings_in(f"WARNING: {warning.message}"):
+                    self._warn(text)
+
     def spool(self, cluster: int) -> None:
         result = self._unspooled.pop(cluster, None)
         if result is None:
             raise ScheddError(f"The process that submitted cluster {cluster} ended before it had sent the input files")
-        self._call("send the input files", lambda schedd: schedd.spool(result), repeatable=False)
+        self._ask("send the input files", lambda schedd: schedd.spool(result), repeatable=False)
 
     def retrieve(self, constraint: str) -> None:
-        self._call("fetch the output files", lambda schedd: schedd.retrieve(constraint), repeatable=False)
+        self._ask("fetch the output files", lambda schedd: schedd.retrieve(constraint), repeatable=False)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        return _plain(self._call("query the schedd", lambda schedd: schedd.query(constraint, list(attributes))))
+        return _plain(self._ask("query the schedd", lambda schedd: schedd.query(constraint, list(attributes))))
 
-    def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        doing = "read the schedd's history"
-        since = importlib.import_module("classad2").ExprTree(until)  # Older bindings take a string for a job id.
-        try:
-            return _plain(self._call(doing, lambda schedd: schedd.history(constraint, list(attributes), since=since)))
-        except ScheddError as error:
-            if NO_HISTORY.search(str(error)):
-                return []
-            raise
+    def _ask_history(self, location: Location, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        since = self._classad.ExprTree(until)  # Older bindings take a string for a job id.
+        with self._errors("read the schedd's history"):
+            return _plain(self._bindings.Schedd(self._ad(location)).history(constraint, list(attributes), since=since))
+
+    def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        """The bindings cannot read the file, but a machine that runs a schedd has condor_history."""
+        tools = ToolsClient(self._pool, directory=self._settings(None, "BIN").get("BIN", ""))
+        return tools._read_history(path, constraint, attributes, until)
 
     def act(self, action: str, constraint: str) -> None:
         verb = self._bindings.JobAction.Release if action == RELEASE else self._bindings.JobAction.Remove
         # The reason is dropped unless it comes in a pair.
-        totals = self._call(f"{action} jobs", lambda schedd: schedd.act(verb, constraint, (REASON, None)))
+        totals = self._ask(f"{action} jobs", lambda schedd: schedd.act(verb, constraint, (REASON, None)))
         if totals is None or totals["TotalError"]:
             raise ScheddError(f"The schedd failed to {action} jobs")
         if totals["TotalPermissionDenied"]:
             raise AccessDenied(f"The schedd refused to {action} jobs: permission denied")
 
-    def edit(self, constraint: str, attribute: str, value: str) -> None:
-        self._call("edit jobs", lambda schedd: schedd.edit(constraint, attribute, value))
+    def _edit(self, location: Location, constraint: str, attribute: str, value: str) -> None:
+        schedd = self._bindings.Schedd(self._ad(location))
+        with self._errors("edit jobs"):
+            schedd.edit(constraint, attribute, value)
+        with contextlib.suppress(self._bindings.HTCondorException):
+            schedd.reschedule()
 
-    def machines(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        try:
-            return _plain(self._collector().query(self._bindings.AdType.Startd, constraint, list(attributes)))
-        except self._bindings.HTCondorException as error:
-            raise schedd_error("query the collector", str(error)) from None
+    def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
+        with self._errors("query the collector"):
+            collector = self._bindings.Collector(self._pool.collector)
+            return _plain(collector.query(self._bindings.AdType.Startd, constraint, list(attributes)))
 
 
 def _plain(ads: list[Any]) -> list[Ad]:
-    """Empties `ads` as it goes, and parses many at a time so that they share their keys: there can be 100,000."""
+    """Convert ads to JSON data. There can be 100,000, so this empties `ads` as it goes and parses many at a time."""
     plain: list[Ad] = []
     while ads:
         plain += json.loads(f"[{','.join(map(_json, ads[:1000]))}]", strict=False)

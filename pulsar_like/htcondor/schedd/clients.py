@@ -1,4 +1,4 @@
-"""Choosing a schedd client, and keeping one for each pool."""
+"""Chooses the kind of schedd client, and keeps one client for each pool."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .tools import ToolsClient
 
 
 def connect(pool: Pool) -> ScheddClient:
-    """A new client for a destination's pool. Nothing is sent until it is first used."""
+    """Return a new client for a destination's pool. Nothing is sent until it is first used."""
     if pool.client == "tools":
         return ToolsClient(pool)
     # The bindings read their configuration once for the whole process, so any other one needs a helper.
     if pool.client == "in_process" and pool.config == bindings_config():
-        return BindingsClient(import_bindings(), pool.collector, pool.schedd)
+        return BindingsClient(import_bindings(), pool)
     return HelperClient(pool)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import select
@@ -12,44 +13,43 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Any, Sequence
+import weakref
+from typing import Any, Iterator, Sequence
 
 from ..core import errors
 from ..core.destination import Pool, ambient_config
-from ..core.errors import ConfigurationError, ScheddError, ScheddUnreachable
-from .base import Ad, ScheddClient, client_environment
+from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
+from .base import NAME_SECONDS, Ad, ScheddClient, client_environment
 from .child_process import ChildProcess
+from .messages import submit_warnings
 
 # Loads the shared module under a name of its own, so it works in any copy and runs no __init__ of the host's.
 _BOOT = (
-    "import sys; here, collector, schedd, *path = sys.argv[1:]; sys.path[:] = path;"
+    "import sys; here, *path = sys.argv[1:]; sys.path[:] = path;"
     "sys.modules['_shared'] = package = type(sys)('_shared'); package.__path__ = [here];"
-    "from _shared.schedd.helper_process import main; main(collector or None, schedd or None)"
+    "from _shared.schedd.helper_process import main; main()"
 )
 _START_SECONDS = 60.0
+_SHUT_DOWN = "The connection to the pool has been shut down"
+_client_numbers = itertools.count()
 _import_lock = threading.Lock()
 _imported_config: str | None = None
 
 
 class _Helper:
-    """One child process, until its first mishap."""
+    """One child process. It is replaced after any failure."""
 
-    def __init__(self, pool: Pool) -> None:
-        arguments = [
-            os.path.dirname(os.path.dirname(os.path.abspath(__file__))),
-            pool.collector or "",
-            pool.schedd or "",
-        ]
-        environment = client_environment(pool.config)
-        self.parent = os.getpid()
+    def __init__(self, config: str) -> None:
+        here = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        self.environment = client_environment(config)
         self.ready = False
         self._output = tempfile.TemporaryFile()
         self._child = ChildProcess(
-            [sys.executable, "-c", _BOOT, *arguments, *(os.path.abspath(path) for path in sys.path if path)],
+            [sys.executable, "-c", _BOOT, here, *(os.path.abspath(path) for path in sys.path if path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env=environment,
+            env=self.environment,
             cwd="/",
             bufsize=0,
         )
@@ -71,7 +71,7 @@ class _Helper:
             self._wait(self._pipes[0], select.POLLOUT, deadline)
             data = data[self._pipes[0].write(data) or 0 :]
 
-    def receive(self, deadline: float) -> tuple[str, Any]:
+    def receive(self, deadline: float) -> tuple[str, Any, list[str]]:
         data = bytearray()
         while not data.endswith(b"\n"):
             self._wait(self._pipes[1], select.POLLIN, deadline)
@@ -79,12 +79,12 @@ class _Helper:
             if not piece:
                 raise BrokenPipeError
             data += piece
-        kind, value = json.loads(data)
-        return kind, value
+        kind, value, warnings = json.loads(data)
+        return kind, value, warnings
 
     def await_start(self, config: str) -> None:
         try:
-            kind, problem = self.receive(time.monotonic() + _START_SECONDS)
+            kind, problem, _ = self.receive(time.monotonic() + _START_SECONDS)
         except BrokenPipeError:
             if self.process.wait() < 0:
                 raise
@@ -106,64 +106,136 @@ class _Helper:
             file.close()
 
 
+class _SharedHelper:
+    """The helper that serves all clients of this process whose pools differ only in `name`, one call at a time."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pid = os.getpid()
+        self._pool = pool
+        self._changed = threading.Condition()
+        self._clients: weakref.WeakSet[HelperClient] = weakref.WeakSet()
+        self._caller: HelperClient | None = None
+        self._helper: _Helper | None = None
+
+    def join(self, client: HelperClient) -> None:
+        with self._changed:
+            self._clients.add(client)
+
+    def leave(self, client: HelperClient) -> None:
+        """End the client's calls, and the helper if no other client is left."""
+        with self._changed:
+            self._clients.discard(client)
+            if self._caller is client and self._helper:
+                self._helper.process.kill()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._caller is not client)
+            if not self._clients and not self._caller:
+                self._discard()
+
+    @contextlib.contextmanager
+    def turn(self, client: HelperClient, timeout: float) -> Iterator[_Helper]:
+        """Wait until the helper is free, and start it if need be. An exception in the block ends the helper."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._caller or client not in self._clients, timeout):
+                raise ScheddUnreachable(
+                    f"The schedd has been busy with another call for {timeout:g} s (htcondor_timeout)"
+                )
+            if client not in self._clients:
+                raise ScheddUnreachable(_SHUT_DOWN)
+            if self._helper and self._helper.ready and self._helper.process.poll() is not None:
+                self._discard()
+            helper = self._helper = self._helper or _Helper(self._pool.config)
+            self._caller = client
+        try:
+            yield helper
+        except BaseException:
+            # Whatever interrupted the call, its reply must not be taken for the next one's.
+            with self._changed:
+                self._discard()
+            raise
+        finally:
+            with self._changed:
+                self._caller = None
+                self._changed.notify_all()
+
+    def _discard(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.close()
+
+
+# Both are keyed by process id, so that a forked child uses neither its parent's helpers nor its parent's lock.
+_sharing_locks: dict[int, threading.Lock] = {}
+_shared_helpers: weakref.WeakValueDictionary[tuple[int, Pool], _SharedHelper] = weakref.WeakValueDictionary()
+
+
 class HelperClient(ScheddClient):
     """Every call has a deadline. A helper that dies or hangs is replaced, and none outlives this process."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._lock = threading.Lock()
-        self._helper: _Helper | None = None
+        self._number = next(_client_numbers)
+        self._shared: _SharedHelper | None = None
         self._closed = False
+        self._name: str | None = None
+        self._named_at = 0.0
 
-    def _started(self) -> _Helper:
-        if self._closed:
-            raise ScheddUnreachable("The connection to the pool has been shut down")
-        if self._helper and self._helper.parent != os.getpid():
-            self._helper = None  # After a fork, the helper is the parent's.
-        if self._helper and self._helper.process.poll() is not None and self._helper.ready:
-            self._discard()
-        self._helper = self._helper or _Helper(self._pool)
-        return self._helper
-
-    def _discard(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper and helper.parent == os.getpid():
-            helper.close()
+    def _shared_helper(self) -> _SharedHelper:
+        pid = os.getpid()
+        with _sharing_locks.setdefault(pid, threading.Lock()):
+            if self._closed:
+                raise ScheddUnreachable(_SHUT_DOWN)
+            if not self._shared or self._shared.pid != pid:
+                route = self._pool._replace(name=None)
+                self._shared = _shared_helpers.setdefault((pid, route), _SharedHelper(route))
+                self._shared.join(self)
+            return self._shared
 
     def warm_up(self) -> None:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-            if self._lock.acquire(blocking=False):
-                held.callback(self._lock.release)
-                self._started()
+        with contextlib.suppress(OSError, ScheddUnreachable), self._shared_helper().turn(self, 0):
+            pass
 
     def _call(self, *request: Any, timeout: float | None = None) -> Any:
-        timeout = timeout or self._pool.timeout
-        deadline = time.monotonic() + timeout
-        if not self._lock.acquire(timeout=timeout):
-            raise ScheddUnreachable(f"The schedd has been busy with another call for {timeout:g} s (htcondor_timeout)")
         try:
-            helper = self._started()
-            if not helper.ready:
-                began = time.monotonic()
-                helper.await_start(self._pool.config)
-                deadline += time.monotonic() - began
-            if not request:
-                return None
-            helper.send(request, deadline)
-            kind, value = helper.receive(deadline)
-        except BaseException as error:
-            # Whatever interrupted the call, its reply must not be taken for the next one's.
-            self._discard()
-            if isinstance(error, TimeoutError):
-                raise ScheddError(f"The schedd did not answer within {timeout:g} s (htcondor_timeout)") from None
-            if isinstance(error, OSError):
-                raise ScheddError(f"The helper process that talks to the schedd failed: {error!r}") from None
+            kind, value, warnings = self._exchange(request, timeout or self._pool.timeout)
+            for warning in warnings:
+                submit_warnings.warning(warning)
+            if kind == HistoryIncomplete.__name__:
+                raise HistoryIncomplete(*value)
+            if kind != "ok":
+                raise getattr(errors, kind)(value)
+        except ScheddError:
+            self._name = None
             raise
-        finally:
-            self._lock.release()
-        if kind != "ok":
-            raise getattr(errors, kind)(value)
         return value
+
+    def _exchange(self, request: Sequence[Any], timeout: float) -> tuple[str, Any, list[str]]:
+        """Send a request and return the reply. An empty request only waits for the helper to start."""
+        deadline = time.monotonic() + timeout
+        try:
+            with self._shared_helper().turn(self, timeout) as helper:
+                if not helper.ready:
+                    began = time.monotonic()
+                    helper.await_start(self._pool.config)
+                    deadline += time.monotonic() - began
+                if not request:
+                    return "ok", None, []
+                # Like condor_submit, the helper is to see today's variables, for getenv and for credentials.
+                environment = client_environment(self._pool.config, check=False)
+                changed, helper.environment = environment != helper.environment, environment
+                helper.send([self._number, self._pool, environment if changed else None, *request], deadline)
+                return helper.receive(deadline)
+        except TimeoutError:
+            raise ScheddError(f"The schedd did not answer within {timeout:g} s (htcondor_timeout)") from None
+        except OSError as error:
+            raise ScheddError(f"The helper process that talks to the schedd failed: {error!r}") from None
+
+    def name(self) -> str:
+        name = self._name
+        if not name or time.monotonic() - self._named_at > NAME_SECONDS:
+            name = self._name = str(self._call("name"))
+            self._named_at = time.monotonic()
+        return name
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
         cluster, count = self._call("submit", description, spool)
@@ -187,25 +259,27 @@ class HelperClient(ScheddClient):
     def edit(self, constraint: str, attribute: str, value: str) -> None:
         self._call("edit", constraint, attribute, value)
 
-    def machines(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        return list(self._call("machines", constraint, attributes))
+    def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
+        return list(self._call("machines", constraint, attributes, timeout=timeout))
+
+    def parameter(self, name: str, timeout: float | None = None) -> str:
+        return str(self._call("parameter", name, timeout=timeout))
 
     def close(self) -> None:
-        self._closed = True
-        helper = self._helper
-        if helper and helper.parent == os.getpid():
-            helper.process.kill()  # Ends a call in progress, which holds the lock.
-        with self._lock:
-            self._discard()
+        pid = os.getpid()
+        with _sharing_locks.setdefault(pid, threading.Lock()):
+            self._closed = True
+        if self._shared and self._shared.pid == pid:
+            self._shared.leave(self)
 
 
 def bindings_config() -> str:
-    """The configuration that the bindings have, or will have, in this process. They read it once."""
+    """Return the configuration that the bindings have, or will have, in this process. They read it once."""
     return _imported_config or ambient_config()
 
 
 def import_bindings() -> Any:
-    """htcondor2, once a helper has survived importing it: with a bad configuration it exits the process."""
+    """Import htcondor2. With a bad configuration that exits the process, so a helper tries it first."""
     global _imported_config
     with _import_lock:
         config = bindings_config()

@@ -1,35 +1,50 @@
-"""The helper's end of the pipe: one JSON line in for each call of the bindings client, and one line out."""
+"""The helper's main loop. It reads one JSON line for each call of a bindings client, and writes one in reply."""
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
-import sys
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Sequence
 
-from ..core.errors import AccessDenied, PulsarLikeError, ScheddError
-from .base import DENIED, schedd_error
+from ..core.destination import Pool
+from ..core.errors import AccessDenied, HistoryIncomplete, PulsarLikeError, ScheddError
 from .bindings import BindingsClient
+from .direct import Location
+from .messages import DENIED, schedd_error
+
+# A client that is dropped from the helper has to find its schedd again, and loses nothing else that is in use.
+_MOST_CLIENTS = 256
 
 
-def _reply(replies: BinaryIO, kind: str, value: Any) -> None:
-    replies.write(json.dumps([kind, value]).encode() + b"\n")
+class _ReloadingClient(BindingsClient):
+    """Reads the configuration afresh when it looks for its schedd, because a helper can outlive many clients."""
+
+    def _configured_schedd(self) -> Location:
+        self._bindings.reload_config()
+        self._bindings.enable_debug()
+        return super()._configured_schedd()
+
+
+def _reply(replies: BinaryIO, kind: str, value: Any, warnings: Sequence[str] = ()) -> None:
+    replies.write(json.dumps([kind, value, warnings]).encode() + b"\n")
     replies.flush()
 
 
 def _explained(error: PulsarLikeError) -> PulsarLikeError:
     """The bindings raise one text for a refusal and an outage of the collector or of `act`. Their log tells which."""
-    if isinstance(error, ScheddError) and not isinstance(error, AccessDenied):
+    if isinstance(error, ScheddError) and not isinstance(error, (AccessDenied, HistoryIncomplete)):
         for line in os.pread(2, 65536, 0).decode(errors="replace").splitlines():
             if DENIED.search(line) and re.search(r"(?i)SECMAN.*fail|ERROR: AUTHENTICATE", line):
                 return schedd_error("in", re.sub(r"^[\d/:. ]+", "", line))
     return error
 
 
-def main(collector: str | None, schedd: str | None) -> None:
-    # The bindings print to stdout now and then.
-    replies = os.fdopen(os.dup(1), "wb")
+def main() -> None:
+    # The bindings print to stdout now and then, and a site's credential program could read stdin.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     try:
         import htcondor2
@@ -42,14 +57,31 @@ def main(collector: str | None, schedd: str | None) -> None:
         return
     _reply(replies, "ok", None)
     htcondor2.enable_debug()  # To stderr, which is a nameless file that holds one call's worth.
-    client = BindingsClient(htcondor2, collector, schedd)
-    for line in sys.stdin.buffer:
-        method, *arguments = json.loads(line)
+    warnings: list[str] = []
+
+    @functools.lru_cache(maxsize=_MOST_CLIENTS)
+    def client(number: int, pool: Pool) -> BindingsClient:
+        return _ReloadingClient(htcondor2, pool, warnings.append)
+
+    for line in requests:
+        number, pool, environment, method, *arguments = json.loads(line)
+        if environment is not None:
+            _set_environment(environment)
         os.ftruncate(2, os.lseek(2, 0, os.SEEK_SET))
+        warnings.clear()
         try:
-            _reply(replies, "ok", getattr(client, method)(*arguments))
+            _reply(replies, "ok", getattr(client(number, Pool(*pool)), method)(*arguments), warnings)
+        except HistoryIncomplete as error:
+            _reply(replies, type(error).__name__, [str(error), error.ads])
         except PulsarLikeError as error:
             explained = _explained(error)
             _reply(replies, type(explained).__name__, str(explained))
         except Exception as error:
             _reply(replies, "ScheddError", f"The bindings failed in {method}: {error!r}")
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    # Where the bindings find no configuration they set CONDOR_CONFIG themselves, and they need it to reload.
+    for name in os.environ.keys() - environment.keys() - {"CONDOR_CONFIG"}:
+        del os.environ[name]
+    os.environ.update(environment)

@@ -4,51 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 import subprocess
-from typing import Sequence
+import tempfile
+from typing import Mapping, Sequence
 
 from ..core.destination import Pool
-from ..core.errors import AccessDenied, ConfigurationError, ScheddError
+from ..core.errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
 from ..submitfile.description import for_condor_submit
-from .base import (
-    NO_HISTORY,
-    REASON,
-    RELEASE,
-    Ad,
-    ScheddClient,
-    client_environment,
-    only_schedd,
-    schedd_error,
-    submit_error,
-)
+from .base import REASON, RELEASE, Ad, client_environment
+from .direct import LOCATION_ATTRIBUTES, DirectClient, Location
+from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
 
 _TOTALS = re.compile(r"\d+ Succeeded, (\d+) Failed,.* (\d+) Permission Denied")
 _NO_JOBS = re.compile(r"(?m)^Total for query: 0 jobs")
-# condor_submit's words for trouble with the schedd. Any other ERROR is about the description.
+# These are condor_submit's words for trouble with the schedd. Any other ERROR is about the description.
 _CONNECTION = re.compile(r"ERROR: Failed to (commit|create (cluster|proc)|queue|connect|send)")
+_CREDENTIALS = re.compile(r"(?s)Failed to process job credential requests \(-?\d+\): '(.*)'; BAILING OUT")
 
 
-class ToolsClient(ScheddClient):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+class ToolsClient(DirectClient):
+    """Runs the tools from `directory`, or else from PATH."""
+
+    def __init__(self, pool: Pool, directory: str = "") -> None:
+        super().__init__(pool)
+        self._directory = directory
         self._collector = ["-pool", pool.collector] if pool.collector else []
+        self._spool_errors: dict[int, str] = {}
 
-    def _run(self, tool: str, *arguments: str, feed: str = "") -> tuple[int, str, str]:
+    def _run(
+        self, tool: str, *arguments: str, feed: str = "", settings: Mapping[str, str] | None = None, timeout: float = 0
+    ) -> tuple[int, str, str]:
+        environment = client_environment(self._pool.config)
+        environment.update((f"_CONDOR_{name}", value) for name, value in (settings or {}).items())
+        limit = f"{timeout:g} s (transfer_timeout)" if timeout else f"{self._pool.timeout:g} s (htcondor_timeout)"
         try:
             done = subprocess.run(
-                [tool, *arguments],
+                [os.path.join(self._directory, tool), *arguments],
                 input=feed.encode(),
                 capture_output=True,
-                env=client_environment(self._pool.config),
+                env=environment,
                 cwd="/",
-                timeout=self._pool.timeout,
+                timeout=timeout or self._pool.timeout,
                 start_new_session=True,
             )
         except FileNotFoundError:
             raise ConfigurationError(f"{tool} is not on PATH: install HTCondor's command-line tools") from None
         except subprocess.TimeoutExpired:
-            raise ScheddError(f"{tool} did not answer within {self._pool.timeout:g} s (htcondor_timeout)") from None
+            raise ScheddError(f"{tool} did not answer within {limit}") from None
         except OSError as error:
             raise ScheddError(f"{tool} could not be run: {error}") from None
         out, err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
@@ -56,16 +60,22 @@ class ToolsClient(ScheddClient):
             raise ConfigurationError(f"HTCondor cannot load its configuration ({self._pool.config}): {err.strip()}")
         return done.returncode, out, err
 
-    def _schedd(self) -> list[str]:
-        name = self._pool.schedd
-        if not name and self._pool.collector:
-            ads = self._ads("query the collector", "condor_status", [*self._collector, "-schedd"], "true", ["Name"])
-            name = only_schedd([ad["Name"] for ad in ads], self._pool.collector)
-        return [*self._collector, "-name", name] if name else []
+    def _target(self, location: Location, address_option: str = "-addr") -> list[str]:
+        """Return the options that send a tool to this schedd, whatever the configuration says by now."""
+        return [*self._collector, "-name", location.name] if location.advertised else [address_option, location.address]
 
-    def _ads(self, doing: str, tool: str, options: list[str], constraint: str, attributes: Sequence[str]) -> list[Ad]:
+    def _ads(
+        self,
+        doing: str,
+        command: list[str],
+        constraint: str,
+        attributes: Sequence[str],
+        settings: Mapping[str, str] | None = None,
+    ) -> list[Ad]:
+        tool = command[0]
+
         def ask(question: str, *form: str) -> str:
-            code, out, err = self._run(tool, *options, "-constraint", question, *form)
+            code, out, err = self._run(*command, "-constraint", question, *form, settings=settings)
             if code:
                 raise schedd_error(doing, err or out or f"{tool} ended with status {code}")
             return out
@@ -83,49 +93,130 @@ class ToolsClient(ScheddClient):
             return []
         raise ScheddError(f"Could not {doing}: {tool} printed {out[:200]!r}")
 
+    def _default_schedd(self) -> Location:
+        settings = self._settings(None, "SCHEDD_HOST", "SCHEDD_ADDRESS_FILE")
+        address = self._address_in(settings.get("SCHEDD_ADDRESS_FILE"))
+        if address and "SCHEDD_HOST" not in settings:
+            return self._schedd_at(address)
+        # The heading of condor_q has the name of the schedd that it found, and the beginning of its address.
+        _, out, err = self._run("condor_q", "-totals", "-constraint", "false")
+        heading = re.search(r"(?m)^-- Schedd: (\S+) : (<[^?>]+)", out)
+        if not heading:
+            raise schedd_error("find the schedd", err or out)
+        location = self._advertised(heading.group(1))
+        if location:
+            return location
+        if address and address.startswith(heading.group(2)):
+            return self._schedd_at(address)
+        raise ScheddUnreachable(f"The collector knows no schedd named {heading.group(1)}")
+
+    def _schedd_ads(self, source: str | None, constraint: str) -> list[Ad]:
+        doing = f"find the schedd {self._pool.name or self._pool.schedd or ''}".rstrip()
+        command = ["condor_status", "-schedd", *(["-pool", source] if source else [])]
+        return self._ads(doing, command, constraint, LOCATION_ATTRIBUTES)
+
+    def _settings(self, location: Location | None, *names: str) -> dict[str, str]:
+        target = ["-address", location.address] if location else []
+        code, out, err = self._run("condor_config_val", *target, "-verbose", *names)
+        values = dict(re.findall(r"(?m)^(?:\w+\.)?(\w+) = *(.*)$", out))
+        # The exit status is also 1 when a name has no value.
+        if code and not all(name in values or f"Not defined: {name}" in err for name in names):
+            raise schedd_error("read HTCondor's settings", err or out)
+        return {name: values[name].strip() for name in names if values.get(name, "").strip()}
+
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
-        # Without its file checks, a missing input ends in the same hold as it does through the bindings.
         feed = for_condor_submit(description)
-        code, out, err = self._run("condor_submit", *self._schedd(), "-terse", "-disable", "-", feed=feed)
-        procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
-        if code or not procs:
-            err = re.sub(r"WARNING: .*", "", err)
-            raise submit_error(err or out, sent=code != 1 or "ERROR" not in err or bool(_CONNECTION.search(err)))
-        return int(procs.group(1)), int(procs.group(2)) + 1
+
+        def submit(location: Location) -> tuple[int, int]:
+            # With -disable, a missing file gives the same result as it does through the bindings.
+            options = [*self._target(location), *(["-spool"] if spool else []), "-terse", "-disable", "-"]
+            code, out, err = self._run(
+                "condor_submit", *options, feed=feed, timeout=self._pool.transfer_timeout * spool
+            )
+            procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
+            if not procs or (code and not spool):
+                raise _submit_failure(code, out, err, description)
+            if code:
+                self._spool_errors[int(procs.group(1))] = err
+            else:
+                for warning in warnings_in(err):
+                    submit_warnings.warning(warning)
+            return int(procs.group(1)), int(procs.group(2)) + 1
+
+        return self._call(submit, repeatable=False)
 
     def spool(self, cluster: int) -> None:
-        raise ConfigurationError("Spooling needs the bindings")
+        """condor_submit has sent the files already, so this only reports how that went."""
+        if cluster in self._spool_errors:
+            raise schedd_error("send the input files", self._spool_errors.pop(cluster))
 
     def retrieve(self, constraint: str) -> None:
-        raise ConfigurationError("Spooling needs the bindings")
+        def retrieve(location: Location) -> None:
+            options = [*self._target(location), "-constraint", constraint]
+            code, out, err = self._run("condor_transfer_data", *options, timeout=self._pool.transfer_timeout)
+            if code:
+                raise schedd_error("fetch the output files", err or out)
+
+        self._call(retrieve, repeatable=False)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        doing = f"query the schedd {self._pool.schedd or ''}".rstrip()
-        return self._ads(doing, "condor_q", [*self._schedd(), "-allusers"], constraint, attributes)
+        def query(location: Location) -> list[Ad]:
+            doing, command = f"query the schedd {location.name}", ["condor_q", "-allusers"]
+            if location.advertised:
+                return self._ads(doing, [*command, *self._target(location)], constraint, attributes)
+            # condor_q has no option for an address, so it gets an address file that we write.
+            try:
+                with tempfile.NamedTemporaryFile("w", prefix="schedd-address-") as file:
+                    print(location.address, location.version, sep="\n", file=file, flush=True)
+                    settings = {"SCHEDD_ADDRESS_FILE": file.name, "SCHEDD_DAEMON_AD_FILE": "", "SCHEDD_HOST": ""}
+                    return self._ads(doing, command, constraint, attributes, settings)
+            except OSError as error:
+                raise ScheddUnreachable(f"Could not {doing}: a temporary file cannot be written: {error}") from None
 
-    def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        options = [*self._schedd(), "-since", until]
-        try:
-            return self._ads("read the schedd's history", "condor_history", options, constraint, attributes)
-        except ScheddError as error:
-            if NO_HISTORY.search(str(error)):
-                return []
-            raise
+        return self._call(query)
+
+    def _ask_history(self, location: Location, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        command = ["condor_history", *self._target(location, "-name"), "-since", until]
+        return self._ads("read the schedd's history", command, constraint, attributes)
+
+    def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        command = ["condor_history", "-search", path, "-since", until]
+        return self._ads("read the schedd's history", command, constraint, attributes)
 
     def act(self, action: str, constraint: str) -> None:
         tool = "condor_release" if action == RELEASE else "condor_rm"
-        # The exit status is 1 when nothing matched, so the totals are what tells.
-        _, out, err = self._run(tool, *self._schedd(), "-totals", "-reason", REASON, "-constraint", constraint)
-        totals = _TOTALS.search(out)
-        if not totals or int(totals.group(1)):
-            raise schedd_error(f"{action} jobs", err or out)
-        if int(totals.group(2)):
-            raise AccessDenied(f"The schedd refused to {action} jobs: permission denied")
 
-    def edit(self, constraint: str, attribute: str, value: str) -> None:
-        code, out, err = self._run("condor_qedit", *self._schedd(), "-constraint", constraint, attribute, value)
-        if code and "No jobs match" not in out + err:
+        def act(location: Location) -> None:
+            # The exit status is 1 when nothing matched, so the totals are what tells.
+            options = [*self._target(location), "-totals", "-reason", REASON, "-constraint", constraint]
+            _, out, err = self._run(tool, *options)
+            totals = _TOTALS.search(out)
+            if not totals or int(totals.group(1)):
+                raise schedd_error(f"{action} jobs", err or out)
+            if int(totals.group(2)):
+                raise AccessDenied(f"The schedd refused to {action} jobs: permission denied")
+
+        self._call(act)
+
+    def _edit(self, location: Location, constraint: str, attribute: str, value: str) -> None:
+        options = [*self._target(location, "-name"), "-constraint", constraint, attribute, value]
+        code, out, err = self._run("condor_qedit", *options)
+        if code:
             raise schedd_error("edit jobs", err or out)
+        with contextlib.suppress(ScheddError, ConfigurationError):
+            self._run("condor_reschedule", "-addr", location.address)
 
-    def machines(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        return self._ads("query the collector", "condor_status", self._collector, constraint, attributes)
+    def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
+        client = ToolsClient(self._pool._replace(timeout=timeout), self._directory) if timeout else self
+        return client._ads("query the collector", ["condor_status", *self._collector], constraint, attributes)
+
+
+def _submit_failure(code: int, out: str, err: str, description: str) -> Exception:
+    url, credentials = re.search(r"Please visit: (\S+)", out), _CREDENTIALS.search(out + err)
+    if url:
+        return login_needed(url.group(1))
+    if credentials:
+        return credential_error(credentials.group(1))
+    err = re.sub(r"WARNING: .*", "", err)
+    sent = code != 1 or "ERROR" not in err or bool(_CONNECTION.search(err))
+    return submit_error(err or out, sent, description)
