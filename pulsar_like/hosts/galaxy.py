@@ -76,6 +76,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             if fresh and not self._write_script(state):
                 return
             if wrapper.get_state() in (*_OVER, Job.states.STOPPED):
+                log.info("(%s) was cancelled before it was submitted", state.script.job_id)
                 self._engine.cancel(state.script)
                 if wrapper.cleanup_job in ("always", "onsuccess"):
                     wrapper.cleanup()

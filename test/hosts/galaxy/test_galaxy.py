@@ -94,6 +94,7 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
             )
         server.destinations["big"] = {"runner": "htcondor", "request_memory": 900, "request_walltime": "1h"}
         add("cancelled", "sigkill")
+        add("cancelled_early", "sigkill")
         add("stopped", "sigkill")
         # No slot has Docker, so the image is never asked for.
         docker = {"submit_Universe": "Docker", "docker_enabled": True, "docker_default_container_id": "unused"}
@@ -216,6 +217,19 @@ def test_cancel(galaxy):
     galaxy.cancel("cancelled")
     wait_for(lambda: galaxy.state("cancelled") == "deleted")
     pools.assert_empty(galaxy.pool, galaxy.trials["cancelled"].constraint)
+
+
+def test_a_job_that_is_cancelled_while_its_script_is_written_is_never_submitted(galaxy):
+    galaxy.query(
+        "CREATE TRIGGER cancel AFTER UPDATE OF command_line ON job WHEN NEW.tool_id = 'cancelled_early'"
+        " BEGIN UPDATE job SET state = 'deleting' WHERE id = NEW.id; END"
+    )
+    galaxy.submit("cancelled_early")
+    wait_for(lambda: galaxy.state("cancelled_early") == "deleted", 240)
+    [(job_id,)] = galaxy.query("SELECT id FROM job WHERE tool_id = 'cancelled_early'")
+    wait_for(lambda: f"({job_id}) was cancelled before it was submitted" in galaxy.log(), 60)
+    trial = galaxy.trials["cancelled_early"]
+    assert not trial.queue() and not pools.history(galaxy.pool, trial.constraint)
 
 
 def test_a_job_that_is_stopped_as_an_interactive_tool_is_keeps_its_output(galaxy):
