@@ -113,6 +113,15 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "transfer_timeout": (_positive, 3600.0),
     "event_log_reader": (_one_of("bindings", "text"), None),
 }
+#: A ledger keeps the values of these commands with a job, and of the next ones only whether they are on.
+_COMMANDS_IN_TERMS = (
+    "request_memory",
+    "request_disk",
+    "allowed_job_duration",
+    "allowed_execute_duration",
+    "success_exit_code",
+)
+_SWITCHES_IN_TERMS = ("periodic_release", "leave_in_queue", "stream_output", "stream_error")
 SETTING_NAMES = frozenset(SETTINGS)
 # HTCondor also takes RequestMemory for request_memory, and so on.
 _SPELLINGS = {key.replace("_", ""): key for key in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED)}
@@ -332,9 +341,8 @@ class Destination:
     @property
     def terms(self) -> str:
         """What a ledger keeps with a job, so that any process can follow it: its pool, its limits and the policy."""
-        kept = (*SETTINGS, "request_memory", "request_disk", "allowed_job_duration", "allowed_execute_duration")
-        terms = {key: value for key, value in self._values.items() if key in kept}
-        terms.update({key: "true" for key in ("periodic_release", "leave_in_queue") if self._is_on(key)})
+        terms = {key: value for key, value in self._values.items() if key in SETTINGS or key in _COMMANDS_IN_TERMS}
+        terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self._is_on(key)})
         return json.dumps(dict(terms, htcondor_config=self.pool.config), sort_keys=True, separators=(",", ":"))
 
     def _is_on(self, command: str) -> bool:
