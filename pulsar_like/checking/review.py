@@ -126,7 +126,7 @@ def _store(path: str) -> Iterator[Finding]:
 
 
 def _filesystem(path: str) -> str:
-    """The type of the filesystem that has or would get this file, where the system tells."""
+    """Return the type of the filesystem that has or would get this file, where the system tells."""
     real, deepest, kind = os.path.realpath(path), 0, ""
     with contextlib.suppress(OSError), open(MOUNTS, errors="surrogateescape") as mounts:
         for _, escaped, mounted, *_ in map(str.split, mounts):

@@ -13,6 +13,7 @@ from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.core.destination import canonical_key, overlaid
 from ..jobs import Client, Job, NoSuchJob
 from ..managers import Config, ManagerConfig, load_config
+from ..managers.base import ReviewedSettings
 from ..managers.sandboxed import SANDBOXED
 from .each import read_lines
 from .options import Command, Common, common_options, memory_option, walltime_option
@@ -108,6 +109,8 @@ def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
     settings = {key: value for key, value in chosen.settings.items() if not canonical_key(key).startswith("htcondor_")}
     settings.pop("num_concurrent_jobs", None)
     settings["htcondor_client"] = "helper" if find_spec("htcondor2") and chosen.type != "queued_condor" else "tools"
+    if isinstance(chosen.settings, ReviewedSettings):
+        settings = chosen.settings.replaced(settings)
     with Sandbox() as pool:
         for variable in [variable for variable in os.environ if variable.upper().startswith("_CONDOR_")]:
             del os.environ[variable]

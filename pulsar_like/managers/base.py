@@ -30,6 +30,12 @@ class ReviewedSettings(dict[str, Any]):
         super().__init__(settings)
         self.warned = LogOnce(settings_log)
 
+    def replaced(self, settings: Mapping[str, Any]) -> "ReviewedSettings":
+        """Return other settings for the same manager, which remember the same warnings."""
+        other = ReviewedSettings(settings)
+        other.warned = self.warned
+        return other
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a plain dict, because `warned` holds a lock."""
         return dict, (dict(self),)

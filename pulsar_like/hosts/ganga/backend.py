@@ -13,6 +13,7 @@ from GangaCore.Utility.Config import getConfig, makeConfig
 
 from ...htcondor import CANCELLED, PulsarLikeError, StoreError
 from ...htcondor.core.destination import with_absolute_paths
+from ...htcondor.core.values import storable
 from . import NAME
 from .jobs import LIVE, describe, flush, log, move, roll_up, show, subjobs_in
 from .specs import SpecBuilder
@@ -45,6 +46,10 @@ class HTCondor(IBackend):  # type: ignore[misc]
             "actualCE": _reported("The machine that ran the job"),
         },
     )
+
+    def _attribute_filter__set__(self, name: str, value: Any) -> Any:
+        """Ganga saves the settings with `repr`, and cannot load a job again whose settings hold a Path, for example."""
+        return storable(value) if name == "settings" else value
 
     def __deepcopy__(self, memo: object = None) -> Any:
         """Splitting makes two copies for each subjob, and the general way is slow."""
@@ -127,7 +132,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
 
 
 def _make_storable(*jobs: Any) -> None:
-    """Ganga saves the settings with `repr`, and cannot load a job again whose settings hold a Path, for example."""
+    """Convert the values that were put into the settings in place, and pin the pool for a later resubmit."""
     for job in jobs:
         settings = with_absolute_paths(job.backend.settings)
         if repr(settings) != repr(job.backend.settings):

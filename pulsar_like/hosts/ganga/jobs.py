@@ -1,4 +1,4 @@
-"""Ganga's job objects: putting our statuses on them, by the steps that Ganga allows."""
+"""Puts our statuses on Ganga's job objects, by the transitions that Ganga allows."""
 
 import gzip
 import shutil
@@ -26,12 +26,12 @@ UNSENT = ("new", "submitting")
 
 
 def records(master_id: object) -> Path:
-    """Where a master's ledger and event logs are: in its workspace, so that they go when it is removed."""
+    """Return the directory of a master's ledger and event logs. It is in the workspace, and is removed with the job."""
     return Path(gettop(), str(master_id), "pulsar_like").expanduser().absolute()
 
 
 def statuses_of(owner: Any) -> dict[str, str]:
-    """Ganga's status of each subjob, without loading it; or of the job itself, if it is not split."""
+    """Return Ganga's status of each subjob without loading it, or the job's own if it is not split."""
     subjobs, fqid = owner.subjobs, owner.fqid
     found = subjobs.getAllSJStatus() if hasattr(subjobs, "getAllSJStatus") else [job.status for job in subjobs]
     return {f"{fqid}.{index}": status for index, status in enumerate(found)} or {fqid: owner.status}
@@ -43,7 +43,7 @@ def subjobs_in(owner: Any, wanted: Container[str]) -> dict[str, Any]:
 
 
 def move(job: Any, status: str) -> None:
-    """The master is left alone, since each roll-up looks at every subjob."""
+    """Change a job's status. Its master is not updated, since each such update looks at every subjob."""
     now = job.status
     if now == "new" and status != "submitting":
         job.updateStatus(now := "submitting", update_master=False)

@@ -1,4 +1,4 @@
-"""The session's engine, and the one thread that follows jobs and settles what a killed session left."""
+"""Holds the session's engine, and the one thread that follows jobs and settles what a killed session left."""
 
 import contextlib
 import functools
@@ -20,19 +20,20 @@ from ...htcondor import Destination, Engine, FileLedger, JobStatus
 from . import NAME
 from .jobs import LIVE, UNSENT, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
 
-#: Among a master's records from before its first job is sent, until a start-up finds nothing left to do for it.
+#: This file marks a master for recovery. It is made before the first job is sent, and a start-up removes it once all
+#: the master's jobs have ended and left the queue.
 _OPEN = "open"
 #: How long start-up waits for recovery before leaving it to the background.
 _START_SECONDS = 10
 
 
 class Tracker(GangaThread):  # type: ignore[misc]
-    """Ganga's monitor decides whether jobs are followed, but it passes over a master that is being submitted."""
+    """Follows jobs while Ganga's monitoring is on, including a master that is being submitted, which Ganga skips."""
 
     def __init__(self) -> None:
         super().__init__(name=NAME)
         self._root = records("any").parents[1]
-        #: Held while statuses are fetched and put on jobs, so that an old one never lands on a new attempt.
+        #: This is held while statuses are fetched and put on jobs, so that an old one never lands on a new attempt.
         self.lock = threading.RLock()
         self._submitting: dict[int, Any] = {}
         self._unsaved: list[Any] = []
@@ -42,7 +43,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
 
     @functools.cached_property
     def engine(self) -> Engine:
-        """Made on first use, so that a mistake in the settings does not keep Ganga from starting."""
+        """The engine is made on first use, so that a mistake in the settings does not keep Ganga from starting."""
         ledger = FileLedger(self._root, lambda job_id: _ledger_of(job_id.partition(".")[0]))
         defaults = {"should_transfer_files": "YES"}
         return Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
@@ -137,7 +138,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
                 roll_up(job)
 
     def _left_over(self) -> list[Any]:
-        """Ganga's index is as of the last clean exit, so it can say `new` of a job that has long been submitted."""
+        """Return the jobs that need recovery. Ganga's index is as of its last clean exit, so it cannot tell alone."""
         registry, left = getRegistry("jobs"), []
         for key, job in registry.items():
             with contextlib.suppress(OSError, AttributeError):
@@ -185,7 +186,7 @@ def _now() -> datetime:
 
 
 def _claim(job: Any) -> bool:
-    """Lock the job and load it afresh, since another session may have changed it. False if it was ours already."""
+    """Lock the job and load it afresh, since another session may have changed it. Return False if we held the lock."""
     if getattr(job, "_registry_locked", False):
         return False
     job._getSessionLock()
