@@ -258,7 +258,7 @@ class Destination:
         commands = {name.lower(): text for name, text in self.commands.items()}
         mistakes.update({name: command_mistake(name, commands) for name in commands if command_mistake(name, commands)})
         given = {key: value for layer in layers for key, value in layer.items()}
-        self.mistakes = {**key_mistakes(given, commands.values(), unused), **mistakes}
+        self.mistakes = {**self.mistakes, **key_mistakes(given, commands.values(), unused), **mistakes}
         self.skipped = tuple(skipped)
         self.hold_rules = tuple(HoldRule(**rule) for rule in self["hold_rules"])
         try:
