@@ -50,10 +50,9 @@ def _cost(here: Bench, *arguments: str) -> Cost:
     return Cost(seconds, *map(max, zip(*samples, strict=True)))
 
 
-def _age_logs(here: Bench, subjobs: int) -> None:
+def _age_logs(here: Bench) -> None:
     """So that every subjob counts as silent, and the schedd is asked about it."""
     [directory] = here.directory.glob("jobs/*")
-    pools.await_releases(directory, subjobs)
     for log in directory.glob("*.log"):
         os.utime(log, (time.time() - 3600,) * 2)
 
@@ -65,7 +64,7 @@ def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
         costs["submit"] = _cost(here, *here.submit_command(store, subjobs))
         here.check_idle(subjobs)
         costs["status"] = _cost(here, "status", "--store", store, "job")
-        _age_logs(here, subjobs)
+        _age_logs(here)
         costs["status an hour later"] = _cost(here, "status", "--store", store, "job")
         costs["cancel"] = _cost(here, "cancel", "--store", store, "job")
         if pools.queue(here.pool):

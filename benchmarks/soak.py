@@ -27,7 +27,7 @@ from .scaling import footprint
 
 #: The first worker is paused but never killed, so that a leak would show. Two others race for the same names.
 SERIES = ("steady", "own", "shared", "shared")
-_ATTRIBUTES = ("PulsarLikeJob", "NumJobStarts", "ExitBySignal", "ExitCode", "LastHoldReasonCode")
+_ATTRIBUTES = ("PulsarLikeJob", "NumJobStarts", "ExitBySignal", "ExitCode", "LastHoldReasonCode", "PulsarLikeBarrier")
 
 
 class Soak:
@@ -86,7 +86,7 @@ def audit(pool: Sandbox, results: list[Result]) -> list[str]:
     faults += [
         f"Ran unrecorded, or twice: {ad}"
         for ad in history.values()
-        if ad["JobStatus"] != 3 or ad.get("NumJobStarts") or ad.get("LastHoldReasonCode") != 15
+        if ad["JobStatus"] != 3 or ad.get("NumJobStarts") or ad.get("PulsarLikeBarrier") == "open"
     ]
     print(f"{len(history)} surplus procs were removed from their first hold.")
     return faults

@@ -115,12 +115,12 @@ def test_no_subjob_runs_unrecorded_wherever_the_store_stops_growing(pool, tmp_pa
         )
         err = finish(process, None)[1]
         assert process.returncode == 0 or (process.returncode == 3 and "disk full" in err), err
-        mine = f'Iwd == "{job.directory}" && HoldReasonCode =!= 15'
+        mine = f'Iwd == "{job.directory}" && PulsarLikeBarrier == "open"'
         released = pools.queue(pool, mine) + pools.history(pool, mine)
         with Client(store=job.store, recover=False) as client:
             recorded = {result.external_id for name in client.names() for result in client.job(name).status().subjobs}
         assert {f"{ad['ClusterId']}.{ad['ProcId']}" for ad in released} <= recorded
-        gated = bool(pools.queue(pool, f'Iwd == "{job.directory}" && HoldReasonCode =?= 15'))
+        gated = bool(pools.closed(pool, f'Iwd == "{job.directory}"'))
         job.complete()
         return process.returncode, gated
 

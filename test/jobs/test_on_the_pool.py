@@ -89,14 +89,14 @@ def test_reconcile_removes_our_unowned_clusters_and_no_others(pool, new_store, t
     assert {ad["ClusterId"] for ad in pools.queue(pool, "JobStatus == 1")} == kept
 
 
-def test_a_job_is_not_submitted_until_it_is_released(pool, monkeypatch):
+def test_a_job_is_not_submitted_until_its_barrier_is_open(pool, monkeypatch):
     def down(*arguments):
         raise ScheddError("down")
 
     with Client({"manager": {"outage_grace": 0}}) as client:
         with monkeypatch.context() as patch, pytest.raises(ScheddError):
-            patch.setattr(HelperClient, "act", down)
+            patch.setattr(HelperClient, "edit", down)
             client.submit(JobSpec(["true"], settings=NEVER), name="job").wait_submitted()
-        assert len(pools.queue(pool, "HoldReasonCode =?= 15")) == 1
+        assert len(pools.closed(pool)) == 1
         client.job("job").wait_submitted()
-        assert [ad["JobStatus"] for ad in pools.queue(pool)] == [1]
+        assert len(pools.queue(pool)) == 1 and not pools.closed(pool)

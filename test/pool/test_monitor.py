@@ -35,7 +35,9 @@ class Rig:
         self.ahead += after
         self.tap.calls.clear()
         self.engine.status(job_ids)
-        wait_for(lambda: not any(errands._running for errands in self.engine._monitor.errands()))
+        wait_for(
+            lambda: not {poller.state for poller in self.engine._monitor.pollers.values()} - {"idle", "backing off"}
+        )
         return set(outcomes(self.engine.status(job_ids)).values())
 
     def lose_logs(self):
@@ -55,7 +57,6 @@ def rig(request, pool, tmp_path):
 def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
     monkeypatch.setattr(launch, "BATCH_SIZE", 40)
     jobs = rig.launch(count, **NEVER_STARTS)
-    pools.await_releases(rig.logs, count)
     descriptors = len(os.listdir("/proc/self/fd"))
     for _ in range(3):
         assert rig.poll(jobs, after=10) == {"queued"} and not rig.tap.calls
@@ -79,11 +80,10 @@ def test_schedd_calls_do_not_grow_with_the_jobs(rig, pool, count, monkeypatch):
 
 def test_of_silent_jobs_only_those_that_are_not_idle_are_asked_about_in_full(rig, pool):
     jobs = rig.launch(3, **NEVER_STARTS)
-    pools.await_releases(rig.logs, 3)
     assert rig.poll(jobs) == {"queued"}
     assert rig.poll(jobs, after=200) == {"queued"}
     [(_, _, attributes)] = rig.tap.calls
-    assert sorted(attributes) == ["ClusterId", "JobStatus", "ProcId", "PulsarLikeJob", "PulsarLikeTag"]
+    assert {name for name in attributes if not name.startswith("PulsarLike")} == {"ClusterId", "JobStatus", "ProcId"}
 
     [log] = rig.logs.iterdir()
     size = log.stat().st_size
@@ -148,7 +148,6 @@ def test_neither_an_outage_nor_a_passing_empty_answer_fails_a_running_job(rig, t
 
 def test_a_job_that_the_schedd_keeps_denying_is_unknown(rig):
     jobs = rig.launch(1, **NEVER_STARTS)
-    pools.await_releases(rig.logs, 1)
     rig.poll(jobs)
     rig.tap.hooks["query"] = lambda *arguments: []
     assert [rig.poll(jobs, after) for after in (181, 30, 31)] == [{"queued"}, {"queued"}, {"unknown"}]
@@ -178,7 +177,6 @@ def test_status_does_not_wait_for_the_schedd_of_other_jobs(rig, monkeypatch):
     # Other terms of access make another client, as another pool would.
     theirs = rig.launch(1, prefix="theirs", htcondor_timeout=99, **NEVER_STARTS)
     ours = rig.launch(1, silence_interval="10h", **NEVER_STARTS)
-    pools.await_releases(rig.logs, 2)  # Until then, the schedd is rightly asked about ours too.
     rig.poll(theirs + ours)
     rig.tap.hooks["query"], rig.ahead = stall, 200
     polling = threading.Thread(target=rig.engine.status, args=[ours])
@@ -223,10 +221,10 @@ def test_one_damaged_record_does_not_stop_the_questions_about_other_jobs(rig, po
 def test_a_repeated_launch_waits_out_an_outage(rig):
     [job], failures = rig.launch(1, **NEVER_STARTS), [ScheddError("down")] * 2
 
-    def act(real, *arguments):
+    def query(real, *arguments):
         if failures:
             raise failures.pop()
         return real(*arguments)
 
-    rig.tap.hooks["act"] = act
+    rig.tap.hooks["query"] = query
     assert rig.launch(1, **NEVER_STARTS) == [job] and not failures

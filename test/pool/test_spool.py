@@ -85,7 +85,7 @@ def test_many_jobs_cost_one_submit_and_one_fetch(pool, remote, tmp_path):
     tap = Tap()
     engine = engine_in(tmp_path, remote, clients=tap)
     engine.launch(jobs)
-    assert tap.count() == {"submit": 1, "spool": 1}
+    assert tap.count() == {"submit": 1, "spool": 1, "edit": 1}
     wait_for(lambda: len(ended_unfetched(pool)) == len(jobs))
     assert set(outcomes(finish(engine, jobs)).values()) == {"complete"}
     engine.shutdown()
@@ -163,7 +163,7 @@ def resume(directory, remote):
 
 def test_a_kill_at_any_step_loses_no_output_and_starts_nothing_twice(pool, remote, tmp_path):
     unsent = ("before submit", "after submit", "before spool")
-    points = (*unsent, "after spool", "before retrieve", "after retrieve")
+    points = (*unsent, "after spool", "after edit", "before retrieve", "after retrieve")
     doomed = {}
     for point in points:
         directory = tmp_path / point.replace(" ", "-")

@@ -9,7 +9,7 @@ from support.driving import NEVER_STARTS, Tap, engine_in, finish, launcher, noti
 
 from pulsar_like import ScheddError
 from pulsar_like.htcondor import AccessDenied, ScheddUnreachable
-from pulsar_like.htcondor.submitfile import expressions
+from pulsar_like.htcondor.submitfile import barrier
 from pulsar_like.sandbox import Sandbox
 
 pytestmark = pytest.mark.core
@@ -65,7 +65,7 @@ def refuse(real, *arguments):
 
 
 def test_replies_are_lost(engine_with, pool, tmp_path):
-    engine = engine_with(submit=failing(1, lose_reply), act=failing(1, lose_reply))
+    engine = engine_with(submit=failing(1, lose_reply), edit=failing(1, lose_reply))
     ran_once(engine, tmp_path, engine.launch(batch(tmp_path)))
     assert engine.tap.count()["submit"] == 1
     pools.assert_empty(pool)
@@ -93,13 +93,13 @@ def test_a_commit_after_the_second_submit_never_runs_and_is_swept(engine_with, p
     cluster, _ = engine.tap[engine.destination.pool].submit(*late[1:])
     ran_once(engine, tmp_path, jobs)
     engine.recover(jobs), engine.launch(batch(tmp_path))
-    assert [ad["JobStatus"] for ad in pools.queue(pool, f"ClusterId == {cluster}")] == [5, 5]
+    assert len(pools.closed(pool, f"ClusterId == {cluster}")) == 2
     assert sorted(engine.sweep()) == [f"{cluster}.0", f"{cluster}.1"]
     pools.assert_empty(pool)
 
 
 def test_a_commit_after_giving_up_never_runs_and_expires(engine_with, pool, tmp_path, monkeypatch):
-    monkeypatch.setattr(expressions, "GATE_LIFETIME", 2)
+    monkeypatch.setattr(barrier, "LIFETIME", 2)
     engine = engine_with({"outage_grace": 0, "periodic_release": "true"}, submit=failing(1, refuse))
     with pytest.raises(ScheddError):
         engine.launch(batch(tmp_path))
@@ -107,7 +107,7 @@ def test_a_commit_after_giving_up_never_runs_and_expires(engine_with, pool, tmp_
     engine.drain()
     cluster, _ = engine.tap[engine.destination.pool].submit(*engine.tap.calls[0][1:])
     pools.assert_empty(pool)
-    # The schedd evaluated the job's policy, as it removed the job, and yet `periodic_release` did not open the gate.
+    # The schedd evaluated the job's policy, as it removed the job, and yet `periodic_release` did not start it.
     assert [ad["NumJobStarts"] for ad in pools.history(pool, f"ClusterId == {cluster}", "NumJobStarts")] == [0, 0]
     assert not starts(tmp_path)
 
@@ -122,9 +122,9 @@ def test_a_submit_that_times_out_at_a_stopped_schedd_runs_once(engine_with, pool
     pools.assert_empty(pool)
 
 
-def test_a_cluster_that_a_person_let_through_the_gate_is_adopted_from_history(engine_with, pool, tmp_path):
+def test_a_cluster_that_a_person_let_through_the_barrier_is_adopted_from_history(engine_with, pool, tmp_path):
     def let_through(real, *arguments):
-        pool.run("condor_release", str(real(*arguments)[0]))
+        pool.run("condor_qedit", str(real(*arguments)[0]), "PulsarLikeBarrier", '"open"')
         wait_for(lambda: not pools.queue(pool))
         raise ScheddError("no reply")
 
@@ -164,7 +164,7 @@ def test_racing_processes(engine_with, settings, pool, tmp_path):
 #: Each point at which the submitter is killed, and whether the schedd has the jobs by then.
 POINTS = {
     **dict.fromkeys(("before write 1", "before submit"), False),
-    **dict.fromkeys(("after submit", "after write 2", "after act", "after write 3"), True),
+    **dict.fromkeys(("after submit", "after write 2", "after edit", "after write 3"), True),
 }
 
 
@@ -189,9 +189,9 @@ def test_a_kill_at_each_step(engine_with, settings, pool, tmp_path, then):
     pools.assert_empty(pool)
 
 
-def test_a_monitor_opens_the_gate_that_a_dead_submitter_left_shut(engine_with, settings, pool, tmp_path):
-    assert launcher(tmp_path, batch(tmp_path), settings, "before act").wait() == -signal.SIGKILL
-    assert [ad["JobStatus"] for ad in pools.queue(pool)] == [5, 5]
+def test_a_monitor_opens_the_barrier_that_a_dead_submitter_left_closed(engine_with, settings, pool, tmp_path):
+    assert launcher(tmp_path, batch(tmp_path), settings, "before edit").wait() == -signal.SIGKILL
+    assert len(pools.closed(pool)) == 2
     ran_once(engine_with(), tmp_path, ["j0", "j1"])
 
 

@@ -74,7 +74,7 @@ class Tap(Clients):
 
     def connect(self, pool):
         client = super().connect(pool)
-        for name in ("submit", "spool", "retrieve", "query", "history", "act", "machines"):
+        for name in ("submit", "spool", "retrieve", "query", "history", "act", "edit", "machines"):
             setattr(client, name, self._tapped(name, getattr(client, name)))
         return client
 
@@ -96,7 +96,7 @@ def engine_in(directory, settings=None, **options):
 
 
 def doomed_engine(directory, settings, point):
-    """An engine whose process gets SIGKILL at a point such as "after submit", "before act" or "after write 2"."""
+    """An engine whose process gets SIGKILL at a point such as "after submit", "before edit" or "after write 2"."""
     when, step, *nth = point.split()
     calls = Counter()
 

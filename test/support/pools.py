@@ -46,9 +46,9 @@ def assert_empty(pool, constraint="true"):
     wait_for(lambda: not queue(pool, constraint), 30, "an empty queue")
 
 
-def await_releases(directory, count):
-    """Until the logs in a directory show so many releases. The schedd logs one some time after it has made it."""
-    wait_for(lambda: sum(log.read_text().count("was released") for log in directory.glob("*.log")) == count)
+def closed(pool, constraint="true"):
+    """The jobs that wait behind their start barrier."""
+    return queue(pool, f'({constraint}) && isString(PulsarLikeBarrier) && PulsarLikeBarrier != "open"')
 
 
 def empty(pool):

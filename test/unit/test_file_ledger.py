@@ -45,7 +45,7 @@ def test_a_directory_that_its_host_has_replaced_is_read_afresh(tmp_path):
         (b"\xff\xfe", "damaged"),
         (b"pulsar_like ledger 1 1\n", "cut short"),
         (b"pulsar_like ledger 1 1\n[]\n", "damaged"),
-        (b"pulsar_like ledger 2 0\n", "newer pulsar_like"),
+        (b"pulsar_like ledger 3 0\n", "newer pulsar_like"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_and_never_taken_for_no_job(tmp_path, content, words):

@@ -121,7 +121,7 @@ class Pollers:
 
     def _find_procs(self, jobs: Mapping[str, Attempt], subjobs: Sequence[Document]) -> tuple[_Procs, set[str]]:
         """Return the procs by job id and number, and the ids of the jobs whose procs cannot be told."""
-        lookup = self.clusters.recorded.lookup
+        lookup = self.clusters.recorded
         procs: _Procs = {}
         for _ in range(2):  # One empty answer is no proof that a proc is gone.
             wanted: dict[str, list[int]] = {}
@@ -191,7 +191,7 @@ class Pollers:
         marks = {one["_id"] for one in self.subjobs.read({"id": {"$in": job_ids}, PENDING: True}, _PROJECTION)}
         pending = [subjob for subjob in batch if subjob.document["_id"] in marks]
         queued = [at(one.job, one.proc.ad) for one in pending if one.job and one.proc and one.proc.in_queue]
-        self.clusters.recorded.lookup.act(REMOVE, queued)
+        self.clusters.recorded.act(REMOVE, queued)
         to_repeat = {job_id for job_id in {one.job.job_id for one in pending if one.job} if not self._rolled_up(job_id)}
         done = [one.document["_id"] for one in pending if one.document["id"] not in to_repeat]
         self.subjobs.write([({"_id": key}, {"$unset": {PENDING: ""}}) for key in done])

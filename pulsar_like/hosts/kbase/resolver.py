@@ -135,7 +135,7 @@ class Resolver:
         if expected not in (None, len(containers)):
             raise ConfigurationError(f"The job {attempt.job_id!r} has {expected} containers, not {len(containers)}")
         try:
-            sent = self._clusters.send([attempt], lambda _: description, fresh=False)
+            sent = self._clusters.send(attempt, description)
         except SubmitRejected as error:
             refusal = JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}")
             sent = self._clusters.abandon([attempt], refusal)

@@ -222,8 +222,7 @@ class Destination:
         self.mistakes: dict[str, str] = {}
         self._warned = warned or LogOnce(log)
         self._add(layers, source and f"{source}: ", lenient, unused=False)
-        if not lenient:
-            self._log(source and f"{source}: ", {})
+        self._log(source and f"{source}: ", {})
 
     def for_job(self, settings: Mapping[str, Any], lenient: bool = False) -> Destination:
         """Return this destination with a job's own settings laid over it. No warning is logged a second time."""

@@ -38,6 +38,10 @@ class HistoryIncomplete(ScheddError):
         self.ads = list(ads)
 
 
+class ScheddFull(ScheddError):
+    """The schedd's queue has stayed full. The jobs can be sent again when some have left it."""
+
+
 class ScheddUnreachable(ScheddError):
     """The request was not sent."""
 

@@ -10,16 +10,18 @@ from ..core.destination import Destination
 from ..core.errors import ConfigurationError
 from ..core.quoting import quote_path
 from ..core.spec import JobSpec, check_job_id, normalized
+from ..engine.submit_once import Submission
+from ..submitfile.barrier import needs_hold, with_barrier
 from ..submitfile.description import SEPARATOR, Describer, render
 from .procs import OWN_RELEASE_ATTRIBUTE, STEPS_ATTRIBUTE
 
 
-def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, tag: str, number: str) -> str:
-    """The description of one cluster on hold, with a proc for each spec. Raises ConfigurationError."""
+def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, tag: str, number: str) -> Submission:
+    """Describe one cluster behind a start barrier, with a proc for each spec. Raises ConfigurationError."""
     if not isinstance(specs, Sequence) or not specs or not all(isinstance(spec, JobSpec) for spec in specs):
         raise ConfigurationError("Expected a list of JobSpec, one for each proc")
     specs = [normalized(spec, os.getcwd()) for spec in specs]
-    destination = Destination(dict(base.as_dict(), htcondor_config=base.pool.config), specs[0].settings)
+    destination = base.for_job(specs[0].settings)
     if destination.pool != base.pool or destination["spool"]:
         raise ConfigurationError("A job that is a whole cluster can neither choose its own pool nor be spooled")
     describer = Describer(destination)
@@ -35,8 +37,9 @@ def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, t
             raise ConfigurationError(f"Of specs 0 and {index} only one has {differing}: give it to all or to none")
         if any(SEPARATOR in value + procs[0][key] and value != procs[0][key] for key, value in own.items()):
             raise ConfigurationError(f"Specs 0 and {index} differ in a text that holds {SEPARATOR!r}")
-    ours = {f"My.{tag}": f'"{check_job_id(job_id)}"', f"My.{number}": "$(ProcId)", "hold": "true"}
+    ours = {f"My.{tag}": f'"{check_job_id(job_id)}"', f"My.{number}": "$(ProcId)"}
     if destination.memory_steps:
         ours[f"My.{STEPS_ATTRIBUTE}"] = f'"{",".join(map(str, destination.memory_steps))}"'
         ours[f"My.{OWN_RELEASE_ATTRIBUTE}"] = str("periodic_release" in json.loads(destination.terms)).lower()
-    return render({**shared, **ours}, procs)
+    description = render({**with_barrier(shared), **ours}, procs)
+    return Submission(lambda _: description, held=needs_hold(shared))

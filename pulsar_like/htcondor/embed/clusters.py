@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Callable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from ..core.attempt import Attempt
 from ..core.errors import ConfigurationError, ScheddError
 from ..core.quoting import quote_string
 from ..core.status import COMPLETE, JobStatus
-from ..engine.submit_once import SubmitOnce
+from ..engine.submit_once import Submission, SubmitOnce
 from ..ledger.base import Ledger, load, update
 from ..schedd.base import REMOVE, Ad, ScheddClient
-from ..schedd.lookup import Lookup, Tagging, at, gate
+from ..schedd.lookup import Lookup, Tagging, at
 
 log = logging.getLogger(__name__)
 _KEYWORDS = ("true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent")
@@ -29,54 +29,51 @@ def check_attribute(name: str) -> str:
     return name
 
 
-class Clusters(SubmitOnce):
-    """`owner` is the account whose clusters alone are adopted or taken for strays; None is any."""
+class Clusters:
+    """The clusters of one application on one schedd. `owner` is the only account whose clusters are ours, if given."""
 
     def __init__(self, ledger: Ledger, client: ScheddClient, tag: str, owner: str | None, patience: float) -> None:
+        self.ledger = ledger
         scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
-        super().__init__(ledger, Lookup(client, Tagging(check_attribute(tag), None, scope)), patience)
-        #: Id and tag together identify a recorded cluster, so a mistaken `owner` cannot make it seem gone.
-        self.recorded = SubmitOnce(ledger, Lookup(client, Tagging(tag, None)), patience)
+        #: Finds clusters by their tag alone, and so only those of `owner`.
+        self.lookup = Lookup(client, Tagging(check_attribute(tag), None, scope))
+        #: Finds recorded clusters. Id and tag together identify one, so a mistaken `owner` cannot make it seem gone.
+        self.recorded = Lookup(client, Tagging(tag, None))
+        self._patience = patience
+
+    def _steps(self, lookup: Lookup) -> SubmitOnce:
+        return SubmitOnce(self.ledger, lookup, self._patience)
 
     def wants_id(self, attempt: Attempt) -> bool:
-        return bool(attempt.tag) and attempt.cluster is None and not attempt.settled
+        return self._steps(self.lookup).wants_id(attempt)
 
-    def send(
-        self,
-        attempts: Sequence[Attempt],
-        describe: Callable[[Sequence[Attempt]], str],
-        fresh: bool,
-        spool: bool = False,
-    ) -> list[Attempt]:
-        sent = super().send(attempts, describe, fresh, spool)
-        # An earlier sender may have died between recording and releasing.
-        self.retry_schedd(lambda: self.release(sent))
+    def send(self, attempt: Attempt, submission: Submission) -> list[Attempt]:
+        """Submit a job's cluster, unless an earlier call has."""
+        sent = self._steps(self.lookup).send([attempt], submission, fresh=False)
+        # An earlier sender may have died between recording the cluster and opening it.
+        self._steps(self.recorded).retry_schedd(lambda: self.release(sent))
         return sent
 
-    def release(self, attempts: Sequence[Attempt]) -> None:
-        self.recorded.release(attempts)
+    def release(self, attempts: Sequence[Attempt], ads: Mapping[str, Sequence[Ad]] | None = None) -> None:
+        """Open the start barriers of these recorded clusters."""
+        self._steps(self.recorded).open_barriers(attempts, ads)
 
-    def follow_up(self, attempts: Sequence[Attempt], seen: Mapping[str, list[Ad]]) -> None:
+    def resolve(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Look up the jobs that have no id, record what the schedd has, and remove the clusters that lost."""
+        attempts, seen = self._steps(self.lookup).find_and_record(attempts, whole_history=True)
         try:
-            self.release([attempt for attempt in attempts if any(map(gate, seen[attempt.job_id]))])
+            self.release(attempts, seen)
         except ScheddError as error:
-            log.warning("A recorded cluster is still on hold, until the next look at its procs. %s", error)
-        self._discard([at(a, ad) for a in attempts for ad in seen[a.job_id] if _unwanted(a, ad)], self.lookup)
+            log.warning("A recorded cluster cannot start until the next look at its procs. %s", error)
+        _discard([at(a, ad) for a in attempts for ad in seen.get(a.job_id, ()) if _unwanted(a, ad)], self.lookup)
+        return attempts
 
     def claim(self, attempt: Attempt, cluster: int) -> Attempt:
-        """Step 3 for a cluster that the application has submitted. The schedd is asked only to remove a loser."""
-        (stored,) = self.record([attempt], {attempt.job_id: (cluster, None)})
+        """Record a cluster that the application has submitted. The schedd is asked only to remove a loser."""
+        (stored,) = self._steps(self.recorded).record([attempt], {attempt.job_id: (cluster, None)})
         if stored.tag and _unwanted(stored, {"ClusterId": cluster}):
-            self._discard([stored._replace(cluster=cluster)], self.recorded.lookup)
+            _discard([stored._replace(cluster=cluster)], self.recorded)
         return stored
-
-    @staticmethod
-    def _discard(losers: Sequence[Attempt], lookup: Lookup) -> None:
-        """The ledger has its answer, which an outage of the schedd must not hide from the caller."""
-        try:
-            lookup.act(REMOVE, losers)
-        except ScheddError as error:
-            log.warning("An unwanted cluster is still in the queue, until the next sweep. %s", error)
 
     def abandon(self, attempts: Sequence[Attempt], outcome: JobStatus) -> list[Attempt]:
         """Give up those that still have no id. One that has ended keeps its state."""
@@ -102,6 +99,14 @@ class Clusters(SubmitOnce):
         strays = [at(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs and _unwanted(jobs[ad[tag]], ad)]
         self.lookup.act(REMOVE, strays)
         return [f"{stray.cluster}.{stray.proc}" for stray in strays]
+
+
+def _discard(losers: Sequence[Attempt], lookup: Lookup) -> None:
+    """Remove clusters if the schedd answers. The ledger has its answer, which an outage must not hide."""
+    try:
+        lookup.act(REMOVE, losers)
+    except ScheddError as error:
+        log.warning("An unwanted cluster is still in the queue, until the next sweep. %s", error)
 
 
 def _unwanted(attempt: Attempt, ad: Ad) -> bool:

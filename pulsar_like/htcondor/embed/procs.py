@@ -12,7 +12,8 @@ from ..eventlog.events import whole
 from ..eventlog.summary import AD_ATTRIBUTES, EventLogSummary
 from ..policy.decisions import Evidence, decide
 from ..schedd.base import Ad
-from ..schedd.lookup import Lookup, gate, relevant
+from ..schedd.lookup import Lookup, relevant
+from ..submitfile.barrier import is_behind_barrier
 
 # Memory retries make expressions of RequestMemory and PeriodicRelease, so such a job also carries what it was given:
 # the sizes, and whether it has a periodic_release of its own.
@@ -27,7 +28,7 @@ class Proc(NamedTuple):
 
     @property
     def gated(self) -> bool:
-        return gate(self.ad) is not None
+        return is_behind_barrier(self.ad)
 
     def outcome(self, destination: Destination, now: float) -> JobStatus | None:
         """How it ended, or the hold for which it is to be failed. None while it may yet run to its end."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import time
+import threading
 import weakref
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination, from_terms
 from ..core.errors import ConfigurationError, ScheddError, StoreError
-from ..core.spec import JobSpec
+from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
-from ..engine.removals import RemovalQueue
-from ..ledger.base import update
+from ..ledger.base import load, update
 from ..ledger.files import FileLedger
+from .detached_removals import DetachedRemovals
 from .getenv import NEEDED, InheritingClients
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,6 @@ class _Job:
         #: As last read, in case the ledger goes missing.
         self.attempt: Attempt | None = None
         self.missing_since: float | None = None
-        self.complaint = ""
 
 
 class ScriptEngine(Engine):
@@ -66,7 +65,7 @@ class ScriptEngine(Engine):
         settings: Mapping[str, Any],
         source: str = "",
         ledger_name: str = ".pulsar_like",
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self._ledger_name = ledger_name
         # A job can be located while it is live, or some thread is at work on it.
@@ -75,23 +74,13 @@ class ScriptEngine(Engine):
         ledger = FileLedger(root, lambda job_id: getattr(self._jobs.get(job_id), "ledger_directory", os.devnull))
         destination = host_destination(settings, source=source)
         super().__init__(ledger, destination, lenient=True, clock=clock, clients=InheritingClients())
-        self._debts = RemovalQueue(ledger.root, lambda destination: self._protocol(destination, 0).lookup, self._stop)
-        self._debts.resume()
-        self._warned: set[str] = set()
-        self.destination_for({})
-
-    def destination_for(self, settings: Mapping[str, Any]) -> Destination:
-        """Also logs, once each, the submit commands that are ignored."""
-        destination = super().destination_for(settings)
-        for warning in destination.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning)
-        return destination
+        self._lock = threading.Lock()
+        self._detached = DetachedRemovals(ledger.root, self._removals)
+        self._detached.resume()
 
     def _job(self, script: Script) -> _Job:
         directory = os.path.join(script.directory, self._ledger_name)
-        with self._monitor.lock:
+        with self._lock:
             job = self._jobs.setdefault(script.job_id, _Job(directory))
             job.ledger_directory = directory
             return job
@@ -102,7 +91,7 @@ class ScriptEngine(Engine):
 
     def _attempt(self, script: Script) -> Attempt:
         job = self._job(script)
-        [attempt] = self._load([script.job_id])
+        [attempt] = load(self.ledger, [check_job_id(script.job_id)])
         job.attempt = attempt if attempt.revision else job.attempt
         return attempt
 
@@ -183,16 +172,16 @@ class ScriptEngine(Engine):
                 self._live[script.job_id] = job
                 if job.attempt is None:
                     self._attempt(script)
-                heard = found.get(script.job_id) or self.status([script.job_id])[script.job_id]
+                heard = found.get(script.job_id)
+                if heard is None or heard.state == LOST:  # Asked alone, a damaged record raises.
+                    heard = self.status([script.job_id])[script.job_id]
                 status = self._judge(script, job, heard)
                 if status is not None:
                     if status.final:
                         self._release(script)
                     statuses[script.job_id] = status
             except StoreError as error:
-                if str(error) != job.complaint:
-                    log.error("Job %s keeps its state: %s", script.job_id, error)
-                job.complaint = str(error)
+                self._monitor.warnings.warning(f"Job {script.job_id} keeps its state: {error}")
         return statuses
 
     def _judge(self, script: Script, job: _Job, status: JobStatus) -> JobStatus | None:
@@ -231,16 +220,16 @@ class ScriptEngine(Engine):
         """The ledger is gone, and the job is not to run on."""
         attempt, job.attempt = job.attempt, None
         if attempt is not None and attempt.closed(outcome).removal_owed:
-            self._debts.add(attempt.closed(outcome))
+            self._detached.add(attempt.closed(outcome))
         return outcome
 
     def _release(self, script: Script) -> None:
         """Have no more need of the job's directory."""
         job, attempt = self._job(script), self._attempt(script)
         if attempt.removal_owed:
-            self._debts.add(attempt)
-            [attempt] = update(self.ledger, [attempt], lambda a: a._replace(removal_owed=False))
-        self._monitor.follow(attempt)
+            self._detached.add(attempt)
+            [attempt] = update(self.ledger, [attempt], Attempt.removal_confirmed)
+        self._monitor.take([attempt])
         job.attempt = None
         self._live.pop(script.job_id, None)
 

@@ -1,36 +1,41 @@
-"""The shared module's front: launch, status, kill and recover, on any ledger."""
+"""The front of the shared module: launch, status, kill and recover, on any ledger."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import threading
-import time
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
-from ..core.attempt import INTERRUPTED, Attempt, cancelled
+from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, ScheddError
+from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, JobStatus
-from ..ledger.base import Ledger, Notes, give_up, load, reopen, update
-from ..schedd.base import REMOVE
+from ..ledger.base import Ledger, Notes, give_up, load, load_readable, reopen, update
 from ..schedd.clients import Clients
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup
 from .launch import Launch
 from .monitor import Monitor
-from .submit_once import AT_SPOOL_GATE, SubmitOnce
+from .removals import RemovalQueue
+from .submit_once import SubmitOnce, by_pool, is_ours, pool_of
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Runs jobs on HTCondor. Every method takes a batch, and may be called from any thread.
+    """Runs jobs on HTCondor. Every method takes a batch of jobs, and may be called from any thread.
 
-    The ledger is all the state there is: any engine on the same ledger, in any process, can carry on with a job.
-    `destination` is what each job's own settings are laid over; `lenient` is as for Destination.
+    The ledger is all the state there is, so any engine on the same ledger, in any process, can carry on with a job.
+    Each job's own settings are laid over `destination`, and `lenient` is as for Destination. A job whose spec names no
+    event log gets one in `log_directory`. `clock` and `timer` replace the real time in tests.
+
+    A job whose record is damaged is reported as `lost`, with the reason. StoreError is raised only if none of the jobs
+    of a call can be read.
     """
 
     def __init__(
@@ -40,171 +45,178 @@ class Engine:
         *,
         lenient: bool = False,
         log_directory: str | None = None,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         clients: Clients | None = None,
+        timer: Timer = SYSTEM_TIMER,
     ) -> None:
         self.ledger = ledger
         self.destination = destination or Destination()
-        self._base = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
         self._lenient = lenient
         self._log_directory = log_directory and os.path.abspath(log_directory)
-        self._clock = clock
+        self._clock, self._timer = clock or (lambda: timer.now()), timer
         self._clients = clients or Clients()
         self._stop = threading.Event()
-        self._monitor = Monitor(ledger, lambda destination: self._protocol(destination, 0), clock)
+        self._removals = RemovalQueue(lambda pool: self._steps(pool).lookup, self._clock, timer)
+        self._monitor = Monitor(ledger, self._steps, self._removals, self._clock, timer)
 
     def destination_for(self, settings: Mapping[str, Any]) -> Destination:
-        """The destination of a job with these settings. Raises ConfigurationError."""
-        return Destination(self._base, settings, lenient=self._lenient) if settings else self.destination
+        """Return the destination of a job with these settings. Raises ConfigurationError."""
+        return self.destination.for_job(settings, self._lenient)
 
-    def _protocol(self, destination: Destination, patience: float | None = None) -> SubmitOnce:
-        patience = destination["outage_grace"] if patience is None else patience
-        return SubmitOnce(self.ledger, Lookup(self._clients[destination.pool]), patience, self._stop)
-
-    def _by_pool(self, attempts: Iterable[Attempt]) -> list[tuple[SubmitOnce, list[Attempt]]]:
-        groups: dict[Pool, list[Attempt]] = {}
-        for attempt in attempts:
-            groups.setdefault(from_terms(attempt.terms).pool, []).append(attempt)
-        return [(self._protocol(from_terms(group[0].terms), 0), group) for group in groups.values()]
+    def _steps(self, pool: Pool, patience: float = 0) -> SubmitOnce:
+        return SubmitOnce(self.ledger, Lookup(self._clients[pool]), patience, self._stop, self._timer)
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
-        return load(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
+        """Read the jobs that an engine can act on. It leaves out damaged records, and what a local manager runs."""
+        attempts, errors = load_readable(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
+        if errors and not attempts:
+            raise next(iter(errors.values()))
+        return list(filter(is_ours, attempts))
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
-        """Submit each job that has not been, and adopt each that has: calling it again never starts one twice.
+        """Submit each job that has not been submitted, and adopt each that has. No job is ever started twice.
 
-        A job that cannot be submitted fails with the reason; without `keep_going`, so do those after it. If the schedd
-        stays out of reach this raises ScheddError, and the jobs not yet in stay `submitting`: launch them again, or
-        `abandon` them.
+        A job that cannot be submitted fails with the reason. Without `keep_going`, so do the jobs after it. If the
+        schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
+        launch them again, or `abandon` them.
         """
         attempts = self._load(jobs)
-        for protocol, group in self._by_pool(a for a in attempts if a.cluster is not None and not a.status.final):
-            self._protocol(from_terms(group[0].terms)).retry_schedd(lambda: self._open_gates(protocol, group))  # noqa: B023
-        launch = Launch(
-            self.ledger,
-            self._protocol,
-            lambda spec: self.destination_for(spec.settings),
-            self._log_directory,
-            self._clock(),
-        )
-        launch.run(jobs, attempts, keep_going)
-        self._settle(attempt for attempt in launch.attempts.values() if attempt.removal_owed)
-        return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
+        for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
+            steps = self._steps(pool, from_terms(group[0].terms)["outage_grace"])
+            steps.retry_schedd(functools.partial(_finish_step_4, steps, group))
+        launch = Launch(self.ledger, self._steps, self.destination_for, self._log_directory, self._clock(), keep_going)
+        try:
+            launch.run(jobs, attempts)
+        finally:
+            self._monitor.followed.note_opened(launch.opened)
+            self._monitor.take([attempt for attempt in launch.attempts.values() if attempt.removal_owed])
+        statuses = {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
+        return statuses if len(statuses) == len(jobs) else self.status(jobs)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
-        """Each job's status, recorded before it is returned. A schedd that does not answer is no error here."""
+        """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
         return self._monitor.status(id_list(job_ids))
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
         job_ids = id_list(job_ids)
-        self._monitor.look(job_ids)  # One that has just ended keeps its true outcome.
-        self._settle(update(self.ledger, self._load(job_ids), cancelled))
+        left = job_ids
+        while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
+            seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
+            stored = update(self.ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
+            self._monitor.take(stored, wait=True)
+            left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
         return self.status(job_ids)
 
-    def _settle(self, attempts: Iterable[Attempt]) -> None:
-        """Hand attempts that have just been closed to the monitor, which pays the removals."""
-        job_ids = [self._monitor.follow(attempt).attempt.job_id for attempt in attempts]
-        if job_ids:
-            self._monitor.status([])
-
     def abandon(self, job_ids: Iterable[str], reason: str) -> dict[str, JobStatus]:
-        """Fail as `submit` the jobs that have no recorded cluster. Safe even if the schedd commits one later."""
+        """Fail as `submit` the jobs that have no recorded cluster. This is safe if the schedd commits one later."""
         job_ids = id_list(job_ids)
         unrecorded = [attempt for attempt in self._load(job_ids) if attempt.unrecorded]
-        self._settle(give_up(self.ledger, unrecorded, JobStatus(FAILED, FAILURE_SUBMIT, message=reason)))
+        outcome = JobStatus(FAILED, FAILURE_SUBMIT, message=reason)
+        self._monitor.take(give_up(self.ledger, unrecorded, outcome), wait=True)
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
-        """Settle jobs whose submitter has died: adopt those that the schedd has, and fail the rest as `submit`.
+        """Settle the jobs whose submitter has died: adopt those that the schedd has, and fail the rest as `submit`.
 
-        The default is all that the ledger can list. Raises ScheddError if an answer was needed and none came; the
-        jobs concerned stay `submitting`.
+        The default is all that the ledger can list. If a schedd gives no answer where one is needed, its jobs stay
+        `submitting`, and ScheddError is raised once the other jobs are settled.
         """
         job_ids = self.ledger.unsettled() if job_ids is None else id_list(job_ids)
-        attempts = [attempt for attempt in self._load(job_ids) if not attempt.status.final]
-        unsent = [attempt for attempt in attempts if attempt.unrecorded and not attempt.tag]
-        for protocol, group in self._by_pool(attempt for attempt in attempts if attempt.tag):
-            if any(attempt.unrecorded for attempt in group):
-                group = protocol.resolve(group)
-                protocol.remove_strays(group)
+        attempts = self._load(job_ids)
+        unsent, errors = [attempt for attempt in attempts if attempt.phase == NEW], []
+        for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
+            try:
+                group = self._steps(pool).resolve(group)
+                self._steps(pool).remove_strays(group)
                 unsent += [attempt for attempt in group if attempt.unrecorded]
-            # The monitor opens a gate that it finds shut, so an outage need not stop the recovery.
-            with contextlib.suppress(ScheddError):
-                self._open_gates(protocol, group)
-        self._settle(give_up(self.ledger, unsent, INTERRUPTED))
+            except (ScheddError, ConfigurationError) as error:
+                errors.append(error)
+        for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
+            # The monitor opens a barrier that it finds closed, so an outage need not stop the recovery.
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                _finish_step_4(self._steps(pool), group)
+        self._monitor.take(give_up(self.ledger, unsent, INTERRUPTED), wait=True)
+        if errors:
+            raise errors[0]
         return self.status(job_ids)
-
-    @staticmethod
-    def _open_gates(protocol: SubmitOnce, attempts: Sequence[Attempt]) -> None:
-        """Finish step 4 for a submitter that may have died before it."""
-        waiting = [a for a in attempts if a.status.state == QUEUED and a.cluster is not None and a.tag]
-        protocol.release([attempt for attempt in waiting if attempt.log])
-        # Nobody else can send a spooled job's files. The monitor sees it removed at the gate, and fails it.
-        protocol.lookup.act(REMOVE, [attempt for attempt in waiting if not attempt.log], AT_SPOOL_GATE)
 
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         """Begin a new attempt, for `launch` to send, of each job whose latest outcome is still the one given.
 
-        It waits for the old attempt to leave the queue, and raises ScheddError if it does not. Returns the jobs
-        that are open again.
+        It waits for the old attempt to leave the queue, and raises ScheddError if it does not. It returns the jobs that
+        are open again.
         """
-        current = [a for a in self._load(outcomes) if a.status.final and a.status.attempt == outcomes[a.job_id].attempt]
-        for protocol, group in self._by_pool(attempt for attempt in current if attempt.removal_owed):
-            self._protocol(from_terms(group[0].terms)).retry_schedd(lambda: _leave_queue(protocol, group))  # noqa: B023
+        owing = [a for a in self._load(outcomes) if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
+        if owing:
+            self._monitor.take(owing)
+            patience = from_terms(owing[0].terms)["outage_grace"]
+            wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in owing])
+            self._steps(pool_of(owing[0]), patience).retry_schedd(wait)
         attempts = reopen(self.ledger, outcomes, notes)
-        return [self._monitor.follow(attempt).attempt.job_id for attempt in attempts]
+        self._monitor.take(attempts)
+        return [attempt.job_id for attempt in attempts]
 
     def adopt(self, job_id: str, external_id: str, log: str, settings: Mapping[str, Any] | None = None) -> None:
         """Follow a job that another program submitted with this event log, unless the ledger already has `job_id`."""
         cluster, _, proc = external_id.strip().partition(".")
         if not cluster.isdigit() or not (proc or "0").isdigit():
             raise ConfigurationError(f"{external_id!r} is not an HTCondor job id")
-        terms = Destination(self.destination_for(settings or {}).as_dict(), {"spool": False}).terms
-        adopted = Attempt(job_id, terms=terms, log=os.path.abspath(log), cluster=int(cluster), proc=int(proc or 0))
+        terms, began = self.destination_for(settings or {}).for_job({"spool": False}, True).terms, 0.0
         with contextlib.suppress(OSError):  # It cannot have left the queue before its log was last written.
-            adopted = adopted._replace(began=os.path.getmtime(log))
-        adopted = adopted._replace(status=JobStatus(QUEUED, external_id=f"{adopted.cluster}.{adopted.proc}"))
-        update(self.ledger, self._load([job_id]), lambda attempt: attempt if attempt.revision else adopted)
+            began = os.path.getmtime(log)
+        adopted = Attempt(job_id).adopted(int(cluster), int(proc or 0), terms, os.path.abspath(log), began)
+        update(
+            self.ledger,
+            load(self.ledger, [check_job_id(job_id)]),
+            lambda attempt: attempt if attempt.revision else adopted,
+        )
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
-        """For those of the jobs that are queued, why they have not started. Raises ScheddError."""
-        queued = [watch.attempt for watch in self._monitor.look(id_list(job_ids)) if watch.status.state == QUEUED]
+        """Say, for those of the jobs that are queued, why they have not started. Raises ScheddError."""
+        watches = self._monitor.look(id_list(job_ids))
+        queued = [watch.attempt for watch in watches if watch.status.state == QUEUED and is_ours(watch.attempt)]
         reasons = {}
-        for protocol, group in self._by_pool(queued):
-            reasons.update(why_idle(protocol.lookup, group))
+        for pool, group in by_pool(queued).items():
+            reasons.update(why_idle(self._steps(pool).lookup, group))
         return reasons
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
         """Remove from a destination's schedd this ledger's procs that no live job owns, and return their ids."""
-        return self._protocol(self.destination_for(settings or {}), 0).sweep()
+        return self._steps(self.destination_for(settings or {}).pool).sweep()
 
-    def drain(self, timeout: float = 30.0) -> None:
-        """Wait until the jobs that we failed or cancelled have left the queue. Raises ScheddError if some have not."""
-        deadline = time.monotonic() + timeout
-        for errands in self._monitor.errands():
-            owing = errands.drain(max(0.0, deadline - time.monotonic()))
-            if owing:
-                why = errands.error or "they are still shutting down"
-                raise ScheddError(f"{len(owing)} ended job(s) may still be in the queue; the removal stays owed: {why}")
+    def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:
+        """Wait until the jobs that we failed or cancelled have left the queue. Raises ScheddError if some have not.
+
+        With `job_ids`, only those jobs are waited for, and no other job's trouble is raised.
+        """
+        self._removals.drain(timeout, None if job_ids is None else id_list(job_ids))
 
     def shutdown(self, timeout: float = 10.0) -> None:
-        """Give owed removals `timeout` seconds, and stop. Jobs stay in the pool, and what is still owed on record."""
+        """Give the pending removals `timeout` seconds, and stop. Jobs stay in the pool, and removals stay on record."""
+        if self._stop.is_set():
+            return
         with contextlib.ExitStack() as closing:
-            closing.callback(self._clients.close)
-            for errands in self._monitor.errands():
-                closing.callback(errands.stop)
-            stopped = self._stop.is_set()
+            for close in (self._clients.close, self._removals.stop, self._monitor.stop):
+                closing.callback(close)
             self._stop.set()
             try:
-                self.drain(0 if stopped else timeout)
+                self.drain(timeout)
             except ScheddError as error:
-                log.log(logging.DEBUG if stopped else logging.WARNING, "%s", error)
+                log.warning("%s", error)
 
 
-def _leave_queue(protocol: SubmitOnce, attempts: Sequence[Attempt]) -> None:
-    deadline = time.monotonic() + 5
-    while any(attempt.removal_owed for attempt in protocol.remove(attempts)):
-        if time.monotonic() > deadline:
-            raise ScheddError("The previous attempt has not left the queue yet")
-        time.sleep(0.2)
+def _cancelled_if_seen(seen: Mapping[str, tuple[str, int | None]], attempt: Attempt) -> Attempt:
+    unseen = attempt.phase == LIVE and seen[attempt.job_id] != (attempt.tag, attempt.cluster)
+    return attempt if unseen else cancelled(attempt)
+
+
+def _may_be_closed(attempt: Attempt) -> bool:
+    return attempt.phase == LIVE and attempt.status.state == QUEUED and bool(attempt.tag)
+
+
+def _finish_step_4(steps: SubmitOnce, attempts: Sequence[Attempt]) -> None:
+    """Open the barriers that a submitter may have left closed when it died."""
+    steps.open_barriers(attempts)
+    # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
+    steps.remove_unspooled([attempt for attempt in attempts if from_terms(attempt.terms)["spool"]])

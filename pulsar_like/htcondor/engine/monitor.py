@@ -1,183 +1,261 @@
-"""Following jobs through their logs, and recording what the policy decides."""
+"""Following live jobs through their logs and their schedds, and recording what the policy decides.
+
+The monitor keeps a Watch for each live job, and nothing else changes a Watch. Logs are read in the caller's thread.
+Each schedd is asked on its own poller's thread. The lock guards the watches, and is never held during a call to a
+schedd or to the ledger.
+"""
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
+import operator
 import threading
-import time
 from typing import Callable, Iterable, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination, Pool, from_terms
-from ..core.status import LOST, JobStatus
-from ..eventlog.events import read_text
-from ..eventlog.log_file import EventLog
-from ..ledger.base import Ledger, load, update
+from ..core.destination import Pool, from_terms
+from ..core.errors import StoreError, StoreUnavailable
+from ..core.log_once import LogOnce
+from ..core.retrying import Timer
+from ..core.status import FAILED, FAILURE_UNKNOWN, LOST, JobStatus
+from ..eventlog.summary import EventLogSummary
+from ..ledger.base import Change, Ledger, give_up, load_readable, write
 from ..policy.decisions import decide
-from ..schedd.bindings_reader import read_with_bindings
+from .followed import Followed
 from .poller import ScheddPoller
-from .submit_once import SubmitOnce
+from .questions import Answers, ask
+from .removals import RemovalQueue
+from .submit_once import SubmitOnce, awaits_input, label, pool_of
 from .watch import Watch
+
+log = logging.getLogger(__name__)
 
 #: How long a status call waits for the schedd before it goes on with what the logs say.
 SCHEDD_WAIT_SECONDS = 5.0
+#: How long a cancel waits to hear whether a job that has no usable log has already ended.
+CANCEL_WAIT_SECONDS = 30.0
 _DECISIONS_PER_WRITE = 2000
-_LOST = JobStatus(LOST, message="The ledger has no such job.")
-
-
-class _SharedLog(EventLog):
-    watchers = 0
-    polled_in = 0
+_REVISION = operator.attrgetter("revision")
 
 
 class Monitor:
-    """Logs are read in the caller's thread. Whatever needs a schedd is left to its poller."""
-
     def __init__(
-        self, ledger: Ledger, protocol: Callable[[Destination], SubmitOnce], clock: Callable[[], float]
+        self,
+        ledger: Ledger,
+        steps: Callable[[Pool], SubmitOnce],
+        removals: RemovalQueue,
+        clock: Callable[[], float],
+        timer: Timer,
     ) -> None:
-        self.ledger = ledger
-        self.protocol = protocol
-        self.clock = clock
-        #: Guards all watches. It is never held during a call to a schedd.
-        self.lock = threading.RLock()
-        self._watches: dict[str, Watch] = {}
-        self._logs: dict[str, _SharedLog] = {}
-        self._errands: dict[Pool, ScheddPoller] = {}
-        self._round = 0
+        self._ledger, self._steps, self._removals, self._clock, self._timer = ledger, steps, removals, clock, timer
+        self._lock = threading.RLock()
+        self.followed = Followed()
+        self.pollers: dict[Pool, ScheddPoller] = {}
+        #: For each schedd, the earliest time at which one of its jobs needs a question.
+        self._ask_at: dict[Pool, float] = {}
+        self._unanswered_since: dict[str, float] = {}
+        #: For each thread that is reading the ledger, the attempts that other threads have written since it began.
+        self._loads: dict[int, dict[str, Attempt]] = {}
+        self.warnings = LogOnce(log)
 
     def status(self, job_ids: Sequence[str]) -> dict[str, JobStatus]:
-        with self.lock:
-            watches = self.look(job_ids)
-            now = self.clock()
-            rounds = {pool: errands.start_if_due(now) for pool, errands in self._errands.items()}
-        if any(rounds.values()):
-            # One pool's schedd is no reason to keep another pool's jobs waiting.
-            concerned = {from_terms(terms).pool for terms in {watch.attempt.terms for watch in watches}} or rounds
-            deadline = time.monotonic() + SCHEDD_WAIT_SECONDS
-            for finished in filter(None, map(rounds.get, concerned)):
-                finished.wait(deadline - time.monotonic())
+        """Bring these jobs up to date, start the work that is due on any schedd, and wait a moment for their own."""
+        watches = self.look(job_ids)
+        rounds = self._removals.add(self._ledger, [watch.attempt for watch in watches if watch.attempt.removal_owed])
+        with self._lock:
+            now = self._clock()
+            due = [pool for pool, ask_at in self._ask_at.items() if ask_at <= now]
+        if due:
+            concerned = {pool_of(watch.attempt) for watch in watches if watch in self.followed}
+            started = [(pool, self._poller(pool).request()) for pool in due]
+            rounds += [(self.pollers[pool], number) for pool, number in started if pool in concerned]
+        self._wait(rounds, SCHEDD_WAIT_SECONDS)
         return dict(zip(job_ids, [watch.status for watch in watches]))
 
+    def _wait(self, rounds: Iterable[tuple[ScheddPoller, int]], timeout: float) -> None:
+        deadline = self._timer.monotonic() + timeout
+        for poller, number in rounds:
+            poller.wait(number, deadline - self._timer.monotonic())
+
     def look(self, job_ids: Sequence[str]) -> list[Watch]:
-        """Bring these jobs up to date with their logs."""
-        with self.lock:
-            known = self._watches
-            try:
-                watches = list(map(known.__getitem__, job_ids))
-            except KeyError:
-                unknown = load(self.ledger, [job_id for job_id in job_ids if job_id not in known])
-                new = {attempt.job_id: self.follow(attempt) for attempt in unknown}
-                watches = [known.get(job_id) or new[job_id] for job_id in job_ids]
-            self.review(watches)
-            return watches
+        """Bring these jobs up to date with their logs. Raises StoreError if none of their records can be read."""
+        found = list(map(self.followed.get, job_ids))
+        if None in found:
+            new = self._load([job_id for job_id, watch in zip(job_ids, found) if watch is None], len(set(job_ids)))
+            found = [watch or new[job_id] for job_id, watch in zip(job_ids, found)]
+        watches: list[Watch] = found  # type: ignore[assignment]
+        self._review(watches)
+        # Another process may have ended a job and sent it again, and then the new attempt's log has to be read.
+        stale = [w.attempt.job_id for w in watches if w.log is None and self.followed.has_dropped(w)]
+        again = self._load(stale, len(set(job_ids))) if stale else {}
+        self._review(list(again.values()))
+        return [again.get(watch.attempt.job_id, watch) for watch in watches] if again else watches
 
-    def review(self, watches: Iterable[Watch]) -> None:
-        """Poll the logs of these jobs, and decide anew on those for which something has changed."""
-        now = self.clock()
-        self._round = this_round = self._round + 1
-        due = []
-        for watch in watches:
-            log: _SharedLog | None = watch.log  # type: ignore[assignment]
-            if log is not None:
-                if log.polled_in != this_round:
-                    log.polled_in = this_round
-                    log.poll()
-                if watch.version != log.version and watch.read_log(now):
-                    watch.review_at = -math.inf
-            if watch.review_at <= now:
-                due.append(watch)
+    def _load(self, job_ids: Sequence[str], asked: int) -> dict[str, Watch]:
+        with self._lock:
+            written = self._loads[threading.get_ident()] = {}
+        try:
+            attempts, errors = load_readable(self._ledger, job_ids)
+            with self._lock:
+                latest = (max(a, written.get(a.job_id, a), key=_REVISION) for a in attempts)
+                watches = {attempt.job_id: self.followed.add(attempt) for attempt in latest}
+        finally:
+            with self._lock:
+                del self._loads[threading.get_ident()]
+        if len(errors) == asked:
+            raise next(iter(errors.values()))
+        for job_id, error in errors.items():
+            self.warnings.warning(f"Job {job_id} keeps its state: {error}")
+            watches[job_id] = self.followed.add(Attempt(job_id))
+            watches[job_id].status = JobStatus(LOST, FAILURE_UNKNOWN, message=str(error))
+        return watches
+
+    def take(self, attempts: Sequence[Attempt], wait: bool = False) -> None:
+        """Hear of attempts that have been written or read elsewhere, and start the removals that they owe."""
+        with self._lock:
+            for attempt in attempts:
+                watch = self.followed.get(attempt.job_id)
+                if watch is not None:
+                    self.followed.update(watch, attempt)
+            for written_meanwhile in self._loads.values():
+                written_meanwhile.update((attempt.job_id, attempt) for attempt in attempts)
+        self._removals.discard(self._ledger, attempts)
+        self._wait(self._removals.add(self._ledger, attempts), SCHEDD_WAIT_SECONDS if wait else 0)
+
+    def look_before_cancel(self, job_ids: Sequence[str]) -> list[Attempt]:
+        """Record the outcome of jobs that have just ended, asking the schedd if no log tells. Return the attempts."""
+        watches = self.look(job_ids)
+        with self._lock:
+            unsure = [watch for watch in watches if watch in self.followed and not watch.log_answers()]
+            for watch in unsure:
+                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = -math.inf
+        pollers = map(self._poller, dict.fromkeys(pool_of(watch.attempt) for watch in unsure))
+        self._wait([(poller, poller.request(urgent=True)) for poller in pollers], CANCEL_WAIT_SECONDS)
+        return [watch.attempt for watch in watches]
+
+    def stop(self) -> None:
+        for poller in list(self.pollers.values()):
+            poller.stop()
+
+    def _review(self, watches: Sequence[Watch]) -> None:
+        """Read the logs of these jobs, and decide anew on those for which something has changed."""
+        with self._lock:
+            now = self._clock()
+            due = self.followed.read_logs(watches, now)
         for start in range(0, len(due), _DECISIONS_PER_WRITE):
-            self._decide(due[start : start + _DECISIONS_PER_WRITE], now)
+            part = due[start : start + _DECISIONS_PER_WRITE]
+            while part:
+                part = self._record(self._decide(part, now))
 
-    def _decide(self, due: list[Watch], now: float) -> None:
-        by_id = {watch.attempt.job_id: (watch, watch.evidence()) for watch in due}
-        decided = {}
+    def _decide(self, watches: Sequence[Watch], now: float) -> list[tuple[Watch, Change]]:
+        """Return the decisions that have to be written. Their watches stay due: nothing is reported unrecorded."""
+        changes = []
+        with self._lock:
+            for watch in filter(self.followed.__contains__, watches):
+                evidence, old = watch.evidence(), watch.attempt
+                new, review_at = decide(old, evidence, now)
+                if _is_worth_a_write(old, new):
+                    changes.append((watch, (old, new)))
+                    continue
+                watch.status = old.status if new.status == old.status else new.status
+                watch.review_at, watch.ask_at, pool = review_at, watch.next_question(evidence), pool_of(old)
+                self._ask_at[pool] = min(self._ask_at.get(pool, math.inf), watch.ask_at)
+        return changes
 
-        def change(attempt: Attempt) -> Attempt:
-            watch, evidence = by_id[attempt.job_id]
-            if not _same_attempt(attempt, watch.attempt):
-                return attempt
-            new, _ = decided[attempt.job_id] = decide(attempt, evidence, now)
-            worth_a_write = new[3:] != attempt[3:] or new.status[:5] != attempt.status[:5]
-            return new if worth_a_write else attempt
+    def _record(self, changes: Sequence[tuple[Watch, Change]]) -> list[Watch]:
+        """Write decisions, and return the watches to decide on again in the light of what the ledger now holds."""
+        failure: StoreError | None = None
+        try:
+            stored = write(self._ledger, [change for _, change in changes])
+        except StoreUnavailable:
+            raise
+        except StoreError as error:
+            stored, failure = None, error
+        if stored is None:
+            stored, damaged = load_readable(self._ledger, [old.job_id for _, (old, _) in changes])
+            if failure and not damaged:
+                raise failure
+            revisions = {attempt.job_id: attempt.revision for attempt in stored}
+            with self._lock:  # A record that is damaged, or was restored from a backup, is read afresh next time.
+                for watch, (old, _) in changes:
+                    if old.job_id in damaged or 0 < revisions[old.job_id] < old.revision:
+                        self.followed.remove(watch)
+        self.take(stored)
+        return [watch for watch, _ in changes if watch in self.followed]
 
-        # Nothing is reported before it is recorded: if this raises, the watches stay due.
-        for stored in update(self.ledger, [watch.attempt for watch, _ in by_id.values()], change):
-            watch, evidence = by_id[stored.job_id]
-            if self.update(watch, stored):
-                new, watch.review_at = decided[stored.job_id]
-                watch.status = stored.status if new.status == stored.status else new.status
-                watch.ask_at = watch.next_question(evidence)
-                self._errands_of(stored).expect(watch.ask_at)
+    def _poller(self, pool: Pool) -> ScheddPoller:
+        with self._lock:
+            if pool not in self.pollers:
+                name, work = f"questions to {label(pool)}", functools.partial(self._ask, pool)
+                self.pollers[pool] = ScheddPoller(name, work, lambda: False, self._clock, self._timer)
+            return self.pollers[pool]
 
-    def follow(self, attempt: Attempt) -> Watch:
-        """Start to watch a job, if there is anything to watch, or update its watch."""
-        with self.lock:
-            watch = self._watches.get(attempt.job_id)
-            if watch is not None:
-                if attempt.revision > watch.attempt.revision or not _same_attempt(attempt, watch.attempt):
-                    self.update(watch, attempt)
-                if attempt.job_id in self._watches:
-                    return watch
-            watch = Watch(attempt, None)
-            if attempt.unrecorded or attempt.settled:
-                watch.review_at, watch.status = math.inf, attempt.status if attempt.revision else _LOST
-                return watch
-            self._watches[attempt.job_id] = watch
-            self._errands_of(attempt).watches.add(watch)
-            if attempt.log and not attempt.status.final:
-                watch.log = self._log(attempt)
-            self.update(watch, attempt)
-            return watch
+    def _ask(self, pool: Pool) -> None:
+        """Run one round of questions to a schedd, on its poller's thread."""
+        with self._lock:
+            now = self._clock()
+            # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
+            due = [watch for watch in self.followed.of_pool(pool) if watch.ask_at <= now + _slack(watch)]
+        # Another process may have cancelled them, or their host may have deleted them.
+        stored, _ = load_readable(self._ledger, [watch.attempt.job_id for watch in due])
+        self.take(stored)
+        self._review(due)
+        with self._lock:
+            due = [watch for watch in due if watch in self.followed]
+            attempts = [watch.attempt for watch in due]
+            unexplained = [watch.attempt for watch in due if watch.waits_for_idle_reason()]
+        steps = self._steps(pool)
+        answers = ask(steps.lookup, attempts, unexplained, self._ledger.owner)
+        self._review(due)
+        self._apply(due, answers, now)
+        self._review(due)
+        with self._lock:
+            live = [watch.attempt for watch in due if watch in self.followed]
+            self._ask_at[pool] = min((watch.ask_at for watch in self.followed.of_pool(pool)), default=math.inf)
+        # These come last, so that a refusal does not cost the other jobs their answers.
+        steps.open_barriers(live, answers.ads)
+        steps.remove_unspooled([attempt for attempt in live if _lacks_input_for_good(attempt, answers, now)])
 
-    def update(self, watch: Watch, stored: Attempt) -> bool:
-        """Tell a watch what the ledger holds. True if the job is still live."""
-        same = _same_attempt(stored, watch.attempt)
-        errands = self._errands_of(watch.attempt)
-        if same and stored.revision < watch.attempt.revision:
-            return False  # Read before our own last write.
-        watch.status = stored.status if stored.revision else _LOST
-        if same:
-            watch.attempt = stored
-            if not stored.status.final:
-                watch.review_at = -math.inf
-                return True
-        watch.review_at = watch.ask_at = math.inf
-        log = watch.log
-        if isinstance(log, _SharedLog):
-            watch.log = watch.told = None
-            log.watchers -= 1
-            if not log.watchers:
-                del self._logs[log.path]
-        if same and stored.removal_owed:
-            errands.owe(watch)
-        elif self._watches.get(stored.job_id) is watch:
-            del self._watches[stored.job_id]
-            errands.forget(watch)
-        return False
-
-    def _log(self, attempt: Attempt) -> _SharedLog:
-        log = self._logs.get(attempt.log)
-        if log is None:
-            destination = from_terms(attempt.terms)
-            choice = destination["event_log_reader"] or ("text" if destination.pool.client == "tools" else "bindings")
-            reader = read_text if choice == "text" else read_with_bindings
-            log = self._logs[attempt.log] = _SharedLog(attempt.log, reader)
-        log.watchers += 1
-        return log
-
-    def _errands_of(self, attempt: Attempt) -> ScheddPoller:
-        destination = from_terms(attempt.terms)
-        errands = self._errands.get(destination.pool)
-        if errands is None:
-            errands = self._errands[destination.pool] = ScheddPoller(self, destination)
-        return errands
-
-    def errands(self) -> list[ScheddPoller]:
-        with self.lock:
-            return list(self._errands.values())
+    def _apply(self, watches: Sequence[Watch], answers: Answers, asked_at: float) -> None:
+        given_up: dict[str, list[Attempt]] = {}
+        with self._lock:
+            for watch in filter(self.followed.__contains__, watches):
+                job_id, watch.review_at = watch.attempt.job_id, -math.inf
+                if job_id in answers.unanswered:  # That is not the same as "no such job".
+                    watch.asked_at = asked_at
+                    since = watch.attempt.doubted_since or self._unanswered_since.setdefault(job_id, asked_at)
+                    if asked_at >= since + from_terms(watch.attempt.terms)["forgotten_job_grace"]:
+                        given_up.setdefault(answers.unanswered[job_id], []).append(watch.attempt)
+                        self._unanswered_since.pop(job_id, None)
+                    continue
+                self._unanswered_since.pop(job_id, None)
+                watch.obstacle = answers.obstacles.get(job_id)
+                watch.idle_reason = answers.idle_reasons.get(job_id, watch.idle_reason)
+                ad = answers.ads[job_id][0] if job_id in answers.ads else None
+                ad = dict(ad, JobStatus=2) if ad and watch.obstacle else ad
+                watch.apply_ad(EventLogSummary.from_ad(ad) if ad else None, asked_at)
+        for reason in dict.fromkeys(answers.unanswered.values()):
+            self.warnings.warning(f"Jobs have left the queue, and their outcome is not known yet. {reason}")
+        for reason, attempts in given_up.items():
+            message = f"The job's outcome cannot be learned: it has left the queue, and no log tells how. {reason}"
+            self.take(give_up(self._ledger, attempts, JobStatus(FAILED, FAILURE_UNKNOWN, message=message)))
 
 
-def _same_attempt(one: Attempt, other: Attempt) -> bool:
-    return bool(one.revision) and (one.tag, one.cluster) == (other.tag, other.cluster)
+def _is_worth_a_write(old: Attempt, new: Attempt) -> bool:
+    """A running job's resource figures change all the time, and are not written until something else changes."""
+    return new != old and new._replace(status=new.status._replace(usage=old.status.usage)) != old
+
+
+def _slack(watch: Watch) -> float:
+    destination = from_terms(watch.attempt.terms)
+    merely_silent = watch.log_answers() and watch.attempt.doubted_since is None
+    return float(destination["silence_interval"] / 2 if merely_silent else destination["query_interval"])
+
+
+def _lacks_input_for_good(attempt: Attempt, answers: Answers, now: float) -> bool:
+    """Whether a spooled job has no input files, although its submitter has had all the time that it could take."""
+    destination = from_terms(attempt.terms)
+    waited = now > attempt.began + 2 * (destination["transfer_timeout"] + min(destination["outage_grace"], 3600))
+    return waited and any(awaits_input(attempt, ad) for ad in answers.ads.get(attempt.job_id, ()))

@@ -1,56 +1,108 @@
-"""Submitting once.
+"""The protocol by which a job is submitted exactly once, although HTCondor has no idempotency key.
 
-1. Record the intent, with a fresh tag. Whoever loses that race uses the stored tag.
-2. Submit on hold, carrying the tag.
-3. Record the cluster id, if there is none and the attempt is still open. The loser removes its own cluster.
-4. Release the recorded cluster, from that hold only.
+1. Record the intent, with a fresh tag and the schedd's name. Whoever loses that race uses the stored ones.
+2. Submit a cluster that carries the tag, with its start barrier closed.
+3. Record the cluster id, if the attempt has none and is still open. The loser removes its own cluster.
+4. Open the barrier of the recorded cluster.
 
-Only a recorded cluster is released. So a submit of unknown outcome can be looked up and sent again, and giving up is
-safe however late the schedd commits.
+Only a recorded cluster is ever opened. So a submit whose outcome is unknown can be looked up and sent again, and giving
+up on it is safe however late the schedd commits it. Step 1 is in launch.py.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import threading
-from typing import Callable, Mapping, Sequence, TypeVar
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
-from ..core.attempt import Attempt
-from ..core.destination import from_terms
-from ..core.errors import AccessDenied, QueueFull, ScheddError, SubmitRejected
-from ..core.holds import HOLD_REASON_SPOOLING
-from ..core.retrying import Backoff
-from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, QUEUED, JobStatus
-from ..ledger.base import Ledger, give_up, load, update
+from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
+from ..core.destination import Pool, from_terms
+from ..core.errors import AccessDenied, QueueFull, ScheddError, ScheddFull, SubmitRejected
+from ..core.holds import BARRIER_ATTRIBUTE, is_closed
+from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
+from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
+from ..ledger.base import Ledger, give_up, load, load_readable, update
 from ..schedd.base import RELEASE, REMOVE, Ad
-from ..schedd.lookup import GATE_ATTRIBUTES, Lookup, at, gate, parts
-from ..submitfile.barrier import AT_GATE, OWNER_ATTRIBUTE
+from ..schedd.lookup import BARRIER_ATTRIBUTES, Lookup, at
+from ..submitfile import barrier
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-AT_SPOOL_GATE = f"JobStatus == 5 && HoldReasonCode =?= {HOLD_REASON_SPOOLING}"
+_INPUT_NOT_SENT = "isUndefined(StageInFinish)"
 
 
 def new_tag() -> str:
     return "pl-" + os.urandom(10).hex()
 
 
+def pool_of(attempt: Attempt) -> Pool:
+    """The way to the one schedd that an attempt belongs to."""
+    return _named_pool(attempt.terms, attempt.schedd)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_pool(terms: str, name: str) -> Pool:
+    return from_terms(terms).pool._replace(name=name or None)
+
+
+def by_pool(attempts: Iterable[Attempt]) -> dict[Pool, list[Attempt]]:
+    groups: dict[Pool, list[Attempt]] = {}
+    for attempt in attempts:
+        groups.setdefault(pool_of(attempt), []).append(attempt)
+    return groups
+
+
+def label(pool: Pool) -> str:
+    """How a message names a schedd."""
+    name = pool.name or pool.schedd
+    return f"the schedd {name}" if name else "the schedd"
+
+
+def is_ours(attempt: Attempt) -> bool:
+    """Whether an attempt can be an engine's. A manager that runs jobs elsewhere may share the ledger."""
+    return attempt.terms[:1] in ("", "{")
+
+
+def awaits_input(attempt: Attempt, ad: Ad) -> bool:
+    """Whether a spooled job still lacks its input files, which only its own submitter can send."""
+    return bool(from_terms(attempt.terms)["spool"]) and not ad.get("StageInFinish")
+
+
+class Submission(NamedTuple):
+    """What step 2 sends."""
+
+    #: Returns the submit description of a cluster with these attempts in it.
+    describe: Callable[[Sequence[Attempt]], str]
+    spool: bool = False
+    #: The description has `hold = true`, so step 4 has to release the cluster too.
+    held: bool = False
+
+
 class SubmitOnce:
-    """The steps, for one ledger and one schedd. Each takes attempts as last read, and returns them as they now are."""
+    """Steps 2 to 4, for one ledger and one schedd. Each takes attempts as last read, and returns them as they now are.
+
+    A call to the schedd that gets no answer is repeated for `patience` seconds, or until `stop` is set.
+    """
 
     def __init__(
-        self, ledger: Ledger, lookup: Lookup, patience: float = 60.0, stop: threading.Event | None = None
+        self,
+        ledger: Ledger,
+        lookup: Lookup,
+        patience: float = 60.0,
+        stop: threading.Event | None = None,
+        timer: Timer = SYSTEM_TIMER,
     ) -> None:
         self.ledger = ledger
         self.lookup = lookup
         self._patience = patience
-        self._stop = stop
+        self._new_backoff = functools.partial(Backoff, patience, stop, timer)
 
     def retry_schedd(self, call: Callable[[], T]) -> T:
-        """Repeat a step through a passing outage of the schedd."""
-        backoff = Backoff(self._patience, self._stop)
+        """Repeat a call through a passing outage of the schedd, and for as long as our jobs drain its full queue."""
+        backoff = self._new_backoff()
         warned = denied = False
         while True:
             try:
@@ -62,166 +114,167 @@ class SubmitOnce:
                     raise
                 if denied:
                     continue
+                full = isinstance(error, QueueFull)
                 if not warned and self._patience:
-                    log.warning("%s. Trying again for up to %g s.", str(error).rstrip("."), self._patience)
+                    until = "as our jobs leave it" if full else f"for up to {self._patience:g} s"
+                    log.warning("%s. Trying again %s.", str(error).rstrip("."), until)
                     warned = True
+                if full and self._patience and self._is_draining():
+                    backoff.renew()
                 if not backoff.pause():
-                    raise error if isinstance(error, ScheddError) else ScheddError(str(error)) from None
+                    raise ScheddFull(str(error)) if full else error from None
 
-    def send(
-        self,
-        attempts: Sequence[Attempt],
-        describe: Callable[[Sequence[Attempt]], str],
-        fresh: bool,
-        spool: bool = False,
-    ) -> list[Attempt]:
-        """Steps 2 to 4, for attempts that share a tag. `fresh` says that this caller has only just made that tag.
+    def _is_draining(self) -> bool:
+        running = f'{barrier.OWNER_ATTRIBUTE} =?= "{self.ledger.owner}" && JobStatus == 2'
+        return bool(self.lookup.client.query(running, ["ClusterId"]))
 
-        Raises SubmitRejected with the attempts still open, and ScheddError if the outage outlasts our patience.
+    def send(self, attempts: Sequence[Attempt], submission: Submission, fresh: bool) -> list[Attempt]:
+        """Take attempts that share a tag through steps 2 to 4. `fresh` says that the caller has only just made the tag.
+
+        Raises SubmitRejected with the attempts still open, and ScheddError if an outage outlasts our patience.
         """
         tag = attempts[0].tag
         current = {attempt.job_id: attempt for attempt in attempts}
         tries = 0 if fresh else 1
-        ours: list[Attempt] = []
 
         def waiting() -> list[Attempt]:
             return [attempt for attempt in current.values() if attempt.unrecorded and attempt.tag == tag]
 
-        def submit() -> None:
+        def submit() -> tuple[list[Attempt], int]:
             nonlocal tries
             tries += 1
             if tries > 1:
                 current.update((attempt.job_id, attempt) for attempt in load(self.ledger, list(current)))
-                current.update((attempt.job_id, attempt) for attempt in self.resolve(waiting()))
+                current.update((attempt.job_id, attempt) for attempt in self.resolve(waiting(), whole_history=False))
             batch = waiting()
-            if not batch:
-                return
-            try:
-                cluster, count = self.lookup.client.submit(describe(batch), spool)
-            except QueueFull as error:
-                if len(batch) > 1:  # Half of it may fit.
-                    raise SubmitRejected(str(error)) from None
-                raise
-            procs = self.lookup.tagging.job is not None
-            if procs and count != len(batch):
-                self.lookup.act(REMOVE, [batch[0]._replace(cluster=cluster)])
-                raise SubmitRejected(f"HTCondor made {count} jobs of a description of {len(batch)}")
-            found = {attempt.job_id: (cluster, proc if procs else None) for proc, attempt in enumerate(batch)}
-            for sent, stored in zip(batch, self.record(batch, found)):
-                current[sent.job_id] = stored
-                won = (stored.tag, stored.cluster) == (tag, cluster)
-                ours.append(stored if won else sent._replace(cluster=cluster, proc=found[sent.job_id][1]))
+            return batch, self._submit(batch, submission) if batch else 0
 
-        self.retry_schedd(submit)
-        live = [attempt for attempt in ours if attempt is current[attempt.job_id] and not attempt.status.final]
-        if len(live) < len(ours):
-            losers = [attempt for attempt in ours if attempt is not current[attempt.job_id] or attempt.status.final]
+        batch, cluster = self.retry_schedd(submit)
+        whole = self.lookup.tagging.job is None
+        found = {attempt.job_id: (cluster, None if whole else proc) for proc, attempt in enumerate(batch)}
+        winners, losers = [], []
+        for sent, stored in zip(batch, self.record(batch, found)):
+            current[sent.job_id] = stored
+            if (stored.tag, stored.cluster) == (tag, cluster) and not stored.status.final:
+                winners.append(stored)
+            else:
+                losers.append(sent._replace(cluster=cluster, proc=found[sent.job_id][1]))
+        if losers:
             self.retry_schedd(lambda: self.lookup.act(REMOVE, losers))
-        if live and spool:
-            current.update((attempt.job_id, attempt) for attempt in self._spool(live))
-        elif live:
-            self.retry_schedd(lambda: self.release(live))
+        if winners and submission.spool:
+            current.update((attempt.job_id, attempt) for attempt in self._spool(winners))
+            winners = [attempt for attempt in winners if current[attempt.job_id] is attempt]
+        self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()))
         if tries > 1:
             self.retry_schedd(lambda: self.remove_strays(list(current.values())))
         return list(current.values())
 
+    def _submit(self, batch: Sequence[Attempt], submission: Submission) -> int:
+        """Step 2."""
+        try:
+            cluster, count = self.lookup.client.submit(submission.describe(batch), submission.spool)
+        except QueueFull as error:
+            if len(batch) > 1:  # Half of it may fit.
+                raise SubmitRejected(str(error)) from None
+            raise
+        if self.lookup.tagging.job is not None and count != len(batch):
+            self.lookup.act(REMOVE, [batch[0]._replace(cluster=cluster)])
+            raise SubmitRejected(f"HTCondor made {count} jobs of a description of {len(batch)}")
+        return cluster
+
     def _spool(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Send a recorded cluster's input files. Return the attempts that had to be given up."""
         try:
             self.lookup.client.spool(attempts[0].cluster or 0)
         except ScheddError as error:
-            # The files may have arrived all the same, so only what is still at the gate is given up.
-            self.retry_schedd(lambda: self.lookup.act(REMOVE, attempts, AT_SPOOL_GATE))
-            found = self.retry_schedd(lambda: self.lookup.find(attempts, (*GATE_ATTRIBUTES, "StageInFinish")))
-            unsent = [a for a in attempts if not any(ad.get("StageInFinish") for ad in found.get(a.job_id, ()))]
+            # The files may have arrived all the same, so only the jobs that still lack them are given up.
+            self.retry_schedd(lambda: self.remove_unspooled(attempts))
+            found = self.retry_schedd(lambda: self.lookup.find(attempts, BARRIER_ATTRIBUTES, whole_history=False))
+            unsent = [a for a in attempts if all(awaits_input(a, ad) for ad in found.get(a.job_id, ()))]
             failure = FAILURE_FILES if "reading from file" in str(error) else FAILURE_SUBMIT
             return give_up(self.ledger, unsent, JobStatus(FAILED, failure, message=str(error)))
-        return attempts
+        return []
 
-    def wants_id(self, attempt: Attempt) -> bool:
-        """May a cluster still be recorded for this attempt?"""
-        return attempt.unrecorded
+    def remove_unspooled(self, attempts: Sequence[Attempt]) -> None:
+        """Remove those of these spooled jobs whose input files have not arrived."""
+        self.lookup.act(REMOVE, attempts, _INPUT_NOT_SENT)
 
     def record(self, attempts: Sequence[Attempt], found: Mapping[str, tuple[int, int | None]]) -> list[Attempt]:
-        """Step 3: store each job's cluster and proc, if it has none and its attempt is still this open one."""
-        tags = {attempt.job_id: attempt.tag for attempt in attempts}
+        """Step 3. Store the cluster and proc that `found` has for each job, unless its tag has changed since."""
+        tags = {attempt.job_id: attempt.tag for attempt in attempts if attempt.job_id in found}
+        return update(
+            self.ledger, attempts, lambda a: a.recorded(*found[a.job_id]) if a.tag == tags.get(a.job_id) else a
+        )
 
-        def change(attempt: Attempt) -> Attempt:
-            if attempt.job_id not in found or attempt.tag != tags[attempt.job_id] or not self.wants_id(attempt):
-                return attempt
-            cluster, proc = found[attempt.job_id]
-            external_id = str(cluster) if proc is None else f"{cluster}.{proc}"
-            status = JobStatus(QUEUED, external_id=external_id, attempt=attempt.status.attempt)
-            return attempt._replace(
-                cluster=cluster, proc=proc, status=attempt.status if attempt.status.final else status
-            )
+    def _open(self, closed: Sequence[Attempt], held: Sequence[Attempt]) -> None:
+        """Step 4. It leaves every other hold alone, so anyone may repeat it."""
+        for constraint in self.lookup.constraints(closed):
+            self.lookup.client.edit(constraint, BARRIER_ATTRIBUTE, barrier.OPEN)
+        self.lookup.act(RELEASE, held, barrier.ON_BARRIER_HOLD)
 
-        return update(self.ledger, attempts, change)
+    def open_barriers(self, attempts: Sequence[Attempt], ads: Mapping[str, Sequence[Ad]] | None = None) -> None:
+        """Do step 4 for those of these attempts whose submitter has not. Without their `ads`, the queue is asked."""
+        live = [attempt for attempt in attempts if attempt.tag and attempt.phase == LIVE]
+        ads = self.lookup.queued(live, (*barrier.ATTRIBUTES, "StageInFinish")) if ads is None else ads
+        closed, held = [], []
+        for attempt in live:
+            own = [ad for ad in ads.get(attempt.job_id, ()) if ad["ClusterId"] == attempt.cluster]
+            waiting = [ad for ad in own if barrier.is_behind_barrier(ad) and not awaits_input(attempt, ad)]
+            closed += [attempt] * any(map(is_closed, waiting))
+            held += [attempt] * any(map(barrier.is_on_barrier_hold, waiting))
+        self._open(closed, held)
 
-    def release(self, attempts: Sequence[Attempt]) -> None:
-        """Step 4. It leaves any later hold alone, so anyone may repeat it."""
-        live = [a for a in attempts if a.tag and a.cluster is not None and not a.status.final]
-        self.lookup.act(RELEASE, live, AT_GATE)
+    def wants_id(self, attempt: Attempt) -> bool:
+        """Whether a cluster can still be recorded for this attempt."""
+        late = self.lookup.tagging.job is None and attempt.phase == REMOVING and attempt.cluster is None
+        return attempt.phase == INTENDED or late
 
-    def resolve(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """The resolver: look up the open attempts that have no id, and record and release what the schedd has.
+    def find_and_record(
+        self, attempts: Sequence[Attempt], whole_history: bool
+    ) -> tuple[list[Attempt], dict[str, list[Ad]]]:
+        """Look up by tag the attempts that have no id, and do step 3 for those that the schedd has.
 
-        Raises ScheddError, having written nothing, if the lookup gets no answer.
+        Return all the attempts, and the ads that were found. Raises ScheddError, having written nothing, if the lookup
+        gets no answer.
         """
-        wanted = [attempt for attempt in attempts if self.wants_id(attempt) and attempt.tag]
-        seen, found = self.lookup.find(wanted, GATE_ATTRIBUTES), {}
-        for job_id, ads in seen.items():
-            # Only its own submitter can send the files of a cluster that waits for them.
-            usable = [ad for ad in ads if gate(ad) != HOLD_REASON_SPOOLING]
+        wanted = [attempt for attempt in attempts if self.wants_id(attempt)]
+        seen, found = self.lookup.find(wanted, BARRIER_ATTRIBUTES, whole_history), {}
+        for attempt in wanted:
+            usable = [ad for ad in seen.get(attempt.job_id, ()) if not awaits_input(attempt, ad)]
             if usable:
-                # One that somebody has let through the gate may have run already, so it comes first.
-                best = min(usable, key=lambda ad: (gate(ad) is not None, ad["ClusterId"]))
-                found[job_id] = (best["ClusterId"], best["ProcId"] if self.lookup.tagging.job else None)
-        attempts = self.record(attempts, found)
-        self.follow_up([attempt for attempt in attempts if attempt.job_id in found], seen)
+                # A cluster that is past its barrier may have run already, so it comes first.
+                best = min(usable, key=lambda ad: (barrier.is_behind_barrier(ad), ad["ClusterId"]))
+                found[attempt.job_id] = (best["ClusterId"], best["ProcId"] if self.lookup.tagging.job else None)
+        return self.record(attempts, found), seen
+
+    def resolve(self, attempts: Sequence[Attempt], whole_history: bool = False) -> list[Attempt]:
+        """Do steps 3 and 4 for the attempts whose cluster the schedd has although no id is recorded.
+
+        A cluster with a barrier cannot have run unrecorded, so by default a history that is cut short will do.
+        """
+        attempts, seen = self.find_and_record(attempts, whole_history)
+        self.retry_schedd(lambda: self.open_barriers(attempts, seen))
         return attempts
 
-    def follow_up(self, attempts: Sequence[Attempt], seen: Mapping[str, list[Ad]]) -> None:
-        """What the resolver does about the ads that it has seen, once the ledger has decided."""
-        self.retry_schedd(lambda: self.release(attempts))
-
     def remove_strays(self, attempts: Sequence[Attempt]) -> None:
-        """Remove other clusters that carry the tags of these recorded attempts."""
+        """Remove the other clusters that carry the tags of these recorded attempts."""
         recorded = [attempt for attempt in attempts if attempt.cluster is not None and attempt.tag]
-        found = self.lookup.queued(recorded)
+        found = self.lookup.queued(recorded, ["JobStatus"])
         strays = [at(a, ad) for a in recorded for ad in found.get(a.job_id, ()) if ad["ClusterId"] != a.cluster]
         self.lookup.act(REMOVE, strays)
 
-    def remove(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """Pay the removals that these closed attempts owe. The debt is cleared only once the queue shows none."""
-        current = {attempt.job_id: attempt for attempt in attempts}
-        for part in parts([attempt for attempt in attempts if attempt.removal_owed]):
-            current.update((attempt.job_id, attempt) for attempt in self._remove(part))
-        return list(current.values())
-
-    def _remove(self, owing: Sequence[Attempt]) -> list[Attempt]:
-        found = self.lookup.queued(owing, ["JobStatus"])
-        unremoved = [at(a, ad) for a in owing for ad in found.get(a.job_id, ()) if ad.get("JobStatus") != 3]
-        if unremoved:
-            self.lookup.act(REMOVE, unremoved)
-            found = self.lookup.queued(owing, ["JobStatus"])
-
-        def gone(attempt: Attempt) -> bool:
-            kept = from_terms(attempt.terms)["leave_in_queue"]
-            return all(kept and ad.get("JobStatus") == 3 for ad in found.get(attempt.job_id, ()))
-
-        paid = {(attempt.job_id, attempt.tag) for attempt in owing if gone(attempt)}
-        return update(self.ledger, owing, lambda a: a._replace(removal_owed=False) if (a.job_id, a.tag) in paid else a)
-
     def sweep(self) -> list[str]:
         """Remove this ledger's procs that no live job owns, and return their ids."""
-        tag, job = self.lookup.tagging.tag, self.lookup.tagging.job or self.lookup.tagging.tag
-        owned = f'{OWNER_ATTRIBUTE} =?= "{self.ledger.owner}" && JobStatus != 3 && JobStatus != 4'
+        tag, job = barrier.TAG_ATTRIBUTE, barrier.JOB_ATTRIBUTE
+        owned = f'{barrier.OWNER_ATTRIBUTE} =?= "{self.ledger.owner}" && JobStatus != 3 && JobStatus != 4'
         ads = self.lookup.client.query(owned, ["ClusterId", "ProcId", tag, job])
         ads = [ad for ad in ads if isinstance(ad.get(tag), str) and isinstance(ad.get(job), str)]
         # The ledger is read after the queue, so it has the intent of every cluster that we saw.
+        readable, _ = load_readable(self.ledger, sorted({ad[job] for ad in ads}))
+        attempts = {attempt.job_id: attempt for attempt in readable}
         strays = [
             at(attempt._replace(tag=ad[tag]), ad)
-            for ad, attempt in zip(ads, load(self.ledger, [ad[job] for ad in ads]))
+            for ad, attempt in ((ad, attempts[ad[job]]) for ad in ads if ad[job] in attempts)
             if attempt.status.final or attempt.tag != ad[tag] or attempt.cluster not in (None, ad["ClusterId"])
         ]
         self.lookup.act(REMOVE, strays, owned)

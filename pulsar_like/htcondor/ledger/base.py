@@ -1,73 +1,112 @@
-"""What must outlive a process, and the two operations that keep it."""
+"""The interface of a ledger, and the conditional updates that are built on it."""
 
 from __future__ import annotations
 
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Iterable, Mapping, Optional, Sequence, Tuple
+from typing import Callable, Iterable, Mapping, Optional, Sequence, Tuple
 
 from ..core.attempt import Attempt
-from ..core.retrying import retry_store
+from ..core.errors import StoreError, StoreUnavailable
+from ..core.retrying import SYSTEM_TIMER, retry_store
 from ..core.status import JobStatus
 
 #: An attempt as it was read, and what is to replace it.
 Change = Tuple[Attempt, Attempt]
-#: Makes the next attempt's notes from the attempt that has ended.
-Notes = Callable[[Attempt], Optional[Mapping[str, Any]]]
+#: A function that makes the next attempt's notes from the attempt that has ended.
+Notes = Callable[[Attempt], Optional[Mapping[str, object]]]
 
 
 class Ledger(ABC):
-    """Durable attempts by job id. Both operations raise StoreError, or StoreUnavailable if they can be repeated."""
+    """Keeps the latest attempt of each job durably. It is the only state that an engine has.
 
-    #: Marks this ledger's clusters in the queue: letters and digits that no other ledger has.
+    `read` and `write` raise StoreUnavailable if they got no answer and can be repeated, and StoreError otherwise.
+    """
+
+    #: Letters and digits that no other ledger has. They mark this ledger's clusters in the queue.
     owner: str
-    #: For how many seconds an unanswered read or write is repeated.
+    #: For how many seconds a read or write that gets no answer is repeated.
     patience = 60.0
+    #: Makes the pauses between those tries.
+    timer = SYSTEM_TIMER
 
     @abstractmethod
     def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
-        """The attempts of those jobs that the ledger has."""
+        """Return, by job id, the attempts of those of the jobs that the ledger has."""
 
     @abstractmethod
     def write(self, changes: Sequence[Change]) -> bool:
-        """Durably make each change whose job still has the old tag and revision. True if that was all of them."""
+        """Durably make each change whose job still has the old tag and revision. Return True if all were made."""
 
     def unsettled(self) -> list[str]:
-        """The jobs that are open or owe a removal, if the ledger can list them."""
+        """Return the jobs that have no outcome or owe a removal, if the ledger can list them."""
         return []
 
 
+def applies(old: Attempt, stored: Attempt | None) -> bool:
+    """Whether a change that was made from `old` may replace `stored`. This is the condition of every write."""
+    return (old.revision, old.tag) == (stored.revision, stored.tag) if stored else old.revision == 0
+
+
 def load(ledger: Ledger, job_ids: Sequence[str]) -> list[Attempt]:
-    """An attempt for each id, in order: a blank one where the ledger has none."""
-    found = retry_store(lambda: ledger.read(job_ids), ledger.patience) if job_ids else {}
+    """Return an attempt for each id, in order. A job that the ledger does not have gets a blank one."""
+    found = retry_store(lambda: ledger.read(job_ids), ledger.patience, ledger.timer) if job_ids else {}
     return [found.get(job_id) or Attempt(job_id) for job_id in job_ids]
 
 
-def update(ledger: Ledger, attempts: Iterable[Attempt], change: Callable[[Attempt], Attempt]) -> list[Attempt]:
-    """Store `change(attempt)` for each, and return what the ledger then holds.
+def load_readable(ledger: Ledger, job_ids: Sequence[str]) -> tuple[list[Attempt], dict[str, StoreError]]:
+    """Return the attempts that can be read, and the error of each job whose record is damaged."""
+    attempts: list[Attempt] = []
+    errors: dict[str, StoreError] = {}
+    parts = [job_ids]
+    while parts:
+        part = parts.pop()
+        try:
+            attempts += load(ledger, part)
+        except StoreUnavailable:
+            raise
+        except StoreError as error:
+            if len(part) == 1:
+                errors[part[0]] = error
+                continue
+            if part is job_ids:
+                load(ledger, ["_no_such_job.0"])  # This raises if the trouble is with the whole ledger.
+            parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+    return attempts, errors
 
-    Where another writer came first, `change` is applied again to what they wrote. It returns its argument to leave it
-    alone, and must do so once it finds its own change there: an unanswered write is repeated, since it can still land
-    after a read has missed it.
+
+def write(ledger: Ledger, changes: Sequence[Change]) -> list[Attempt] | None:
+    """Make these changes, each with the next revision. Return what was written, or None if any condition failed."""
+    # This is `new._replace(revision=...)` at a third of the cost, which counts in a batch of thousands.
+    numbered = [(old, Attempt._make((new.job_id, old.revision + 1, *new[_AFTER_REVISION:]))) for old, new in changes]
+    made = not changes or retry_store(lambda: ledger.write(numbered), ledger.patience, ledger.timer)
+    return [new for _, new in numbered] if made else None
+
+
+_AFTER_REVISION = Attempt._fields.index("revision") + 1
+
+
+def update(ledger: Ledger, attempts: Iterable[Attempt], change: Callable[[Attempt], Attempt]) -> list[Attempt]:
+    """Store `change(attempt)` for each attempt, and return what the ledger then holds.
+
+    Where another writer came first, `change` is applied again to what they wrote. It returns its argument to leave an
+    attempt alone. It must do so when it finds its own change already made, because a write that got no answer is
+    repeated, and may have been made the first time.
     """
     current = {attempt.job_id: attempt for attempt in attempts}
     pending = list(current.values())
     while True:
-        changes = []
-        for old in pending:
-            new = change(old)
-            if new is not old and new != old:
-                changes.append((old, Attempt._make((new.job_id, old.revision + 1, *new[2:]))))
-        if not changes or retry_store(lambda: ledger.write(changes), ledger.patience):  # noqa: B023
-            current.update((new.job_id, new) for _, new in changes)
-            return list(current.values())
-        pending = load(ledger, [old.job_id for old, _ in changes])
+        changes = [(old, new) for old, new in zip(pending, map(change, pending)) if new is not old and new != old]
+        written = write(ledger, changes)
+        pending = load(ledger, [old.job_id for old, _ in changes]) if written is None else written
         current.update((attempt.job_id, attempt) for attempt in pending)
+        if written is not None:
+            return list(current.values())
 
 
 def give_up(ledger: Ledger, attempts: Sequence[Attempt], outcome: JobStatus) -> list[Attempt]:
-    """Close these attempts with `outcome`, but for any that has been given an id or a new tag since it was read."""
+    """Close these attempts with `outcome`. One that has been given an id or a new tag since it was read is left."""
     seen = {attempt.job_id: (attempt.tag, attempt.cluster, attempt.status.attempt) for attempt in attempts}
     return update(
         ledger, attempts, lambda a: a.closed(outcome) if seen[a.job_id] == (a.tag, a.cluster, a.status.attempt) else a
@@ -75,7 +114,7 @@ def give_up(ledger: Ledger, attempts: Sequence[Attempt], outcome: JobStatus) -> 
 
 
 def reopen(ledger: Ledger, outcomes: Mapping[str, JobStatus], notes: Notes | None) -> list[Attempt]:
-    """Begin a new attempt of each job that is settled with the given outcome. Returns those that are now open."""
+    """Begin a new attempt of each job that is settled with the given outcome. Return the jobs that are now open."""
 
     def change(attempt: Attempt) -> Attempt:
         if not attempt.settled or attempt.status != outcomes[attempt.job_id]:
@@ -85,13 +124,8 @@ def reopen(ledger: Ledger, outcomes: Mapping[str, JobStatus], notes: Notes | Non
     return [attempt for attempt in update(ledger, load(ledger, list(outcomes)), change) if not attempt.status.final]
 
 
-def applies(old: Attempt, stored: Attempt | None) -> bool:
-    """The condition of every write."""
-    return (old.revision, old.tag) == (stored.revision, stored.tag) if stored else old.revision == 0
-
-
 class MemoryLedger(Ledger):
-    """Forgets everything with its process, so it is for tests and for jobs that end with the process too."""
+    """A ledger that ends with its process. It is for tests, and for jobs that end with the process too."""
 
     def __init__(self) -> None:
         self.owner = uuid.uuid4().hex

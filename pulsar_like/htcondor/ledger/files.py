@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
+import re
 import threading
 import uuid
 from typing import Callable, Iterator, Sequence
@@ -15,7 +17,9 @@ from ..core.spec import check_job_id
 from .base import Change, Ledger, applies
 from .encoding import decode, encode
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
 _HEADING = "pulsar_like ledger"
 _CACHED_JOURNALS = 32
 
@@ -30,6 +34,8 @@ class _Journal:
     def __init__(self, directory: str) -> None:
         self.directory = directory
         self.attempts: dict[str, Attempt] = {}
+        #: Why the latest line of each of these jobs cannot be read.
+        self.damaged: dict[str, str] = {}
         self._count = 0
         self._last: bytes | None = None
 
@@ -42,7 +48,7 @@ class _Journal:
 
     def catch_up(self) -> None:
         if self._count and self._content(self._count) != self._last:  # The host has replaced the directory.
-            self.attempts, self._count = {}, 0
+            self.attempts, self.damaged, self._count = {}, {}, 0
         while True:
             content = self._content(self._count + 1)
             if content is None:
@@ -55,10 +61,28 @@ class _Journal:
                     raise StoreError(f"{path} was written by a newer pulsar_like (format {version}): upgrade this one")
                 if count != len(lines):
                     raise ValueError("it is cut short")
-                self.attempts.update({attempt.job_id: attempt for attempt in map(decode, lines)})
+                for line in lines:
+                    self._take(line, path)
             except ValueError as error:
                 raise StoreError(f"The ledger file {path} is damaged: {error}") from None
             self._count, self._last = self._count + 1, content
+
+    def _take(self, line: str, path: str) -> None:
+        try:
+            attempt = decode(line)
+        except ValueError as error:
+            named = re.match(r'{"job_id":"([\w.-]+)"', line)
+            if not named:  # It could be any job's.
+                raise
+            self.damaged[named[1]] = f"The ledger file {path} is damaged: {error}"
+        else:
+            self.attempts[attempt.job_id] = attempt
+            self.damaged.pop(attempt.job_id, None)
+
+    def check(self, job_ids: Sequence[str]) -> None:
+        """Raise if the record of one of these jobs is damaged."""
+        for job_id in filter(self.damaged.__contains__, job_ids if self.damaged else ()):
+            raise StoreError(self.damaged[job_id])
 
     def append(self, attempts: Sequence[Attempt]) -> bool:
         if not self._count:
@@ -110,6 +134,7 @@ class FileLedger(Ledger):
         self.root = os.path.abspath(root)
         self.owner = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{os.path.realpath(root)}")).hexdigest()[:24]
         self._locate = locate or (lambda job_id: os.path.join(self.root, check_job_id(job_id)))
+        self._has_own_directories = locate is None
         self._journals: dict[str, _Journal] = {}
         self._lock = threading.Lock()
 
@@ -136,6 +161,7 @@ class FileLedger(Ledger):
         found = {}
         for directory, group in self._by_directory(job_ids).items():
             with self._journal(directory) as journal:
+                journal.check(group)
                 found.update({job_id: journal.attempts[job_id] for job_id in group if job_id in journal.attempts})
         return found
 
@@ -145,6 +171,7 @@ class FileLedger(Ledger):
         for directory, group in self._by_directory(list(by_id)).items():
             with self._journal(directory) as journal:
                 while True:
+                    journal.check(group)
                     valid = [by_id[key][1] for key in group if applies(by_id[key][0], journal.attempts.get(key))]
                     if not valid or journal.append(valid):
                         break
@@ -153,9 +180,14 @@ class FileLedger(Ledger):
         return made == len(changes)
 
     def unsettled(self) -> list[str]:
-        """Looks in the directories right under `root`."""
-        job_ids = []
+        """Look in the directories right under `root`. A job whose record is damaged is listed, if it can be named."""
+        job_ids: list[str] = []
         for name in sorted(os.listdir(self.root)) if os.path.isdir(self.root) else ():
-            with self._journal(os.path.join(self.root, name)) as journal:
-                job_ids += [job_id for job_id, attempt in journal.attempts.items() if not attempt.settled]
+            try:
+                with self._journal(os.path.join(self.root, name)) as journal:
+                    unsettled = [job_id for job_id, attempt in journal.attempts.items() if not attempt.settled]
+                    job_ids += dict.fromkeys((*unsettled, *journal.damaged))
+            except StoreError as error:
+                log.warning("%s", error)
+                job_ids += [name] if self._has_own_directories and not name.startswith(".") else []
         return job_ids

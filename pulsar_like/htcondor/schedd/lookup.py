@@ -1,4 +1,4 @@
-"""Finding, releasing and removing our jobs on one schedd. Ids repeat, so every constraint names the tag too."""
+"""Finding our jobs on one schedd, and acting on them. Job ids can repeat, so every constraint names the tag too."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import itertools
 from typing import Iterable, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.holds import GATES
+from ..core.errors import HistoryIncomplete
+from ..core.holds import BARRIER_ATTRIBUTE, GATES, is_closed
 from ..core.quoting import quote_string
 from ..eventlog.summary import AD_ATTRIBUTES, hold_at_removal
+from ..submitfile import barrier
 from ..submitfile.barrier import JOB_ATTRIBUTE, TAG_ATTRIBUTE
 from .base import Ad, ScheddClient
 
-#: What `gate` and `never_released` read.
-GATE_ATTRIBUTES = ("JobStatus", "LastJobStatus", "HoldReasonCode", "LastHoldReasonCode")
+#: What it takes to tell whether a job is, or was until its removal, behind its start barrier.
+BARRIER_ATTRIBUTES = (*barrier.ATTRIBUTES, "LastJobStatus", "LastHoldReasonCode", "NumJobStarts", "StageInFinish")
 # Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
 _MOST_TAGS = 200
 _ADS_PER_PART = 5000
@@ -33,48 +35,57 @@ class Tagging(NamedTuple):
     scope: str = "true"
 
 
-def gate(ad: Ad) -> int | None:
-    """The hold on which a new cluster waits, if it still does."""
-    code = ad.get("HoldReasonCode")
-    return code if ad.get("JobStatus") == 5 and code in GATES else None
-
-
 def never_released(ad: Ad) -> bool:
-    """Removed while it waited at the gate, so it cannot have run."""
+    """Whether a job was removed while it was behind its start barrier, so that it cannot have run."""
+    if BARRIER_ATTRIBUTE in ad:
+        return ad.get("JobStatus") == 3 and is_closed(ad) and not ad.get("NumJobStarts")
     hold = hold_at_removal(ad)
     return hold is not None and hold.code in GATES
 
 
 class Lookup:
+    """Asks one schedd about attempts and acts on them, in as few calls as it can."""
+
     def __init__(self, client: ScheddClient, tagging: Tagging = Tagging()) -> None:  # noqa: B008
         self.client = client
         self.tagging = tagging
 
-    def queued(self, attempts: Sequence[Attempt], attributes: Sequence[str] = GATE_ATTRIBUTES) -> dict[str, list[Ad]]:
-        """By job id, the ads in the queue that carry each attempt's tag: its own cluster's, and any stray's."""
+    def queued(
+        self, attempts: Sequence[Attempt], attributes: Sequence[str] = BARRIER_ATTRIBUTES
+    ) -> dict[str, list[Ad]]:
+        """Return, by job id, the ads in the queue that carry each attempt's tag, in whichever cluster."""
         if not attempts:
             return {}
         ads = self.client.query(self._constraint(attempts), self._projection(attempts, attributes))
-        return self._sorted(attempts, ads)
+        return self.by_job(attempts, ads)
 
     def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
-        """The same from history, in one scan that stops before the oldest attempt began."""
+        """Return the same from history, in one scan that stops before the oldest attempt began."""
         if not attempts:
             return {}
         oldest = int(min(attempt.began for attempt in attempts)) - _HISTORY_SLACK
         # A spooled job leaves the queue when its output is fetched, which can be long after it ended.
         until = f"EnteredCurrentStatus < {oldest} && isUndefined(StageInFinish)"
         ads = self.client.history(self._constraint(attempts), self._projection(attempts, attributes), until)
-        return self._sorted(attempts, ads)
+        return self.by_job(attempts, ads)
 
-    def find(self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES) -> dict[str, list[Ad]]:
-        """The ads of each attempt's recorded cluster or, without one, of all clusters that ran or still can.
+    def find(
+        self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES, whole_history: bool = True
+    ) -> dict[str, list[Ad]]:
+        """Return the ads of each attempt's recorded cluster or, if it has none, of all clusters that ran or still can.
 
-        A job is written to history before it leaves the queue, so asking the queue first leaves no gap.
+        A job is written to history before it leaves the queue, so asking the queue first leaves no gap. If the schedd
+        gives only a part of its history, `whole_history` decides between HistoryIncomplete and making do with that.
         """
         found = relevant(attempts, self.queued(attempts, attributes))
         missing = [attempt for attempt in attempts if attempt.job_id not in found]
-        return {**found, **relevant(missing, self.departed(missing, attributes))}
+        try:
+            departed = self.departed(missing, attributes)
+        except HistoryIncomplete as error:
+            departed = self.by_job(missing, error.ads)
+            if whole_history and len(relevant(missing, departed)) < len(missing):
+                raise
+        return {**found, **relevant(missing, departed)}
 
     def act(self, action: str, attempts: Iterable[Attempt], only_if: str = "true") -> None:
         """Release or remove the recorded procs of these attempts."""
@@ -82,7 +93,7 @@ class Lookup:
             self.client.act(action, _both(constraint, only_if))
 
     def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
-        """Constraints that together match exactly these procs: one, unless they are in hundreds of clusters."""
+        """Return constraints that together match exactly these procs. One is enough for a few dozen clusters."""
         clusters: dict[tuple[int | None, str, str], set[int | None]] = {}
         for attempt in attempts:
             clusters.setdefault((attempt.cluster, attempt.tag, attempt.log), set()).add(attempt.proc)
@@ -105,7 +116,7 @@ class Lookup:
         return list(dict.fromkeys(filter(None, names)))
 
     def _constraint(self, attempts: Sequence[Attempt]) -> str:
-        """Matches all that carry these tags, and maybe more: `_sorted` is exact."""
+        """Return a constraint for all jobs with these tags. It may match others, which `by_job` drops."""
         tags = sorted({attempt.tag for attempt in attempts if attempt.tag})
         terms = [f"{self.tagging.tag} =?= {quote_string(tag)}" for tag in tags]
         if len(terms) > _MOST_TAGS:
@@ -117,7 +128,8 @@ class Lookup:
             terms.append(f"member(ClusterId, {{{','.join(map(str, untagged))}}})")
         return _both(f"({' || '.join(terms)})", self.tagging.scope)
 
-    def _sorted(self, attempts: Sequence[Attempt], ads: list[Ad]) -> dict[str, list[Ad]]:
+    def by_job(self, attempts: Sequence[Attempt], ads: list[Ad]) -> dict[str, list[Ad]]:
+        """Sort ads by the job that each belongs to, and drop those that belong to none of these."""
         tag, job = self.tagging.tag, self.tagging.job
         owners = {
             (a.tag, a.job_id if job else None) if a.tag else (a.log, f"{a.cluster}.{a.proc}"): a.job_id
@@ -133,7 +145,7 @@ class Lookup:
 
 
 def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[str, list[Ad]]:
-    """Of what `queued` or `departed` found, the ads that `find` wants."""
+    """Keep the ads of each attempt's recorded cluster or, if it has none, of the clusters that ran or still can."""
     kept = {}
     for attempt in attempts:
         ads = [
@@ -147,7 +159,7 @@ def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[st
 
 
 def parts(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
-    """Very many attempts in parts whose ads can be asked for separately: the bindings take 2 KB for each ad."""
+    """Divide very many attempts into parts to ask about separately, since the bindings take 2 KB for each ad."""
     by_tag: dict[str, list[Attempt]] = {}
     for attempt in attempts:
         by_tag.setdefault(attempt.tag, []).append(attempt)
@@ -160,7 +172,7 @@ def parts(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
 
 
 def at(attempt: Attempt, ad: Ad) -> Attempt:
-    """The attempt as if this ad's proc were its own, to act on that proc."""
+    """Return the attempt as if this ad's proc were its own, in order to act on that proc."""
     return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
 
 
@@ -176,7 +188,7 @@ def _both(constraint: str, condition: str) -> str:
 
 
 def _any_of(terms: Sequence[_Term]) -> str:
-    """Sorted terms as a tree of ranges: the schedd tries a constraint on every job, and a flat list stalls it."""
+    """Join sorted terms as a tree of ranges. The schedd tries a constraint on every job, and a flat list stalls it."""
     if len(terms) <= 8:
         return " || ".join(term.text for term in terms)
     first, last, middle = terms[0], terms[-1], len(terms) // 2

@@ -1,25 +1,90 @@
-"""What makes a cluster findable, and keeps it from starting."""
+"""The start barrier, which keeps a new cluster from starting until its id is recorded, and the tags that find it.
+
+The barrier is an attribute of the job. The job's requirements are false until an edit sets it to "open", so no release
+by a person or by a site's policy can start the job. While it is closed, its value is a `$$()` substitution that no
+machine can fill in. So where a site's transform replaces the requirements, the schedd holds the job when it is matched,
+and still does not start it.
+"""
 
 from __future__ import annotations
 
-from ..core.holds import HOLD_REASON_SUBMITTED_ON_HOLD
+import re
+from typing import Any, Mapping
+
+from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, HOLD_REASON_SUBMITTED_ON_HOLD, is_closed
 from ..core.quoting import quote_path
 
 TAG_ATTRIBUTE = "PulsarLikeTag"
 JOB_ATTRIBUTE = "PulsarLikeJob"
 OWNER_ATTRIBUTE = "PulsarLikeOwner"
-AT_GATE = f"JobStatus == 5 && HoldReasonCode =?= {HOLD_REASON_SUBMITTED_ON_HOLD}"
-#: A cluster that nobody releases removes itself after this many seconds.
-GATE_LIFETIME = 86400
+
+#: The value that opens the barrier.
+OPEN = f'"{BARRIER_OPEN}"'
+#: A job that is still closed after this many seconds holds itself. Idle, it would slow its owner's matchmaking.
+IDLE_LIFETIME = 120
+#: A job that is still closed after this many seconds removes itself.
+LIFETIME = 86400
+# The reasons of our own hold and of the schedd's. Any other reason that names the attribute quotes an expression.
+_HOLD_REASON = f"^(Cannot expand .. expression .)?{BARRIER_ATTRIBUTE}"
+#: A constraint for the holds that are part of the barrier. Hold 15 is also the whole barrier of stored format 1.
+ON_BARRIER_HOLD = (
+    f"JobStatus == 5 && (HoldReasonCode =?= {HOLD_REASON_SUBMITTED_ON_HOLD}"
+    f' || regexp("{_HOLD_REASON}", HoldReason) =?= true)'
+)
+#: What the functions below read of an ad.
+ATTRIBUTES = (BARRIER_ATTRIBUTE, "JobStatus", "HoldReasonCode", "HoldReason")
+
+# Where a site keeps releasing a closed job that keeps being matched, it would take the matches of its owner's others.
+_MOST_HOLDS = 4
+_CLOSED = f"{BARRIER_ATTRIBUTE} =!= {OPEN}"
+# The grid universe ignores a job's requirements, and the scheduler universe makes no $$() substitution.
+_HELD_UNIVERSES = ("grid", "9", "scheduler", "7")
+
+
+def is_on_barrier_hold(ad: Mapping[str, Any]) -> bool:
+    code, reason = ad.get("HoldReasonCode"), str(ad.get("HoldReason"))
+    return ad.get("JobStatus") == 5 and (code == HOLD_REASON_SUBMITTED_ON_HOLD or bool(re.match(_HOLD_REASON, reason)))
+
+
+def is_behind_barrier(ad: Mapping[str, Any]) -> bool:
+    """Whether a job is in the queue, and cannot start until we let it."""
+    return is_on_barrier_hold(ad) or (is_closed(ad) and ad.get("JobStatus") in (1, 5))
+
+
+def needs_hold(commands: Mapping[str, str]) -> bool:
+    """Whether jobs with these commands are submitted on hold as well, because the attribute may not stop them."""
+    return commands.get("universe", "").strip().lower() in _HELD_UNIVERSES
+
+
+def with_barrier(commands: Mapping[str, str], spool: bool = False) -> dict[str, str]:
+    """Add the barrier to a job's commands. The user's own policy applies only once the barrier is open."""
+
+    def while_closed(key: str, ours: str, default: str) -> str:
+        return f"ifThenElse({_CLOSED}, {ours}, {commands.get(key, default)})"
+
+    opened, requirements = f"MY.{BARRIER_ATTRIBUTE} =?= {OPEN}", commands.get("requirements")
+    idle_for_long = f"JobStatus == 1 && time() - EnteredCurrentStatus > {IDLE_LIFETIME}"
+    expired = f"time() - QDate > {LIFETIME} || (NumHolds > {_MOST_HOLDS}) =?= true"
+    reason_key = next((key for key in commands if key.lower() == "my.periodicremovereason"), "My.PeriodicRemoveReason")
+    ours = {
+        f"My.{BARRIER_ATTRIBUTE}": f'"$$({BARRIER_ATTRIBUTE}IsClosed)"',
+        "requirements": f"{opened} && ({requirements})" if requirements else opened,
+        "periodic_hold": while_closed("periodic_hold", idle_for_long, "false"),
+        "periodic_hold_reason": while_closed(
+            "periodic_hold_reason", f'"{BARRIER_ATTRIBUTE} is closed until the id is recorded"', "undefined"
+        ),
+        "periodic_remove": while_closed("periodic_remove", expired, "false"),
+        reason_key: while_closed(reason_key, f'"{BARRIER_ATTRIBUTE} was never opened"', "undefined"),
+    }
+    if needs_hold(commands) and not spool:  # A spooled job is on a hold of its own.
+        ours["hold"] = "true"
+    return {**commands, **ours}
 
 
 def tag_commands(tag: str, owner: str, log: str | None) -> dict[str, str]:
-    """What makes a cluster findable, and keeps it from running until its id is recorded.
-
-    A cluster without a log is spooled, which has a hold of its own.
-    """
+    """The commands by which a cluster is found again, in the queue and in its event log."""
     commands = {f"My.{TAG_ATTRIBUTE}": f'"{tag}"', f"My.{OWNER_ATTRIBUTE}": f'"{owner}"'}
     if log:
         # Which of the two notes reaches the log depends on the version and on batch_name.
-        commands.update(hold="true", log=quote_path(log), submit_event_notes=tag, submit_event_user_notes=tag)
+        commands.update(log=quote_path(log), submit_event_notes=tag, submit_event_user_notes=tag)
     return commands

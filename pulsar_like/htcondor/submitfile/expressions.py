@@ -5,7 +5,6 @@ from __future__ import annotations
 from ..core.destination import Destination
 from ..core.holds import SUBCODE_IDLE, SUBCODE_WALLTIME, memory_hold_expression
 from ..core.values import format_duration
-from .barrier import AT_GATE, GATE_LIFETIME
 
 _SPOOL_LIFETIME = 10 * 86400
 
@@ -13,9 +12,6 @@ _SPOOL_LIFETIME = 10 * 86400
 def policy_commands(destination: Destination) -> dict[str, str]:
     """The submit commands that replace the destination's own of the same name."""
     commands = _limits(destination)
-    # The user's expressions are kept off a cluster that waits at the gate: it is not theirs to open or to remove.
-    remove = destination["periodic_remove"] or "false"
-    commands["periodic_remove"] = f"ifThenElse({AT_GATE}, time() - QDate > {GATE_LIFETIME}, {remove})"
     if destination["spool"]:
         # HTCondor's own would be replaced by the user's, and before 25 keeps a job even once it has been fetched.
         unfetched = f"JobStatus == 4 && isUndefined(StageOutFinish) && time() - CompletionDate < {_SPOOL_LIFETIME}"

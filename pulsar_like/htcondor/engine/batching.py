@@ -1,0 +1,85 @@
+"""Sorting jobs into batches that can each go to HTCondor as one cluster. Nothing is sent or stored here."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
+
+from ..core.attempt import Attempt
+from ..core.destination import Destination
+from ..core.errors import ConfigurationError
+from ..core.quoting import quote_path
+from ..core.spec import JobSpec
+from ..submitfile.barrier import JOB_ATTRIBUTE, tag_commands, with_barrier
+from ..submitfile.description import SEPARATOR, Describer, render
+
+# The jobs of one cluster may differ in these commands. The time limit is part of periodic_hold.
+_PER_PROC = ("request_", "periodic_hold")
+
+
+class Member(NamedTuple):
+    """One job, described and ready to go into a cluster."""
+
+    destination: Destination
+    #: The commands that its destination and its program give it, and those that come from the rest of its spec.
+    shared: Mapping[str, str]
+    own: Mapping[str, str]
+    #: Its event log, or the directory for one. A spooled job has none.
+    log: str
+    #: Jobs with the same key can share a cluster.
+    key: Hashable
+
+
+class Batcher:
+    """Describes the jobs of one launch. The work for each distinct set of settings is done once."""
+
+    def __init__(self, destination_for: Callable[[Mapping[str, object]], Destination], log_directory: str | None):
+        self._destination_for = destination_for
+        self._log_directory = log_directory
+        self._describers: dict[str, Describer] = {}
+        # By the identity of a describer's commands: those commands, the same with the barrier, and their cluster key.
+        self._shared: dict[int, tuple[object, dict[str, str], int]] = {}
+        self._keys: dict[Hashable, int] = {}
+
+    def describe(self, job_id: str, spec: JobSpec) -> Member:
+        """Work out the commands of a job with a normalized spec. Raises ConfigurationError."""
+        settings = repr(spec.settings) if spec.settings else ""
+        if settings not in self._describers:
+            self._describers[settings] = Describer(self._destination_for(spec.settings))
+        describer = self._describers[settings]
+        destination = describer.destination
+        shared, kind = self._with_barrier(describer.shared_commands(spec), destination)
+        own = {**describer.own_commands(spec), f"My.{JOB_ATTRIBUTE}": f'"{job_id}"'}
+        log = "" if destination["spool"] else spec.log or self._log_directory
+        if log is None:
+            raise ConfigurationError("The job has no event log: give its spec a `log`")
+        quote_path(log, "The event log")
+        # One unreadable file fails the spooling of its whole cluster.
+        unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
+        alone = job_id if unsendable or SEPARATOR in "".join((*own.values(), log)) else None
+        return Member(destination, shared, own, log, (kind, tuple(own), alone))
+
+    def _with_barrier(self, commands: Mapping[str, str], destination: Destination) -> tuple[dict[str, str], int]:
+        if id(commands) not in self._shared:
+            shared = with_barrier(commands, destination["spool"])
+            fixed = [(key, None if _is_per_proc(key, value) else value) for key, value in sorted(shared.items())]
+            kind = self._keys.setdefault((destination.pool, destination["spool"], *fixed), len(self._keys))
+            self._shared[id(commands)] = (commands, shared, kind)
+        _, shared, kind = self._shared[id(commands)]
+        return shared, kind
+
+
+def _is_per_proc(key: str, value: str) -> bool:
+    return key.startswith(_PER_PROC) and SEPARATOR not in value
+
+
+def describe_batch(attempts: Sequence[Attempt], members: Mapping[str, Member], owner: str) -> str:
+    """Return the submit description of one cluster, for attempts that share a tag and whose members share a key."""
+    batch = [members[attempt.job_id] for attempt in attempts]
+    first, jobs = batch[0].shared, [member.own for member in batch]
+    if any(member.shared is not first for member in batch):
+        keys = [key for key, value in first.items() if _is_per_proc(key, value)]
+        jobs = [{**{key: member.shared[key] for key in keys}, **member.own} for member in batch]
+    if any(attempt.log != attempts[0].log for attempt in attempts):
+        jobs = [{**own, "log": quote_path(attempt.log)} for own, attempt in zip(jobs, attempts)]
+    return render({**first, **tag_commands(attempts[0].tag, owner, attempts[0].log)}, jobs)

@@ -1,0 +1,102 @@
+"""The live jobs that a monitor follows, and the event logs that they share. The monitor's lock guards all of it."""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Iterable
+
+from ..core.attempt import LIVE, Attempt
+from ..core.destination import Pool, from_terms
+from ..core.status import LOST, JobStatus
+from ..eventlog.events import read_text
+from ..eventlog.log_file import EventLog
+from ..schedd.bindings_reader import read_with_bindings
+from .submit_once import is_ours, pool_of
+from .watch import Watch
+
+_LOST = JobStatus(LOST, message="The ledger has no such job.")
+_MOST_OPENED_TAGS = 10_000
+
+
+class Followed:
+    def __init__(self) -> None:
+        self._watches: dict[str, Watch] = {}
+        self.get = self._watches.get
+        self._logs: dict[str, EventLog] = {}
+        self._readers_of_log: collections.Counter[str] = collections.Counter()
+        self._opened_tags: collections.OrderedDict[str, None] = collections.OrderedDict()
+
+    def __contains__(self, watch: Watch) -> bool:
+        return self._watches.get(watch.attempt.job_id) is watch
+
+    def has_dropped(self, watch: Watch) -> bool:
+        """Whether a watch is no longer followed although its job is live, in another attempt than it began with."""
+        return watch.attempt.phase == LIVE and watch not in self and is_ours(watch.attempt)
+
+    def of_pool(self, pool: Pool) -> list[Watch]:
+        return [watch for watch in self._watches.values() if pool_of(watch.attempt) == pool]
+
+    def note_opened(self, tags: Iterable[str]) -> None:
+        """Remember that this process opened these clusters' barriers, which saves asking the schedd whether it did."""
+        for tag in tags:
+            self._opened_tags[tag] = None
+            if len(self._opened_tags) > _MOST_OPENED_TAGS:
+                self._opened_tags.popitem(last=False)
+
+    def add(self, attempt: Attempt) -> Watch:
+        """Return a watch for this attempt. It is kept and followed only if the attempt is live."""
+        watch = self._watches.get(attempt.job_id)
+        if watch is not None:  # Another thread was quicker.
+            return watch
+        watch = Watch(attempt, None)
+        if attempt.phase != LIVE or not is_ours(attempt):
+            watch.review_at, watch.status = math.inf, attempt.status if attempt.revision else _LOST
+            return watch
+        watch.opened = attempt.tag in self._opened_tags
+        if attempt.log:
+            if attempt.log not in self._logs:
+                with_bindings = from_terms(attempt.terms)["event_log_reader"] == "bindings"
+                self._logs[attempt.log] = EventLog(attempt.log, read_with_bindings if with_bindings else read_text)
+            watch.log = self._logs[attempt.log]
+            self._readers_of_log[attempt.log] += 1
+        self._watches[attempt.job_id] = watch
+        return watch
+
+    def update(self, watch: Watch, stored: Attempt) -> None:
+        """Tell a watch what the ledger holds, and stop following it if that attempt is no longer live."""
+        known = watch.attempt
+        # A lower revision of the same attempt was read before our own last write.
+        if stored == known or (0 < stored.revision < known.revision and stored.tag == known.tag):
+            return
+        watch.status, watch.review_at = stored.status if stored.revision else _LOST, -math.inf
+        if stored.phase != LIVE or (stored.tag, stored.cluster) != (known.tag, known.cluster):
+            self.remove(watch)
+        watch.attempt = stored
+
+    def remove(self, watch: Watch) -> None:
+        if watch not in self:
+            return
+        del self._watches[watch.attempt.job_id]
+        watch.review_at = watch.ask_at = math.inf
+        if watch.log is not None:
+            path, watch.log = watch.log.path, None
+            self._readers_of_log[path] -= 1
+            if not self._readers_of_log[path]:
+                del self._logs[path], self._readers_of_log[path]
+
+    @staticmethod
+    def read_logs(watches: Iterable[Watch], now: float) -> list[Watch]:
+        """Poll each log of these jobs once, and return the jobs on which a decision is due."""
+        polled, due = set(), []
+        for watch in watches:
+            log = watch.log
+            if log is not None:
+                if log not in polled:
+                    polled.add(log)
+                    log.poll()
+                if watch.version != log.version and watch.read_log(now):
+                    watch.review_at = -math.inf
+            if watch.review_at <= now:
+                due.append(watch)
+        return due
