@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pools, wait_for
+from support.clients import connected
 from support.driving import (
     HTCONDOR_TYPES,
     NEVER_STARTS,
@@ -25,9 +26,7 @@ from pulsar_like import ConfigurationError, ScheddError, build_managers
 from pulsar_like.htcondor import ScheddUnreachable, SubmitRejected
 from pulsar_like.htcondor.core.destination import Pool
 from pulsar_like.htcondor.schedd.base import RELEASE, REMOVE
-from pulsar_like.htcondor.schedd.bindings import BindingsClient
 from pulsar_like.htcondor.schedd.clients import connect
-from pulsar_like.htcondor.schedd.helper import import_bindings
 from pulsar_like.sandbox import Sandbox
 
 NEVER = "ClusterId < 0"
@@ -47,28 +46,14 @@ def second(second_pool, pool):
 
 
 @pytest.fixture(params=["helper", "in_process", "tools"])
-def client_for(request, pool, monkeypatch):
+def client_for(request, pool):
     with contextlib.ExitStack() as cleanup:
 
         def client_for(sandbox, collector=None, schedd=None, name=None):
             where = Pool(request.param, str(sandbox.config_file), collector, schedd, name=name)
-            if request.param != "in_process":
-                return cleanup.enter_context(contextlib.closing(connect(where)))
-            # The bindings have one configuration for the whole process, which each test has to put back.
-            original = os.environ["CONDOR_CONFIG"]
-            cleanup.callback(reload, monkeypatch, os.devnull, original)
-            return BindingsClient(reload(monkeypatch, where.config, original), where)
+            return cleanup.enter_context(connected(where))
 
         yield client_for
-
-
-def reload(monkeypatch, config, afterwards):
-    monkeypatch.setenv("CONDOR_CONFIG", os.devnull)
-    bindings = import_bindings()
-    monkeypatch.setenv("CONDOR_CONFIG", config)
-    bindings.reload_config()
-    monkeypatch.setenv("CONDOR_CONFIG", afterwards)
-    return bindings
 
 
 @pytest.mark.core
