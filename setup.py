@@ -21,7 +21,7 @@ setup(
     extras_require={
         "htcondor": ['htcondor>=23.10,!=24.0.*; sys_platform == "linux"'],
         "mongo": ["pymongo>=4.6"],
-        "test": ["pytest>=8", "pytest-timeout>=2.3", "pytest-xdist>=3.5", "hypothesis>=6.100"],
+        "test": ["pytest>=8", "pytest-timeout>=2.3", "pytest-xdist>=3.5", "hypothesis>=6.100", "greenlet>=3"],
     },
     entry_points={
         "console_scripts": ["pulsar-like = pulsar_like.cli:main"],

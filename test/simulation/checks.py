@@ -1,0 +1,125 @@
+"""What must stay true. The checks see each write to the ledger, each start of a job and each answer to a caller."""
+
+from collections import defaultdict
+
+from pulsar_like.htcondor import (
+    CANCELLED,
+    FAILURE_FILES,
+    FAILURE_REMOVED,
+    FAILURE_SUBMIT,
+    LOST,
+    MemoryLedger,
+)
+
+
+class Violation(AssertionError):
+    """The engine has broken a promise. `rule` says which."""
+
+    def __init__(self, rule, detail):
+        super().__init__(f"{rule}: {detail}")
+        self.rule = rule
+
+
+def require(condition, rule, detail):
+    if not condition:
+        raise Violation(rule, detail)
+
+
+class Checks(MemoryLedger):
+    """The store behind every process's ledger. An attempt is known here by its job id and its number."""
+
+    def __init__(self, schedds):
+        super().__init__()
+        self._schedds = schedds
+        #: The proc that is recorded for each attempt, and each attempt's outcome.
+        self.procs, self.outcomes = {}, {}
+        #: For each proc, the failures and states that would be true to report, with exit code and signal.
+        self._truths = defaultdict(set)
+        self._finished = set()
+        #: For each job and each call that cancels it, the procs that had finished by then.
+        self._cancels = defaultdict(list)
+        self.deleted_logs = set()
+        #: The first violation. It is kept because the engine may catch what is raised inside one of its calls.
+        self.violation = None
+
+    def write(self, changes):
+        before = self.read([old.job_id for old, _ in changes])
+        made = super().write(changes)
+        try:
+            for attempt in self.read([old.job_id for old, _ in changes]).values():
+                if attempt is not before.get(attempt.job_id):
+                    self._written(attempt)
+        except Violation as violation:
+            self.violation = self.violation or violation
+        return made
+
+    def _written(self, attempt):
+        job_id, status = attempt.job_id, attempt.status
+        key = (job_id, status.attempt)
+        if attempt.cluster is not None:
+            proc = self._schedds[attempt.schedd].job(f"{attempt.cluster}.{attempt.proc}")
+            require(proc.job_id == job_id, "wrong id", f"{proc} is recorded for {job_id}")
+            require(self.procs.setdefault(key, proc) is proc, "id changed", f"{key} had {self.procs[key]}")
+        require(attempt.cluster is not None or key not in self.procs, "id changed", f"{key} has lost its id")
+        stored = {each.attempt: each for each in (*attempt.earlier, status) if each.final}
+        for (other, number), outcome in self.outcomes.items():
+            if other == job_id:
+                require(stored.get(number) == outcome, "final state changed", f"{outcome} is now {stored.get(number)}")
+        if status.final and key not in self.outcomes:
+            self.outcomes[key] = status
+            self._is_true(job_id, status, self.procs.get(key))
+        if attempt.settled and key in self.procs:
+            require(self.procs[key].ended, "job left behind", f"{self.procs[key]} is on record as gone")
+
+    def _is_true(self, job_id, status, proc):
+        if status.state == CANCELLED:
+            true = any(proc not in finished or not self.has_log(proc) for finished in self._cancels[job_id])
+        elif status.failure == FAILURE_FILES:  # The schedd keeps a spooled job's output only for so long.
+            discarded = not any(proc in schedd.queue for schedd in self._schedds.values())
+            true = proc in self._finished and discarded and proc["StageInFinish"] and not proc["StageOutFinish"]
+        elif status.failure == FAILURE_SUBMIT:
+            true = proc is None or not proc["NumJobStarts"]
+        else:
+            true = (status.failure or status.state, status.exit_code, status.signal) in self._truths[proc]
+        require(true, "untrue outcome", f"{proc}, with the history {self._truths[proc]}, is reported as {status}")
+
+    def has_log(self, proc):
+        return proc["UserLog"] is not None and proc["UserLog"] not in self.deleted_logs
+
+    def started(self, proc):
+        """A proc has started. That HTCondor starts the same proc again after an eviction is no second start."""
+        # An attempt has one recorded proc for good, so an attempt that starts twice fails this first check.
+        keys = [key for key, recorded in self.procs.items() if recorded is proc]
+        require(keys, "unrecorded start", f"{proc} has started, and no attempt has its id")
+        outcome = self.outcomes.get(keys[0])
+        require(not outcome or outcome.failure != FAILURE_SUBMIT, "untrue outcome", f"{proc} starts after {outcome}")
+        twins = [other for other in self.procs.values() if other.job_id == proc.job_id and other.state == "running"]
+        require(twins == [proc], "two attempts at once", f"{twins} are running")
+
+    def finished(self, proc, outcome, exit_code, signal):
+        self._truths[proc] = {truth for truth in self._truths[proc] if truth[0] != FAILURE_REMOVED}
+        self._truths[proc].add((outcome, exit_code, signal))
+        self._finished.add(proc)
+
+    def disturbed(self, proc, failure):
+        """The pool has held or removed a proc."""
+        self._truths[proc].add((failure, None, None))
+
+    def cancelling(self, job_ids):
+        """A cancel is about to be asked for. A job whose log already shows its end has to keep its own outcome."""
+        for job_id in job_ids:
+            self._cancels[job_id].append(set(self._finished))
+
+    def ask(self, call, seen):
+        """Make a call that returns statuses, and check them. `seen` has the attempts whose end the caller has heard."""
+        before = {job_id: attempt.status.attempt for job_id, attempt in self._attempts.items()}
+        statuses = call() or {}
+        for job_id, status in statuses.items():
+            key = (job_id, status.attempt)
+            if status.final:
+                require(status.attempt >= before.get(job_id, 1), "old outcome", f"{job_id} is reported as {status}")
+                require(self.outcomes.get(key) == status, "unrecorded outcome", f"{job_id} is reported as {status}")
+                seen.add(key)
+            elif status.state != LOST:
+                require(key not in seen, "final state changed", f"{job_id} is reported as {status} after its end")
+        return statuses
