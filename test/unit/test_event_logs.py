@@ -113,7 +113,12 @@ def test_the_events_are_those_that_htcondor_reads(name, bindings):
             (int(e.type), e.cluster, e.proc, events.details_from_attributes(int(e.type), e)) for e in log.events(0)
         ]
     ours, damage = formats.read_events((DIRECTORY / name).read_bytes(), events.read_text)
-    assert ([(*found[:3], found[4]) for found in ours], damage) == (theirs, 0)
+    assert ([_comparable(*found[:3], found[4]) for found in ours], damage) == ([_comparable(*e) for e in theirs], 0)
+
+
+def _comparable(number, cluster, proc, details):
+    """The bindings drop the resource table of an eviction, and keep only its CPU time."""
+    return number, cluster, proc, details[0] if number == events.EVICTED else details
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -145,7 +150,7 @@ def test_the_size_of_the_pieces_makes_no_difference(name, monkeypatch):
 
 def test_resource_use(reader):
     [status] = statuses(whole("hold-memory.log", reader)).values()
-    assert status.usage == (0, 7, 305, "localhost")
+    assert status.usage == (0, 7, 305, "localhost", 1, 128)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +166,7 @@ def test_the_host_of_an_old_log_without_slot_names(log, address, host):
     log.gets(
         f"001 (001.000.000) 12/25 01:37:05 Job executing on host: {address}\n...\n", used.replace("2026-12-", "12/")
     )
-    assert statuses(log)["1.0"].usage == (93845, 3600, 0, host)
+    assert statuses(log)["1.0"].usage == (93845, 3600, 0, host, 1, None)
 
 
 def test_the_run_time_from_the_ad_of_a_job_that_was_held_and_then_removed():

@@ -63,6 +63,10 @@ class Job:
         self.watch.apply_ad(EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None, self.now)
         return self.after(0)
 
+    def schedd_confirms(self):
+        hold = self.watch.log_summary.hold
+        return self.schedd_says(JobStatus=5, HoldReasonCode=hold.code, HoldReasonSubCode=hold.subcode)
+
 
 @pytest.fixture
 def new(tmp_path):
@@ -84,7 +88,6 @@ def test_a_job_moves_back_and_forth(new):
         ("hold-job-duration.log", 10, "walltime", ("limit of 3s", "Raise allowed_job_duration")),
         ("hold-execute-duration.log", 11, "walltime", ("Raise allowed_execute_duration",)),
         ("hold-input-missing.log", 15, "files", ("job.sub",)),
-        ("hold-output-missing.log", 16, "files", ("nope",)),
         ("hold-exec-failure.log", 17, "executable", ("/no/such/shell",)),
         ("hold-stdout-unwritable.log", 18, "files", ("job.out",)),
         ("hold-iwd-missing.log", 19, "files", ("working directory",)),
@@ -106,7 +109,7 @@ def test_a_named_cause_fails_at_once_with_the_removal_owed(new, name, cluster, f
 )
 def test_the_message_gives_the_limit(new, hold, words):
     job = new(request_disk="2G", request_walltime="90:00")
-    job.logs(SUBMIT, EXECUTE, hold)
+    job.logs(SUBMIT, EXECUTE.replace("Disk = 1024", "Disk = 2097152"), hold)
     assert words in job.message
 
 
@@ -122,10 +125,11 @@ def test_the_message_gives_the_limit(new, hold, words):
 def test_a_hold_fails_after_its_grace_which_outlives_a_restart(new, settings, hold, failure, grace):
     job = new(**settings)
     assert job.logs(SUBMIT, EXECUTE, hold) == ("held", failure)
+    job.schedd_confirms()
     assert job.review_at == job.now + grace
     assert job.after(grace - 2) == ("held", failure)
     job.restarts()
-    assert job.after(1) == ("held", failure)
+    assert job.after(1) == job.schedd_confirms() == ("held", failure)
     assert job.after(1) == ("failed", failure)
     assert "hold_grace" in job.message and job.attempt.removal_owed
 
@@ -155,7 +159,7 @@ def test_a_site_that_releases_memory_holds_itself(new, grace):
 def test_a_hold_that_was_over_before_we_looked_is_history(new):
     job = new()
     assert job.logs(SUBMIT, EXECUTE, MEMORY, RELEASED, EXECUTE, EXIT_0) == ("complete", None)
-    assert [hold.code for hold in job.watch.told.holds] == [34]
+    assert [hold.code for hold in job.watch.log_summary.holds] == [34]
 
 
 def test_reruns_stop_at_the_cap_and_a_shadow_exception_ends_nothing(new):
@@ -214,7 +218,8 @@ def test_the_holds_of_a_new_cluster_are_queued(new, code):
 )
 def test_removed_while_held_keeps_a_named_cause(new, before, failure):
     job = new(hold_grace="never")
-    assert job.logs(SUBMIT, EXECUTE, *before, ABORTED) == ("failed", failure)
+    job.logs(SUBMIT, EXECUTE, *before, ABORTED)
+    assert job.schedd_says() == ("failed", failure)
     assert "via condor_rm" in job.message
 
 
@@ -350,3 +355,150 @@ def test_a_queued_job_that_the_schedd_has_forgotten(new):
     job.logs(SUBMIT, RELEASED)
     assert job.schedd_says() == job.after(60) == ("queued", None)
     assert job.schedd_says() == ("failed", "unknown")
+
+
+OUTPUT_MISSING = held(12, 2, "Transfer output files failure: nope")
+ON_EXIT = held(3, 0, "The job attribute OnExitHold expression 'ExitCode != 0' evaluated to TRUE")
+#: The ad of a job whose only run has ended by itself.
+RAN_ONCE = {"NumJobStarts": 1, "NumJobCompletions": 1, "JobCurrentStartDate": 900, "JobCurrentStartExecutingDate": 900}
+
+
+def on_hold(code, subcode=0, **ad):
+    return {"JobStatus": 5, "LastJobStatus": 2, "HoldReasonCode": code, "HoldReasonSubCode": subcode, **RAN_ONCE, **ad}
+
+
+@pytest.mark.parametrize("source", ["log and ad", "ad alone"])
+@pytest.mark.parametrize(
+    "settings, ad, failure",
+    [
+        ({}, {"ExitCode": 3}, "exit_code"),
+        ({}, {"ExitCode": 0, "ExitSignal": 15}, "files"),
+        ({}, {"ExitCode": 0, "ExitBySignal": True, "ExitSignal": 11}, "killed"),
+        ({"success_exit_code": 4}, {"ExitCode": 4}, "files"),
+        ({}, {"ExitCode": 85, "SuccessCheckpointExitCode": 85}, "files"),
+        ({}, {"ExitBySignal": True, "ExitSignal": 15, "ToE": {"HowCode": 1}}, "files"),
+    ],
+)
+def test_a_missing_output_is_the_cause_only_if_the_program_did_not_fail(new, source, settings, ad, failure):
+    job = new(**settings)
+    if source == "log and ad":
+        job.logs(SUBMIT, EXECUTE)
+        job.schedd_says(JobStatus=2)
+        assert job.logs(OUTPUT_MISSING) == ("running", None), "no cause is shown before it is known"
+        assert job.ask_at <= job.now + 1
+        assert job.schedd_says(JobStatus=2) == ("running", None), "the ad can lag behind the log"
+    assert job.schedd_says(**on_hold(12, 2, HoldReason="nope", **ad)) == ("failed", failure)
+    assert "nope" in job.message and job.attempt.removal_owed
+
+
+def test_a_silent_schedd_delays_the_verdict_for_half_a_minute_in_each_process(new):
+    job = new()
+    job.logs(SUBMIT, EXECUTE)
+    assert job.logs(OUTPUT_MISSING) == job.after(29) == ("running", None)
+    job.restarts()
+    assert job.after(DAY) == job.after(29) == ("running", None)
+    assert job.review_at == job.now + 1
+    assert job.after(1) == ("failed", "files")
+    assert "may have failed first" in job.message and job.attempt.removal_owed
+
+
+def test_a_job_that_was_held_and_removed_before_we_looked_has_its_exit_code_from_history(new):
+    job = new()
+    assert job.logs(SUBMIT, EXECUTE, OUTPUT_MISSING, ABORTED) == ("queued", None)
+    removed = {"JobStatus": 3, "LastJobStatus": 5, "LastHoldReasonCode": 12, "ExitCode": 3}
+    assert job.schedd_says(**removed) == ("failed", "exit_code")
+    assert "nope" in job.message and "condor_rm" in job.message
+
+
+@pytest.mark.parametrize(
+    "ad, expected",
+    [
+        ({}, ("failed", "exit_code")),
+        ({"NumJobStarts": 2, "LastVacateTime": 800}, ("failed", "exit_code")),
+        ({"ExitCode": 0}, ("held", "hold")),
+        # In these the exit status is an earlier run's, or comes from the signal that stopped the job.
+        ({"NumJobStarts": 2, "LastVacateTime": 950, "ExitBySignal": True, "ExitSignal": 15}, ("held", "hold")),
+        ({"NumJobStarts": 2, "RemoteHost": "slot1@node"}, ("held", "hold")),
+        ({"JobCurrentStartDate": 950}, ("held", "hold")),
+        ({"LastJobStatus": 1}, ("held", "hold")),
+        ({"NumJobCompletions": 0}, ("held", "hold")),
+    ],
+)
+def test_a_policy_hold_has_the_exit_code_only_of_a_run_that_ended_just_before_it(new, ad, expected):
+    job = new()
+    job.logs(SUBMIT, EXECUTE, ON_EXIT)
+    assert job.schedd_says(**on_hold(3, **{"ExitCode": 7, **ad})) == expected
+    assert job.attempt.status.exit_code == (7 if expected[1] == "exit_code" else None)
+
+
+def test_a_site_that_holds_failed_jobs_is_given_time_to_release_them(new):
+    job = new()
+    job.logs(SUBMIT, EXECUTE, SITE)
+    assert job.schedd_says(**on_hold(26, 120, ExitCode=7)) == job.after(599) == ("held", "exit_code")
+    assert job.after(1) == ("failed", "exit_code")
+
+
+def test_a_job_that_is_held_and_released_at_each_exit_fails_with_its_exit_code(new):
+    job = new(periodic_release=True)
+    job.logs(SUBMIT, *[EXECUTE, ON_EXIT, RELEASED] * 3)
+    released = {**RAN_ONCE, "JobStatus": 1, "LastJobStatus": 5, "LastHoldReasonCode": 3, "ExitCode": 7}
+    assert job.schedd_says(**released) == ("failed", "exit_code")
+    assert "held 3 times" in job.message
+
+
+@pytest.mark.parametrize(
+    "reason, failure",
+    [
+        ("Job removed by SYSTEM_PERIODIC_REMOVE due to wall time exceeded allowed max.", "walltime"),
+        ("Job removed by SYSTEM_PERIODIC_REMOVE due to disk usage exceeded allowed max", "disk"),
+        ("Job removed by SYSTEM_PERIODIC_REMOVE due to being in hold state for 24 hours", "removed"),
+        ("Too much RAM", "memory"),
+        ("too much RAM for my liking (by user root)", "removed"),
+        ("coded", "removed"),
+    ],
+)
+def test_a_site_that_enforces_a_limit_by_removal(new, reason, failure):
+    job = new(hold_rules=[{"failure": "memory", "text": "much ram"}, {"failure": "disk", "code": 26, "text": "coded"}])
+    assert job.logs(SUBMIT, EXECUTE, ABORTED.replace("via condor_rm (by user pooluser)", reason)) == ("failed", failure)
+    assert reason in job.message and "request_walltime" not in job.message
+
+
+@pytest.mark.parametrize(
+    "settings, events, words",
+    [
+        ({"request_memory": "2G"}, (EVICTED, MEMORY), "of 64 MiB, which the machine raised to 128 MiB (it reached 305"),
+        ({"request_memory": "2G"}, (MEMORY,), "of 128 MiB. The pool lowered request_memory from 2 GiB"),
+        ({"request_memory": "32M"}, (EVICTED, MEMORY), "raised to 128 MiB (it reached 305 MiB). Raise request_memory"),
+        (
+            {"request_disk": "2G"},
+            (EVICTED, held(34, 104)),
+            "of 1 MiB (it reached 1 KiB). The pool lowered",
+        ),
+        ({"allowed_job_duration": "9h"}, (held(46, 0, "allowed job duration of 02:00:00"),), "limit of 2h"),
+        ({}, (held(46, 0, "The job exceeded allowed job duration of 1+00:00:00"),), "limit of 1d"),
+    ],
+)
+def test_the_limit_is_the_one_that_applied(new, settings, events, words):
+    job = new(**settings)
+    job.logs(SUBMIT, EXECUTE, *events)
+    assert words in job.message
+
+
+def test_a_run_at_a_size_that_was_already_too_small_uses_up_no_step(new):
+    job = new(request_memory=128, retry_request_memory="256M, 640M")
+    job.logs(SUBMIT)
+    for size in (128, 128, 256, 256):
+        assert job.logs(EXECUTE.replace("Memory = 128", f"Memory = {size}"), MEMORY) == ("held", "memory")
+        assert job.logs(RELEASED) == ("queued", None)
+
+
+@pytest.mark.parametrize("source", ["log", "ad"])
+def test_memory_retries_end_if_the_pool_never_gives_more(new, source):
+    job = new(request_memory=128, retry_request_memory="1G")
+    for state in ("held", "held", "held", "failed"):
+        if source == "log":
+            assert job.logs(RELEASED, EXECUTE, MEMORY) == (state, "memory")
+        else:
+            job.schedd_says(JobStatus=2)
+            assert job.schedd_says(**on_hold(34, 102, MemoryProvisioned=128)) == (state, "memory")
+    assert "limit of 128 MiB. The pool did not give it the 1 GiB" in job.message

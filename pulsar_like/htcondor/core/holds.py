@@ -1,11 +1,19 @@
-"""Why a job is held: one table, read by code, subcode and text together."""
+"""HTCondor's hold codes, and the rules that find the cause of a hold or removal from its code, subcode and text."""
 
 from __future__ import annotations
 
 import re
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from .status import FAILURE_DISK, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_HOLD, FAILURE_MEMORY, FAILURE_WALLTIME
+from .status import (
+    FAILURE_DISK,
+    FAILURE_EXECUTABLE,
+    FAILURE_FILES,
+    FAILURE_HOLD,
+    FAILURE_MEMORY,
+    FAILURE_REMOVED,
+    FAILURE_WALLTIME,
+)
 from .values import parse_count
 
 HOLD_REASON_USER = 1
@@ -18,17 +26,21 @@ HOLD_REASON_OUT_OF_RESOURCES = 34
 HOLD_REASON_JOB_DURATION = 46
 HOLD_REASON_EXECUTE_DURATION = 47
 
-#: Our subcodes of HOLD_REASON_JOB_POLICY. They are in job ads and logs, so they never change.
+#: These are our subcodes of HOLD_REASON_JOB_POLICY. They are in job ads and logs, so they never change.
 SUBCODE_WALLTIME = 7601
 SUBCODE_IDLE = 7602
 
-#: The holds that keep a new cluster from running until its id is recorded.
+#: These holds mean that an output file is missing, cannot be written or is over the size limit.
+OUTPUT_HOLDS = (12, 33)
+#: These holds keep a new cluster from running until its id is recorded.
 GATES = (HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_SPOOLING)
 #: A job cannot start until this attribute of its ad is BARRIER_OPEN.
 BARRIER_ATTRIBUTE = "PulsarLikeBarrier"
 BARRIER_OPEN = "open"
 NAMED_CAUSES = (FAILURE_MEMORY, FAILURE_DISK, FAILURE_WALLTIME, FAILURE_FILES, FAILURE_EXECUTABLE)
-# The start of many reasons. Rules do not look at it, since a machine may well be called bigmemory or disk07.
+#: With retry_request_memory, a job gets at most this many runs for each size, even if the pool gives it less memory.
+RUNS_PER_MEMORY_SIZE = 2
+# Many reasons start with this. Rules do not look at it, since a machine may well be called bigmemory or disk07.
 _SENDER = "Error from [^ ]*: "
 
 
@@ -63,9 +75,31 @@ RULES = (
     HoldRule(FAILURE_DISK, HOLD_REASON_OUT_OF_RESOURCES, None, "scratch"),
     HoldRule(FAILURE_MEMORY, HOLD_REASON_OUT_OF_RESOURCES),
     HoldRule(FAILURE_EXECUTABLE, 6),
-    # Standard streams (7-10), transfers (12, 13), the initial directory (14), the log (22), transfer caps (32, 33).
+    # These are for standard streams (7-10), transfers (12, 13, 32, 33), the initial directory (14) and the log (22).
     *(HoldRule(FAILURE_FILES, code) for code in (7, 8, 9, 10, 12, 13, 14, 22, 32, 33)),
 )
+# Some sites, such as CERN, enforce a limit by removing the job, and say so in a reason of their own.
+_REMOVAL_RULES = (
+    HoldRule(FAILURE_WALLTIME, text="SYSTEM_PERIODIC_REMOVE due to wall time exceeded"),
+    HoldRule(FAILURE_DISK, text="SYSTEM_PERIODIC_REMOVE due to disk usage exceeded"),
+    HoldRule(FAILURE_MEMORY, text="SYSTEM_PERIODIC_REMOVE due to memory usage exceeded"),
+)
+
+
+def is_walltime_hold(hold: Hold) -> bool:
+    """Tell whether this is our own hold for request_walltime."""
+    return (hold.code, hold.subcode) == (HOLD_REASON_JOB_POLICY, SUBCODE_WALLTIME)
+
+
+def is_idle_hold(hold: Hold | None) -> bool:
+    """Tell whether this is our own hold for max_idle_time."""
+    return hold is not None and (hold.code, hold.subcode) == (HOLD_REASON_JOB_POLICY, SUBCODE_IDLE)
+
+
+def may_follow_exit(hold: Hold) -> bool:
+    """Tell whether HTCondor gives this hold to jobs whose program has ended. It then logs no exit status."""
+    by_policy = hold.code in (HOLD_REASON_JOB_POLICY, HOLD_REASON_SYSTEM_POLICY)
+    return hold.code in OUTPUT_HOLDS or (by_policy and not is_walltime_hold(hold) and not is_idle_hold(hold))
 
 
 def is_closed(ad: Mapping[str, Any]) -> bool:
@@ -79,20 +113,26 @@ def without_expression(reason: str) -> str:
 
 
 def classify_hold(hold: Hold, rules: Sequence[HoldRule] = ()) -> str:
-    """The FAILURE_* kind of a hold. A destination's `rules` come before the built-in ones."""
+    """Return the FAILURE_* kind of a hold. A destination's `rules` come before the built-in ones."""
     reason = re.sub(f"^{_SENDER}", "", hold.reason).lower()
     for rule in (*rules, *RULES):
-        if (
-            rule.code in (None, hold.code)
-            and rule.subcode in (None, hold.subcode)
-            and (rule.text or "").lower() in reason
-        ):
+        fits = rule.code in (None, hold.code) and rule.subcode in (None, hold.subcode)
+        if fits and (rule.text or "").lower() in reason:
             return rule.failure
     return FAILURE_HOLD
 
 
+def classify_removal(reason: str, rules: Sequence[HoldRule] = ()) -> str:
+    """Return the FAILURE_* kind of a removal. A removal has no code, so only rules with nothing but a text apply."""
+    if "(by user " not in reason:
+        for rule in (*rules, *_REMOVAL_RULES):
+            if rule.code is None and rule.subcode is None and (rule.text or "").lower() in reason.lower():
+                return FAILURE_REMOVED if rule.failure == FAILURE_HOLD else rule.failure
+    return FAILURE_REMOVED
+
+
 def memory_hold_expression(attribute: str, rules: Sequence[HoldRule]) -> str:
-    """The same table for the schedd: is the hold in `attribute` (HoldReason or LastHoldReason) for memory?"""
+    """Return a ClassAd expression that tests whether `attribute` (HoldReason or LastHoldReason) is a memory hold."""
     expression = "false"
     for rule in reversed((*rules, *RULES)):
         if expression == "false" and rule.failure != FAILURE_MEMORY:

@@ -1,4 +1,4 @@
-"""The vocabulary: states, failures, and the status that carries them."""
+"""The names of a job's states and failures, and the status that reports them."""
 
 from __future__ import annotations
 
@@ -28,16 +28,19 @@ FAILURE_UNKNOWN = "unknown"
 
 
 class Usage(NamedTuple):
-    """What a job's latest run used. None is "not known", which is not zero."""
+    """What a job's latest run used. A figure that is not known is None, not zero."""
 
     cpu_seconds: float | None = None
     wall_seconds: float | None = None
     peak_memory_mib: int | None = None
     host: str | None = None
+    peak_disk_mib: int | None = None
+    #: The memory of the job's slot, which can be more than the job requested.
+    allocated_memory_mib: int | None = None
 
 
 class JobStatus(NamedTuple):
-    """Where a job stands. Read it by field name: later releases may add fields."""
+    """The state of a job and its details. Read it by field name, because later releases may add fields."""
 
     state: str
     failure: str | None = None
@@ -46,9 +49,9 @@ class JobStatus(NamedTuple):
     message: str = ""
     external_id: str | None = None
     usage: Usage = Usage()
-    #: Counts from 1. A final state never changes; a retry is the next attempt.
+    #: Attempts are numbered from 1. A final state never changes, so a retry is the next attempt.
     attempt: int = 1
-    #: Failed as `submit` only because its submitter stopped, so sending it again is safe.
+    #: The job failed as `submit` only because its submitter stopped, so sending it again is safe.
     interrupted: bool = False
 
     @property
@@ -56,5 +59,5 @@ class JobStatus(NamedTuple):
         return self.state in FINAL_STATES
 
     def as_dict(self) -> dict[str, Any]:
-        """The status as JSON data."""
+        """Return the status as JSON data."""
         return dict(self._asdict(), usage=dict(self.usage._asdict()))

@@ -1,4 +1,4 @@
-"""The numbered procs of a job that is a whole cluster: describing them, and judging them by their ads alone."""
+"""Finds the numbered procs of a job that is a whole cluster, and judges each by its ad alone."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import json
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination
-from ..core.status import FAILED, FAILURE_HOLD, FAILURE_UNKNOWN, QUEUED, JobStatus, Usage
+from ..core.destination import Destination, from_terms
+from ..core.status import FAILED, FAILURE_UNKNOWN, JobStatus, Usage
 from ..eventlog.events import whole
 from ..eventlog.summary import AD_ATTRIBUTES, EventLogSummary
-from ..policy.decisions import Evidence, decide
+from ..policy.decisions import is_counted_hold, judge_hold
+from ..policy.outcomes import status_of
 from ..schedd.base import Ad
 from ..schedd.lookup import Lookup, relevant
 from ..submitfile.barrier import is_behind_barrier
@@ -18,7 +19,13 @@ from ..submitfile.barrier import is_behind_barrier
 # Memory retries make expressions of RequestMemory and PeriodicRelease, so such a job also carries what it was given:
 # the sizes, and whether it has a periodic_release of its own.
 STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE = "PulsarLikeMemorySteps", "PulsarLikeOwnRelease"
-_ATTRIBUTES = (*AD_ATTRIBUTES, "RequestMemory", "PeriodicRelease", STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE)
+# A proc's own settings are read back from these attributes of its ad.
+_NUMBERS = {"request_memory": "RequestMemory", "request_disk": "RequestDisk", "success_exit_code": "JobSuccessExitCode"}
+_SWITCHES = {"stream_output": "StreamOut", "stream_error": "StreamErr"}
+_ATTRIBUTES = (
+    *(*AD_ATTRIBUTES, *_NUMBERS.values(), *_SWITCHES.values()),
+    *("ShouldTransferFiles", "PeriodicRelease", STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE),
+)
 NO_RECORD = JobStatus(FAILED, FAILURE_UNKNOWN, message="HTCondor has no record of it in its queue or its history.")
 
 
@@ -31,27 +38,36 @@ class Proc(NamedTuple):
         return is_behind_barrier(self.ad)
 
     def outcome(self, destination: Destination, now: float) -> JobStatus | None:
-        """How it ended, or the hold for which it is to be failed. None while it may yet run to its end."""
+        """Return how the proc ended, or the failure that its hold amounts to. Return None while it may still finish."""
+        summary = EventLogSummary.from_ad(self.ad)
+        if summary.ended:
+            return status_of(summary, self._terms(destination))
+        if not is_counted_hold(summary):
+            return None
+        since = min(now, self.ad.get("EnteredCurrentStatus") or now)
+        status, _ = judge_hold(summary, self._terms(destination), 1, since, now, idle_reason="")
+        return status if status.final else None
+
+    def _terms(self, destination: Destination) -> Destination:
+        """Combine the service's policy for holds with the settings that the proc was submitted with."""
         ad = self.ad
         terms = {key: destination[key] for key in ("hold_rules", "hold_grace")}
+        terms.update({key: max(0, whole(ad.get(name)) or 0) or None for key, name in _NUMBERS.items()})
+        if (terms["success_exit_code"] or 0) > 255:
+            del terms["success_exit_code"]  # Another program can submit a code that no process can exit with.
+        terms.update({key: ad.get(name) is True for key, name in _SWITCHES.items()})
+        terms["should_transfer_files"] = "IF_NEEDED" if ad.get("ShouldTransferFiles") == "IF_NEEDED" else None
         steps = [int(size) for size in str(ad.get(STEPS_ATTRIBUTE)).split(",") if size.isdecimal()]
-        terms["request_memory"] = steps[0] if steps else whole(ad.get("RequestMemory")) or None
-        terms["retry_request_memory"] = steps[1:] or None
+        if steps:
+            terms.update(request_memory=steps[0], retry_request_memory=steps[1:])
         if ad.get(OWN_RELEASE_ATTRIBUTE if steps else "PeriodicRelease"):
             terms["periodic_release"] = "true"
         elif terms["hold_grace"] is None:
             terms["hold_grace"] = 0  # These applications hold a proc as their way of ending it.
-        since = min(now, ad.get("EnteredCurrentStatus") or now)
-        attempt = Attempt("", 0, JobStatus(QUEUED), terms=json.dumps(terms), holds=1, held_since=since)
-        status = decide(attempt, Evidence(EventLogSummary.from_ad(ad), True, idle_reason=""), now).attempt.status
-        # on_exit_hold leaves the exit code nowhere but in the ad.
-        code = None if ad.get("ExitBySignal") else whole(ad.get("ExitCode"))
-        if status.failure == FAILURE_HOLD and code:
-            status = status._replace(exit_code=code, message=f"{status.message} It had exited with code {code}.")
-        return status if status.final else None
+        return from_terms(json.dumps(terms))
 
     def usage(self) -> Usage | None:
-        """What its latest run used. None while that can still change."""
+        """Return what the proc's latest run used, or None while that can still change."""
         ad = self.ad
         # A proc that is held or removed keeps its host until the shadow has written the last figures.
         stopped = ad.get("JobStatus") == 4 or (ad.get("JobStatus") in (3, 5) and not ad.get("RemoteHost"))
@@ -63,9 +79,9 @@ class Proc(NamedTuple):
 def find_procs(
     lookup: Lookup, attempts: Sequence[Attempt], wanted: Mapping[str, Collection[int]], number: str
 ) -> dict[tuple[str, int], Proc]:
-    """The procs of recorded clusters by job id and number: the attribute `number`, or else ProcId.
+    """Return the procs of recorded clusters by job id and number, which is the attribute `number` or else ProcId.
 
-    One query, and one scan of history if a wanted proc has left the queue.
+    This takes one query, and one scan of history if a wanted proc has left the queue.
     """
     procs: dict[tuple[str, int], Proc] = {}
     attempts = [attempt for attempt in attempts if attempt.cluster is not None]

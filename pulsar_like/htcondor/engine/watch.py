@@ -1,4 +1,4 @@
-"""One followed job: what its log and the schedd have said, and when the schedd should be asked again."""
+"""The state of one followed job: what its log and the schedd have said, and when to ask the schedd again."""
 
 from __future__ import annotations
 
@@ -6,37 +6,42 @@ import math
 
 from ..core.attempt import Attempt
 from ..core.destination import from_terms
-from ..core.status import HELD, JobStatus
+from ..core.holds import is_idle_hold
+from ..core.status import HELD, RUNNING, JobStatus
 from ..eventlog.log_file import EventLog
 from ..eventlog.summary import EventLogSummary
-from ..policy.decisions import Evidence, doubt_grace
-from ..policy.outcomes import is_idle_hold
+from ..policy.decisions import CAUSE_GRACE, Evidence, doubt_grace
 
-# A fetch that failed may have moved gigabytes first, so it is not repeated with every question.
+# A fetch that failed may have moved gigabytes first, so it is repeated only after this many query intervals.
 _REFETCH_INTERVALS = 6
+# A hold shows in the ad a moment after it shows in the log, so that question is repeated after this many seconds.
+_EXIT_INTERVAL = 1.0
 
 
 class Watch:
     __slots__ = (
-        *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "heard_at"),
-        *("told", "told_count", "ad", "unknown_at", "idle_reason", "obstacle", "opened"),
+        *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
+        *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
-        #: As in the ledger. `status` may have later resource figures, which are not worth a write.
+        #: The attempt is as the ledger has it. `status` may have later usage figures, which are not worth a write.
         self.attempt = attempt
         self.status = attempt.status
         self.log = log
-        #: The log's version at the last decision, and the time at which that decision expires.
+        #: These are the log's version at the last decision, and the time at which that decision expires.
         self.version = -1
         self.review_at = -math.inf
+        #: These say when the schedd is to be asked next, when it was last asked, and when the log last had an event.
         self.ask_at = math.inf
-        self.asked_at = self.heard_at = -math.inf
-        #: The log's word, and how many events it had when we last looked.
-        self.told: EventLogSummary | None = None
-        self.told_count = 0
-        #: The schedd's word, for as long as it is later than the log's and differs from it.
-        self.ad: EventLogSummary | None = None
+        self.asked_at = self.last_event_at = -math.inf
+        #: When this process found that it needs the schedd to learn how the program ended.
+        self.exit_wanted_at = -math.inf
+        #: These are the job's summary in the log, and how many events it had when the log was last read.
+        self.log_summary: EventLogSummary | None = None
+        self.event_count = 0
+        #: The summary of the job's ad is kept for as long as it is later than the log's and differs from it.
+        self.ad_summary: EventLogSummary | None = None
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
@@ -44,74 +49,92 @@ class Watch:
         self.opened = False
 
     def read_log(self, now: float) -> bool:
-        """Take in what the log now says of this job. False if there is no need to decide anew."""
+        """Take in what the log now says about this job. Return whether a new decision is needed."""
         log, attempt = self.log, self.attempt
         if log is None:
             return False
         self.version = log.version
-        told = None if log.error else log.summaries.get((attempt.cluster or 0, attempt.proc or 0))
-        if told is not None and told.tag and told.tag != attempt.tag:
-            told = None  # An older job with the same id.
-        if told is self.told and (told is None or told.event_count == self.told_count):
-            return log.suspect or told is None
-        if told is not None:
-            self.heard_at = min(now, log.modified) if self.heard_at == -math.inf else now
-            self.told_count = told.event_count
-            self.ad = self.unknown_at = self.idle_reason = None
-        self.told = told
+        summary = None if log.error else log.summaries.get((attempt.cluster or 0, attempt.proc or 0))
+        if summary is not None and summary.tag and summary.tag != attempt.tag:
+            summary = None  # This is an older job with the same id.
+        if summary is self.log_summary and (summary is None or summary.event_count == self.event_count):
+            return log.suspect or summary is None
+        if summary is not None:
+            self.last_event_at = min(now, log.modified) if self.last_event_at == -math.inf else now
+            self.event_count = summary.event_count
+            self.ad_summary = self.unknown_at = self.idle_reason = None
+            self.exit_wanted_at = now if summary.exit_unknown else -math.inf
+        self.log_summary = summary
         return True
 
     def apply_ad(self, ad: EventLogSummary | None, asked_at: float) -> None:
-        """Take in the schedd's answer to a question that was put at `asked_at`."""
+        """Take in the schedd's answer to a question that was asked at `asked_at`. None means "no such job"."""
         self.asked_at = asked_at
-        told = self.told
-        if told is not None and (told.ended or self.heard_at > asked_at):
+        logged = self.log_summary
+        if logged is not None and self.last_event_at > asked_at:
+            return
+        if logged is not None and logged.exit_unknown:
+            if ad is None or ad.phase is not RUNNING:
+                logged.complete_from(ad)
+            elif asked_at < self.exit_wanted_at + CAUSE_GRACE:
+                return  # The schedd has not yet taken in the hold.
+        if logged is not None and logged.ended:
             return
         self.unknown_at = asked_at if ad is None else None
         if ad is not None:
-            agrees = told is not None and told.phase is ad.phase and (ad.phase is not HELD or _same_hold(told, ad))
-            self.ad = None if agrees else ad
-            if told is not None and agrees and not ad.untouched:
-                told.untouched = False
+            agrees = logged is not None and _agree(logged, ad)
+            self.ad_summary = None if agrees else ad
+            if logged is not None and agrees and not ad.untouched:
+                logged.untouched = False
 
     def evidence(self) -> Evidence:
-        problem, log = "", self.log
+        problem, log, logged = "", self.log, self.log_summary
         error = log is not None and log.error is not None and not isinstance(log.error, FileNotFoundError)
-        if log is not None and self.told is None:
+        if log is not None and logged is None:
             state = "does not mention it" if log.error is None else "is missing"
             problem = f"its event log {log.path} " + (f"cannot be read ({log.error})" if error else state)
-        summary = self.told if self.told is not None and self.told.ended else self.ad or self.told
-        from_schedd = summary is not self.told
-        return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle)
+        summary = logged if logged is not None and logged.ended else self.ad_summary or logged
+        until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else -math.inf
+        from_schedd = summary is not logged
+        return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle, until)
 
     def log_answers(self) -> bool:
         """Tell whether the job's log exists, is undamaged and mentions the job."""
-        return self.log is not None and not self.log.suspect and self.told is not None
+        return self.log is not None and not self.log.suspect and self.log_summary is not None
+
+    def needs_exit_status(self) -> bool:
+        """Tell whether the job's full ad is needed, because its log shows a hold that may hide how it ended."""
+        return self.log_summary is not None and self.log_summary.exit_unknown
 
     def waits_for_idle_reason(self) -> bool:
-        summary = self.ad or self.told
+        summary = self.ad_summary or self.log_summary
         return self.idle_reason is None and summary is not None and is_idle_hold(summary.hold)
 
     def next_question(self, evidence: Evidence) -> float:
-        """When the schedd is next needed."""
-        attempt, destination = self.attempt, from_terms(self.attempt.terms)
+        """Return the time at which the schedd should next be asked about this job."""
+        attempt, destination, logged = self.attempt, from_terms(self.attempt.terms), self.log_summary
         if attempt.status.final:
             return math.inf
         interval: float = destination["query_interval"]
         soon = self.asked_at + interval
         if self.obstacle and self.obstacle.failure:
             return self.asked_at + interval * _REFETCH_INTERVALS
-        if self.log is None or self.ad is not None or self.waits_for_idle_reason():
+        if self.asked_at < evidence.exit_wanted_until:
+            return self.asked_at + min(interval, _EXIT_INTERVAL)
+        if self.log is None or self.ad_summary is not None or self.waits_for_idle_reason() or self.needs_exit_status():
             return soon
         if attempt.doubted_since is not None:
             return max(soon, attempt.doubted_since + doubt_grace(evidence, destination))
         if self.log.suspect:
             return soon
-        if attempt.tag and self.told is not None and self.told.untouched and (self.told.hold or not self.opened):
-            # Its submitter may have died between recording it and releasing it.
-            return max(soon, self.heard_at + interval)
-        return max(self.asked_at, self.heard_at) + float(destination["silence_interval"])
+        if attempt.tag and logged is not None and logged.untouched and (logged.hold or not self.opened):
+            # The job's submitter may have died between recording its id and opening its start barrier.
+            return max(soon, self.last_event_at + interval)
+        return max(self.asked_at, self.last_event_at) + float(destination["silence_interval"])
 
 
-def _same_hold(one: EventLogSummary, other: EventLogSummary) -> bool:
-    return (one.hold or ())[:2] == (other.hold or ())[:2]
+def _agree(logged: EventLogSummary, ad: EventLogSummary) -> bool:
+    """Tell whether two summaries show the same phase and, for a held job, the same hold."""
+    if logged.phase is ad.phase is HELD and logged.hold and ad.hold:
+        return (logged.hold.code, logged.hold.subcode) == (ad.hold.code, ad.hold.subcode)
+    return logged.phase is ad.phase

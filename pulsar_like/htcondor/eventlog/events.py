@@ -1,10 +1,10 @@
-"""Event-log text to events. Pure: nothing here opens a file."""
+"""Parses the text of an event log into events. Nothing here opens a file."""
 
 from __future__ import annotations
 
 import re
 import sys
-from typing import Any, Callable, Dict, List, Mapping, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 SUBMIT = 0
 EXECUTE = 1
@@ -17,15 +17,19 @@ HELD = 12
 RELEASED = 13
 RECONNECTED = 23
 RECONNECT_FAILED = 24
+FILE_TRANSFER = 40
 
-#: Number, cluster, proc, time as written, and details. The details depend on the number:
-#:   SUBMIT      our tag, or None          EXECUTE     (host, MiB provisioned)
-#:   EVICTED     CPU seconds               TERMINATED  (exit code, signal, CPU seconds, peak MiB)
-#:   IMAGE_SIZE  peak MiB                  ABORTED     the reason
+#: An event is its number, cluster, proc, time as written, and details. The details depend on the number:
+#:   SUBMIT      our tag, or None
+#:   EXECUTE     (host, the slot's memory in MiB, the slot's disk in KiB)
+#:   EVICTED     Resources                 TERMINATED  (exit code, signal, Resources)
+#:   IMAGE_SIZE  peak memory in MiB        ABORTED     the reason
 #:   HELD        (code, subcode, reason)   any other   None
-#: Plain tuples, because a log can hold hundreds of thousands.
+#: Events are plain tuples, because a log can hold hundreds of thousands of them.
 Event = Tuple[int, int, int, str, Any]
-#: Turns the text of whole events into events, and counts the damaged stretches that it skipped.
+#: These are a run's CPU seconds, its memory used and requested in MiB, and its disk used and requested in KiB.
+Resources = Tuple[Optional[int], Optional[int], Optional[int], Optional[int], Optional[int]]
+#: A reader turns the text of whole events into events, and counts the damaged stretches that it skipped.
 Reader = Callable[[str], Tuple[List[Event], int]]
 
 TERMINATOR = "\n...\n"
@@ -34,19 +38,23 @@ _HEADER = re.compile(
     r"((?:\d\d\d\d-[01]\d-[0-3]\d[ T]|[01]\d/[0-3]\d(?:/\d+)? )[0-2]\d:[0-5]\d:[0-6]\d)(?!\d)",
     re.ASCII,
 )
-# These start with a literal where they can, which makes a search several times as fast.
+# These patterns start with a literal where they can, which makes a search several times as fast.
 _TAG = re.compile(r"pl-(?<!\wpl-)[0-9a-f]{20}\b")
 _SLOT = re.compile(r"SlotName: (?:[^\s@]*@)+(\S+)")
 _ADDRESS = re.compile(r"host: (\S+)")
 _ALIAS = re.compile(r"alias=([^&>]+)")
 _HOST = re.compile(r"<?(\[[^]]*\]|[^:>?]+)")
 _PROVISIONED = re.compile(r"Memory = (?<=\sMemory = )(\d{1,15})")
+_PROVISIONED_DISK = re.compile(r"Disk = (?<=\sDisk = )(\d{1,15})")
 _CPU = re.compile(r"Usr (\d{1,9}) (\d\d):(\d\d):(\d\d), Sys (\d{1,9}) (\d\d):(\d\d):(\d\d)")
 _EXIT = re.compile(r"termination \((?:return value (-?\d{1,10})|signal (\d{1,10}))\)")
-_MEMORY_ROW = re.compile(r"Memory \(MB\) +: +(\d{1,15})(?:\.\d+)? +\d+ +\d")
+# A row of the resource table has the usage, which can be blank, the request and the allocation.
+_ROW = r" +: +(?:(\d{1,15})(?:\.\d+)? +)?(\d{1,15}) +\d"
+_MEMORY_ROW = re.compile(r"Memory \(MB\)" + _ROW)
+_DISK_ROW = re.compile(r"Disk \(KB\)" + _ROW)
 _MEMORY_USAGE = re.compile(r"\n[ \t]*(\d{1,15}) +- +MemoryUsage")
 _HOLD_CODES = re.compile(r"\n[ \t]*Code (\d{1,10}) Subcode (-?\d{1,10})\s*$")
-# Events that give a reason or a note on an indented line, and what can follow that line.
+# These events give a reason or a note on an indented line. The pattern matches what can follow that line.
 _FREE_TEXT = ("000", "004", "007", "009", "012", "013", "021")
 _AFTER_FREE_TEXT = re.compile(r".*(?:$|\n[ \t]*(?:Code \d+ Subcode|\d+ +- +Run Bytes|Partitionable Resources))")
 # Event 028 lists attributes, reasons among them.
@@ -71,10 +79,11 @@ def _cpu(text: str) -> int | None:
     return (d + sys_d) * 86400 + (h + sys_h) * 3600 + (m + sys_m) * 60 + s + sys_s
 
 
-def _execute(text: str) -> tuple[str | None, int | None]:
-    slot, memory = _SLOT.search(text), _PROVISIONED.search(text)
+def _execute(text: str) -> tuple[str | None, int | None, int | None]:
+    slot, memory, disk = _SLOT.search(text), _PROVISIONED.search(text), _PROVISIONED_DISK.search(text)
     address = None if slot else _ADDRESS.search(text)
-    return slot[1] if slot else _host(address[1] if address else ""), int(memory[1]) if memory else None
+    host = slot[1] if slot else _host(address[1] if address else "")
+    return host, int(memory[1]) if memory else None, int(disk[1]) if disk else None
 
 
 def _image_size(text: str) -> int | None:
@@ -82,12 +91,20 @@ def _image_size(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _terminated(text: str) -> tuple[int | None, int | None, int | None, int | None]:
-    match, memory = _EXIT.search(text), _MEMORY_ROW.search(text)
+def _row(match: re.Match[str] | None) -> tuple[int | None, int | None]:
+    return (int(match[1]) if match[1] else None, int(match[2])) if match else (None, None)
+
+
+def _resources(text: str) -> Resources:
+    return (_cpu(text), *_row(_MEMORY_ROW.search(text)), *_row(_DISK_ROW.search(text)))
+
+
+def _terminated(text: str) -> tuple[int | None, int | None, Resources]:
+    match = _EXIT.search(text)
     if not match:
         raise ValueError("no exit status")
     code, signal = match.groups()
-    return int(code) if code else None, int(signal) if signal else None, _cpu(text), int(memory[1]) if memory else None
+    return int(code) if code else None, int(signal) if signal else None, _resources(text)
 
 
 def _reason(text: str) -> str:
@@ -104,7 +121,7 @@ def _held(text: str) -> tuple[int, int, str]:
 DETAILS: Dict[int, Callable[[str], Any]] = {
     SUBMIT: _tag,
     EXECUTE: _execute,
-    EVICTED: _cpu,
+    EVICTED: _resources,
     TERMINATED: _terminated,
     IMAGE_SIZE: _image_size,
     ABORTED: _reason,
@@ -113,19 +130,20 @@ DETAILS: Dict[int, Callable[[str], Any]] = {
 
 
 def details_from_attributes(number: int, ad: Mapping[str, Any]) -> Any:
-    """The same details from an event's attributes, as the bindings and XML or JSON logs give them."""
+    """Return the same details from an event's attributes, as the bindings and XML or JSON logs give them."""
     if number == SUBMIT:
         return _tag(f"{ad.get('LogNotes')} {ad.get('UserNotes')}")
     if number == EXECUTE:
-        memory = (ad.get("ExecuteProps") or {}).get("Memory")
+        slot = ad.get("ExecuteProps") or {}
         _, at, machine = str(ad.get("SlotName", "")).rpartition("@")
-        return machine if at else _host(str(ad.get("ExecuteHost", ""))), whole(memory)
+        host = machine if at else _host(str(ad.get("ExecuteHost", "")))
+        return host, whole(slot.get("Memory")), whole(slot.get("Disk"))
     if number == EVICTED:
-        return _cpu(str(ad.get("RunRemoteUsage")))
+        return _resources_from_attributes(ad)
     if number == TERMINATED:
         normal = ad["TerminatedNormally"]
         code, signal = (int(ad["ReturnValue"]), None) if normal else (None, int(ad["TerminatedBySignal"]))
-        return code, signal, _cpu(str(ad.get("RunRemoteUsage"))), whole(ad.get("MemoryUsage"))
+        return code, signal, _resources_from_attributes(ad)
     if number == IMAGE_SIZE:
         return whole(ad.get("MemoryUsage"))
     if number == ABORTED:
@@ -136,13 +154,18 @@ def details_from_attributes(number: int, ad: Mapping[str, Any]) -> Any:
     return None
 
 
+def _resources_from_attributes(ad: Mapping[str, Any]) -> Resources:
+    memory = whole(ad.get("MemoryUsage")), whole(ad.get("RequestMemory"))
+    return (_cpu(str(ad.get("RunRemoteUsage"))), *memory, whole(ad.get("DiskUsage")), whole(ad.get("RequestDisk")))
+
+
 def whole(value: object) -> int | None:
-    """An attribute as an integer, or None if it is undefined or an expression."""
+    """Return an attribute as an integer, or None if it is undefined or an expression."""
     return int(value) if type(value) in (int, float) and isinstance(value, (int, float)) else None
 
 
 def split_events(text: str) -> tuple[list[re.Match[str]], int]:
-    """The header of each whole event, whose `string` is the event's text, and the number of damaged stretches."""
+    """Return the header of each whole event, and the number of damaged stretches. A header's `string` is its event."""
     blocks = text.split(TERMINATOR)
     rest = blocks.pop()
     headers = list(filter(None, map(_HEADER.match, blocks)))
@@ -163,7 +186,7 @@ def split_events(text: str) -> tuple[list[re.Match[str]], int]:
 
 
 def _is_quoted(block: str, start: int, later: int) -> bool:
-    """Is the header at `later` somebody's words within the event at `start`, rather than the event after a torn one?"""
+    """Tell whether the header at `later` is quoted inside the event at `start`, rather than following a torn event."""
     line = block.rfind("\n", start, later) + 1
     if not line or line == later:
         return False
@@ -173,7 +196,7 @@ def _is_quoted(block: str, start: int, later: int) -> bool:
 
 
 def parse_events(headers: list[re.Match[str]], details: Mapping[int, Callable[[str], Any]] = DETAILS) -> list[Event]:
-    """An event for each result of `split_events`, but for those that lack what their number promises."""
+    """Make an event of each header from `split_events`. An event that lacks its essential details is left out."""
     events = []
     for header in headers:
         digits, cluster, proc, when = header.groups()
@@ -187,7 +210,7 @@ def parse_events(headers: list[re.Match[str]], details: Mapping[int, Callable[[s
 
 
 def read_text(text: str) -> tuple[list[Event], int]:
-    """The reader that needs no bindings."""
+    """Read classic event-log text. This is the default reader, and it needs no bindings."""
     headers, damage = split_events(text)
     events = parse_events(headers)
     return events, damage + len(headers) - len(events)

@@ -1,4 +1,4 @@
-"""The three formats of an event log: classic text, XML and JSON."""
+"""Detects and reads the three formats of an event log: classic text, XML and JSON."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any, BinaryIO, Iterator
 
 from .events import Event, Reader, details_from_attributes
 
-#: Longer than any real event by far. What grows past it without an end is skipped as damage.
+#: No real event is nearly this long. Text that grows past this size without an ending is skipped as damage.
 MAX_EVENT_BYTES = 4 * 1024 * 1024
-# Read at a time. The events of a small piece are freed before the garbage collector has to look at them twice.
+# This much is read at a time. The events of a small piece are freed before the garbage collector looks at them twice.
 _PIECE_BYTES = 128 * 1024
 
 _FIRST = re.compile(rb'(?P<text>\d\d\d \(-?\d+\.)|(?P<xml><a n=")|(?P<json>"(?:MyType|EventTypeNumber)" ?:)')
@@ -20,7 +20,7 @@ _XML_FRAME = re.compile(r"<\?xml[^<>]*>|<!DOCTYPE[^<>]*>|</?classads>")
 
 
 def read_pieces(file: BinaryIO, offset: int, size: int, reader: Reader) -> Iterator[tuple[bytes, list[Event], int]]:
-    """From `offset` to the last whole event before `size`, piece by piece: its bytes, events and damaged stretches."""
+    """Read the whole events between `offset` and `size`. Yield each piece's bytes, events and count of damage."""
     most = _PIECE_BYTES
     while offset < size:
         file.seek(offset)
@@ -42,7 +42,7 @@ def detect_format(data: bytes) -> str:
 
 
 def whole_events(data: bytes) -> int:
-    """How many of these bytes are whole events. The rest is still being written."""
+    """Return how many of these bytes are whole events. The rest is still being written."""
     form = detect_format(data)
     if form == "json":
         # An indented brace closes a nested ad, not an event.
@@ -55,7 +55,7 @@ def whole_events(data: bytes) -> int:
 
 
 def read_events(data: bytes, reader: Reader) -> tuple[list[Event], int]:
-    """The events in bytes of any format, and the number of damaged stretches. `reader` reads the classic one."""
+    """Return the events in bytes of any format, and the number of damaged stretches. `reader` reads classic text."""
     form = detect_format(data)
     text = data.decode("utf-8", "replace")
     if "\r" in text:
@@ -74,7 +74,7 @@ def read_events(data: bytes, reader: Reader) -> tuple[list[Event], int]:
 
 
 def _json_ads(text: str) -> Iterator[Any]:
-    """Each event's attributes, and an empty mapping for each damaged stretch."""
+    """Yield each event's attributes, and an empty mapping for each damaged stretch."""
     decoder = json.JSONDecoder(strict=False)
     for piece in re.split(r'\n(?=\{)|(?=\{\n  ")', text):
         piece = piece.strip(" \t\n.,[]")
@@ -120,7 +120,7 @@ def _xml_ad(text: str) -> Any:
 
 
 def _xml_string(text: str) -> str:
-    """Inside XML's own escapes are those of a ClassAd string, with each byte beyond ASCII in octal."""
+    """Undo XML's escapes, and then those of a ClassAd string, which has each byte beyond ASCII in octal."""
     from html import unescape
 
     def byte(escape: re.Match[bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""Following an event log on disk, without keeping it open."""
+"""Follows an event log on disk without keeping it open."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ANCHOR_BYTES = 1024
 
 
 class EventLog:
-    """The summaries of the jobs in one log. `poll` costs one stat while the file is unchanged."""
+    """Holds the summaries of the jobs in one log. `poll` costs one stat while the file is unchanged."""
 
     def __init__(self, path: str, reader: Reader = read_text) -> None:
         self.path = path
@@ -24,7 +24,7 @@ class EventLog:
         self.error: OSError | None = None
         #: The file has been damaged, truncated or replaced, so events may be missing from it.
         self.suspect = False
-        #: Goes up whenever anything above changes.
+        #: This number goes up whenever any of the attributes above changes.
         self.version = 0
         self.modified = 0.0
         self._reader = reader

@@ -1,4 +1,4 @@
-"""What to make of what is known, and when to stop waiting. Pure: the time is an argument."""
+"""Decides what a job's status is, and when to stop waiting for it. Nothing here does I/O or reads a clock."""
 
 from __future__ import annotations
 
@@ -7,33 +7,46 @@ from typing import NamedTuple
 
 from ..core.attempt import Attempt
 from ..core.destination import NEVER, Destination, from_terms
-from ..core.holds import HOLD_REASON_USER, NAMED_CAUSES, classify_hold
-from ..core.status import FAILED, FAILURE_MEMORY, FAILURE_UNKNOWN, HELD, QUEUED, RUNNING, JobStatus
+from ..core.holds import HOLD_REASON_SYSTEM_POLICY, HOLD_REASON_USER, RUNS_PER_MEMORY_SIZE, classify_hold, is_idle_hold
+from ..core.status import (
+    FAILED,
+    FAILURE_EXIT_CODE,
+    FAILURE_HOLD,
+    FAILURE_KILLED,
+    FAILURE_MEMORY,
+    FAILURE_UNKNOWN,
+    HELD,
+    QUEUED,
+    RUNNING,
+    JobStatus,
+)
 from ..core.values import format_duration
 from ..eventlog.summary import EventLogSummary
-from .outcomes import hold_status, is_idle_hold, status_of
+from .outcomes import hold_status, status_of, stopped, with_note
 
-#: For a hold that something may still release.
+#: A job stays on a hold that something may still release for this many seconds.
 DEFAULT_HOLD_GRACE = 600.0
-#: How long a job that waited too long is kept while we ask the pool why.
-IDLE_REASON_GRACE = 30.0
+#: A failure is delayed for at most this many seconds while the pool is asked for its cause.
+CAUSE_GRACE = 30.0
 
 
 class Evidence(NamedTuple):
-    """What a monitor knows of a job at one moment."""
+    """What a monitor knows about a job at one moment."""
 
-    #: The later word of the log and the schedd. None if neither has one.
+    #: The summary from the log or from the schedd, whichever is later. It is None if neither knows the job.
     summary: EventLogSummary | None
     from_schedd: bool = False
-    #: What is wrong with the log, if it gives no answer, and whether that is an error rather than its absence.
+    #: These say what is wrong with a log that gives no answer, and whether it is unreadable rather than absent.
     log_problem: str = ""
     log_error: bool = False
-    #: When the schedd last answered that it has no such job, if that is its latest answer.
+    #: When the schedd answered that it has no such job, if that is its latest answer.
     unknown_at: float | None = None
     #: Why the job does not start, if the pool has been asked.
     idle_reason: str | None = None
-    #: Something of ours that keeps the job from ending, such as output files that cannot be fetched.
+    #: A status that keeps the job from ending, such as the one for output files that cannot be fetched.
     obstacle: JobStatus | None = None
+    #: Until this time, a failure waits for the schedd to say how the program ended.
+    exit_wanted_until: float = -math.inf
 
 
 class Decision(NamedTuple):
@@ -44,15 +57,25 @@ class Decision(NamedTuple):
 
 
 def doubt_grace(evidence: Evidence, destination: Destination) -> float:
-    """How long a job keeps its state when its log gives no answer, or its schedd does not know it."""
+    """Return for how long a job keeps its state when its log gives no answer, or its schedd does not know it."""
     if not evidence.log_problem and not evidence.from_schedd and evidence.summary and evidence.summary.phase is RUNNING:
         return float(destination["forgotten_job_grace"])
     return float(destination["status_error_grace" if evidence.log_error else "missing_log_grace"])
 
 
 def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
+    """Work out what the ledger should hold for a job, given the evidence and the time."""
     if attempt.status.final:
         return Decision(attempt)
+    decision = _decide(attempt, evidence, now)
+    if decision.attempt.status.final and now < evidence.exit_wanted_until:
+        # A final state never changes, so it is not given before its cause is known.
+        waiting = decision.attempt._replace(status=attempt.status, removal_owed=attempt.removal_owed)
+        return Decision(waiting, evidence.exit_wanted_until)
+    return decision
+
+
+def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     destination, summary = from_terms(attempt.terms), evidence.summary
     if summary is not None and summary.ended:
         return Decision(attempt.closed(status_of(summary, destination), remove=False))
@@ -62,7 +85,7 @@ def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     if since != attempt.doubted_since:
         attempt = attempt._replace(doubted_since=since)
     if since is not None and evidence.unknown_at is not None:
-        # The grace period has to have passed before the question that fails a job, not only after it.
+        # Only an answer to a question that was asked after the grace period can fail the job.
         if evidence.unknown_at >= since + doubt_grace(evidence, destination):
             problem = evidence.log_problem or "no event log tells how it ended"
             message = f"The job's outcome cannot be learned: {problem}, and the schedd has no record of it."
@@ -72,74 +95,94 @@ def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     if evidence.obstacle and evidence.obstacle.final:
         return Decision(attempt.closed(evidence.obstacle, remove=False))
 
-    status = (evidence.obstacle or status_of(summary, destination))._replace(
-        attempt=attempt.status.attempt, external_id=attempt.status.external_id
-    )
-    if summary.phase is HELD and summary.hold and summary.hold.code != HOLD_REASON_USER:
-        return _decide_hold(attempt, status, summary, evidence, now)
-    # A job that is released as fast as it is held may never be seen on hold. A run that has begun is left to finish.
-    if summary.phase is QUEUED and summary.holds and not evidence.from_schedd:
-        counted = _counted(len(summary.holds), evidence, destination)
-        if 0 < destination["max_held_count"] <= counted:
-            held = hold_status(summary, summary.holds[-1], destination)._replace(usage=status.usage)
-            return Decision(attempt.closed(held._replace(state=FAILED, message=held.message + _too_often(counted))))
-    return Decision(attempt._replace(status=status, held_since=None))
+    review_at = math.inf
+    if is_counted_hold(summary):
+        # An ad shows one hold (its NumHolds overcounts), and a log may have lost some. Then we count those we see.
+        holds = len(summary.holds)
+        if evidence.from_schedd or holds < attempt.holds:
+            holds = attempt.holds + (attempt.held_since is None)
+        since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
+        attempt = attempt._replace(holds=holds, held_since=since)
+        status, review_at = judge_hold(summary, destination, holds, since, now, evidence.idle_reason)
+    else:
+        attempt = attempt._replace(held_since=None)
+        status = evidence.obstacle or status_of(summary, destination)
+        # A job that is released as fast as it is held may never be seen on hold. A run that has begun may finish.
+        if summary.phase is QUEUED and summary.holds and not evidence.from_schedd:
+            why = _held_too_often(summary, destination, len(summary.holds))
+            if why is not None:
+                held = hold_status(summary, summary.holds[-1], destination)._replace(usage=status.usage)
+                status = stopped(with_note(held, why), summary, destination)
+    if status.final:
+        return Decision(attempt.closed(status))
+    status = status._replace(attempt=attempt.status.attempt, external_id=attempt.status.external_id)
+    return Decision(attempt._replace(status=status), review_at)
 
 
-def _will_step(summary: EventLogSummary, status: JobStatus, destination: Destination) -> bool:
-    """Is this a memory hold that the schedd is about to release with a larger request?"""
-    steps = destination.memory_steps
-    if not steps or status.failure != FAILURE_MEMORY:
-        return False
-    return (summary.provisioned_memory_mib or 0) < steps[-1] and _memory_holds(summary, destination) < len(steps)
+def is_counted_hold(summary: EventLogSummary) -> bool:
+    """Tell whether a job is on a hold that can fail it, which is any hold but a person's."""
+    return summary.phase is HELD and summary.hold is not None and summary.hold.code != HOLD_REASON_USER
 
 
-def _memory_holds(summary: EventLogSummary, destination: Destination) -> int:
-    return sum(classify_hold(hold, destination.hold_rules) == FAILURE_MEMORY for hold in summary.holds)
+def judge_hold(
+    summary: EventLogSummary, destination: Destination, holds: int, since: float, now: float, idle_reason: str | None
+) -> tuple[JobStatus, float]:
+    """Return the status of a job that has been on its `holds`-th hold from `since`, and when that status expires.
 
-
-def _counted(holds: int, evidence: Evidence, destination: Destination) -> int:
-    """Towards max_held_count. The holds by which memory is stepped up were asked for, and do not count."""
-    steps = max(0, len(destination.memory_steps) - 1)
-    if evidence.summary and not evidence.from_schedd:
-        steps = min(steps, _memory_holds(evidence.summary, destination))
-    return holds - steps
-
-
-def _too_often(counted: int) -> str:
-    return f" It has been held {counted} times (max_held_count)." if counted > 1 else ""
-
-
-def _decide_hold(
-    attempt: Attempt, status: JobStatus, summary: EventLogSummary, evidence: Evidence, now: float
-) -> Decision:
-    destination = from_terms(attempt.terms)
-    # An ad tells of one hold (its NumHolds overcounts), and a log may have lost some. Then we count the ones we see.
-    holds = len(summary.holds)
-    if evidence.from_schedd or holds < attempt.holds:
-        holds = attempt.holds + (attempt.held_since is None)
-    since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
-    attempt = attempt._replace(holds=holds, held_since=since)
-
+    The status is `failed` once the job should not be waited for any longer.
+    """
+    status = status_of(summary, destination)
     configured = math.inf if destination["hold_grace"] == NEVER else destination["hold_grace"]
-    stepping = _will_step(summary, status, destination)
+    stepping = status.failure == FAILURE_MEMORY and _gets_more_memory(summary, destination, holds)
     if stepping:
         grace = max(configured or 0, DEFAULT_HOLD_GRACE)
     elif is_idle_hold(summary.hold):
-        grace = IDLE_REASON_GRACE if evidence.idle_reason is None else 0
-        status = status._replace(message=f"{status.message} {evidence.idle_reason or ''}".rstrip())
+        grace = CAUSE_GRACE if idle_reason is None else 0
+        status = with_note(status, idle_reason or "")
     elif configured is not None:
         grace = configured
     else:
-        grace = 0 if status.failure in NAMED_CAUSES and not destination["periodic_release"] else DEFAULT_HOLD_GRACE
+        grace = DEFAULT_HOLD_GRACE if _may_be_released(summary, status, destination) else 0
 
-    counted = _counted(holds, evidence, destination)
-    if not stepping and 0 < destination["max_held_count"] <= counted:
-        why = _too_often(counted)
-    elif now >= since + grace:
-        why = f" Nothing released it within {format_duration(grace)} (hold_grace)." if grace else ""
-    else:
-        if stepping:
-            status = status._replace(message="The job ran out of memory, and is about to run again with more.")
-        return Decision(attempt._replace(status=status), since + grace)
-    return Decision(attempt.closed(status._replace(state=FAILED, message=status.message + why)))
+    why = None if stepping else _held_too_often(summary, destination, holds)
+    if why is None and now >= since + grace:
+        why = f"Nothing released it within {format_duration(grace)} (hold_grace)." if grace else ""
+    if why is not None:
+        return stopped(with_note(status, why), summary, destination), math.inf
+    if stepping:
+        status = status._replace(message="The job ran out of memory, and is about to run again with more.")
+    return status, since + grace
+
+
+def _may_be_released(summary: EventLogSummary, status: JobStatus, destination: Destination) -> bool:
+    """Tell whether to expect a release. A site that holds failed jobs may do so in order to run them again."""
+    by_site = summary.hold is not None and summary.hold.code == HOLD_REASON_SYSTEM_POLICY
+    site_may_retry = by_site and status.failure in (FAILURE_EXIT_CODE, FAILURE_KILLED)
+    return site_may_retry or status.failure == FAILURE_HOLD or bool(destination["periodic_release"])
+
+
+def _gets_more_memory(summary: EventLogSummary, destination: Destination, holds: int) -> bool:
+    """Tell whether the schedd is about to release a job from its memory hold with a larger request."""
+    steps = destination.memory_steps
+    if not steps or (summary.provisioned_memory_mib or 0) >= steps[-1]:
+        return False
+    return _stepping_holds(summary, destination, holds) < RUNS_PER_MEMORY_SIZE * len(steps)
+
+
+def _stepping_holds(summary: EventLogSummary, destination: Destination, holds: int) -> int:
+    """Count the memory holds below the last size of retry_request_memory. Holds that the summary lacks may be such."""
+    steps, rules = destination.memory_steps, destination.hold_rules
+    if not steps:
+        return 0
+    known = zip(summary.holds, summary.memory_at_holds)
+    others = sum((size or 0) >= steps[-1] or classify_hold(hold, rules) != FAILURE_MEMORY for hold, size in known)
+    return holds - others
+
+
+def _held_too_often(summary: EventLogSummary, destination: Destination, holds: int) -> str | None:
+    """Return the words for a job that has reached max_held_count, or None. Memory retries do not count towards it."""
+    most_steps = RUNS_PER_MEMORY_SIZE * len(destination.memory_steps)
+    counted = holds - min(most_steps, _stepping_holds(summary, destination, holds))
+    if not 0 < destination["max_held_count"] <= counted:
+        return None
+    return f"It has been held {counted} times (max_held_count)." if counted > 1 else ""

@@ -1,4 +1,4 @@
-"""What happened to each job in any event log."""
+"""Reports what happened to each job in any event log, with no pool and no ledger."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ MAX_LOG_BYTES = 1024**3
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
-    """The file as HTCondor would have written it, whatever has saved it since."""
+    """Read a log, and undo the changes of encoding and whitespace that an editor may have made."""
     try:
         with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            size = os.fstat(file.fileno()).st_size  # A pipe has no size.
             data = b"" if size > MAX_LOG_BYTES else file.read(size or MAX_LOG_BYTES + 1)
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
@@ -36,7 +36,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
 
 
 def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[EventLogSummary]:
-    """A summary of each job in a log of any format and encoding. Damage is skipped, with a warning."""
+    """Return a summary of each job in a log of any format and encoding. Damage is skipped, with a warning."""
     data = _read(path)
     summaries: dict[tuple[int, int], EventLogSummary] = {}
     displaced, damage, offset, count = [], 0, 0, 0
@@ -53,6 +53,6 @@ def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[
 
 
 def explain(path: str | os.PathLike[str], destination: Destination | None = None) -> list[JobStatus]:
-    """The status of each job in a log. No policy is applied, so a log that ends in a hold gives `held`."""
+    """Return the status of each job in a log. No policy is applied, so a log that ends in a hold gives `held`."""
     destination = destination or Destination()
     return [status_of(summary, destination) for summary in summarize(path)]

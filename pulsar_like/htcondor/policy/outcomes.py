@@ -1,4 +1,4 @@
-"""From a summary to a status and its message, with no policy applied."""
+"""Turns a job's summary into a status with a message. Whether a held job should fail is left to `decisions`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from ..core.errors import redact
 from ..core.holds import (
     BARRIER_ATTRIBUTE,
     GATES,
-    HOLD_REASON_JOB_POLICY,
-    NAMED_CAUSES,
-    SUBCODE_IDLE,
+    HOLD_REASON_SPOOLING,
+    OUTPUT_HOLDS,
     Hold,
     classify_hold,
+    classify_removal,
+    is_idle_hold,
+    may_follow_exit,
     without_expression,
 )
 from ..core.status import (
@@ -33,14 +35,25 @@ from ..core.status import (
     HELD,
     JobStatus,
 )
-from ..core.values import format_duration, format_size
 from ..eventlog.summary import ABORTED, TERMINATED, EventLogSummary
+from .limits import disk_message, memory_message, time_message, whole_setting
 
-_DURATION_COMMANDS = {3: "request_walltime", 46: "allowed_job_duration", 47: "allowed_execute_duration"}
+_SCRATCH_NOTE = (
+    "It ran in a scratch directory, because its machine does not share this one's files. Only new files at the top of"
+    " that directory were copied back, and any that it wrote in subdirectories were dropped: name its inputs and"
+    " outputs."
+)
+_SPOOL_NOTE = "Its stdout and stderr are lost, because nothing is fetched from a spooled job that is held or removed."
+_STREAMS = {"stream_output": "stdout", "stream_error": "stderr"}
 
 
-def exit_status(exit_code: int | None, signal_number: int | None) -> JobStatus:
-    """The outcome of a program that has ended."""
+def success_code(destination: Destination) -> int:
+    """Return the exit code that means success for a destination's jobs."""
+    return whole_setting(destination, "success_exit_code") or 0
+
+
+def exit_status(exit_code: int | None, signal_number: int | None, success_code: int = 0) -> JobStatus:
+    """Return the outcome of a program that has ended with this exit code or signal."""
     if signal_number is not None:
         name = next((f" ({known.name})" for known in signal.Signals if known == signal_number), "")
         hint = " A likely cause is that it ran out of memory; see request_memory." if signal_number == 9 else ""
@@ -48,82 +61,110 @@ def exit_status(exit_code: int | None, signal_number: int | None) -> JobStatus:
         return JobStatus(FAILED, FAILURE_KILLED, signal=signal_number, message=message)
     if exit_code is None:
         return JobStatus(FAILED, FAILURE_UNKNOWN, message="The job ended, but HTCondor has no record of how.")
-    if exit_code:
-        return JobStatus(FAILED, FAILURE_EXIT_CODE, exit_code, message=f"The job exited with code {exit_code}.")
-    return JobStatus(COMPLETE, exit_code=0)
+    if exit_code == success_code:
+        return JobStatus(COMPLETE, exit_code=exit_code)
+    expected = f", and its success_exit_code is {success_code}" if success_code else ""
+    return JobStatus(FAILED, FAILURE_EXIT_CODE, exit_code, message=f"The job exited with code {exit_code}{expected}.")
 
 
 def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
-    """What a summary says by itself. A held job is `held`, with the hold's kind as its failure."""
-    status, hold = JobStatus(summary.phase), summary.hold
-    kind = classify_hold(hold, destination.hold_rules) if hold else None
+    """Return the status that a summary shows. A held job has the state `held`, and its cause as the failure."""
     if summary.phase is TERMINATED:
-        status = exit_status(summary.exit_code, summary.signal)
-    elif summary.phase is HELD and hold:
-        status = hold_status(summary, hold, destination)
+        status = exit_status(summary.exit_code, summary.signal, success_code(destination))
+        # A job that names no files has IF_NEEDED in its terms. Its owner expects it to run in its own directory.
+        if summary.in_scratch and destination["should_transfer_files"] == "IF_NEEDED":
+            status = with_note(status, _SCRATCH_NOTE)
+    elif summary.phase is HELD and summary.hold:
+        status = hold_status(summary, summary.hold, destination)
     elif summary.phase is ABORTED:
-        reason = redact(summary.remove_reason).rstrip(".") or "no reason given"
-        expired = "HoldReasonCode =?= 15" in reason.replace(" is ", " =?= ") and "PeriodicRemove" in reason
-        never_opened = f"{BARRIER_ATTRIBUTE} was never opened" in without_expression(reason)
-        if never_opened or (summary.untouched and (expired or (hold and hold.code == GATES[1]))):
-            status = INTERRUPTED
-        elif hold and kind in NAMED_CAUSES:
-            message = f"{_hold_message(summary, hold, kind, destination)} It was then removed: {reason}."
-            status = JobStatus(FAILED, kind, message=message)
-        else:
-            held = f" It was on hold: {redact(hold.reason)}" if hold and hold.code not in GATES else ""
-            status = JobStatus(FAILED, FAILURE_REMOVED, message=f"The job was removed from the queue: {reason}.{held}")
-    return JobStatus._make((*status[:5], f"{summary.cluster}.{summary.proc}", summary.usage, *status[7:]))
+        status = _removal_status(summary, destination)
+    else:
+        status = JobStatus(summary.phase)
+    return status._replace(external_id=f"{summary.cluster}.{summary.proc}", usage=summary.usage)
 
 
 def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) -> JobStatus:
-    kind = classify_hold(hold, destination.hold_rules)
-    return JobStatus(HELD, kind, message=_hold_message(summary, hold, kind, destination))
-
-
-def is_idle_hold(hold: Hold | None) -> bool:
-    return hold is not None and (hold.code, hold.subcode) == (HOLD_REASON_JOB_POLICY, SUBCODE_IDLE)
-
-
-def _hold_message(summary: EventLogSummary, hold: Hold, kind: str | None, destination: Destination) -> str:
-    reason = redact(hold.reason).rstrip(".") or "no reason given"
-    if kind == FAILURE_HOLD:
-        if is_idle_hold(hold):
-            return f"The job did not start in time: {reason}."
-        return f"The job was put on hold (code {hold.code}, subcode {hold.subcode}): {reason}."
-    if kind == FAILURE_MEMORY:
-        what = _memory_message(summary, destination)
-    elif kind == FAILURE_DISK:
-        limit = _number(destination["request_disk"])
-        what = f"The job used more disk than its limit{_of(limit and format_size(limit / 1024))}. Raise request_disk."
-    elif kind == FAILURE_WALLTIME:
-        setting = _DURATION_COMMANDS.get(hold.code, "request_walltime")
-        # A site's own time limit, named in hold_rules, is not the one that the destination asked for.
-        limit = _number(destination[setting]) if hold.code in _DURATION_COMMANDS else None
-        ran = summary.usage.wall_seconds
-        use = f" (it ran for {format_duration(ran)})" if ran else ""
-        what = f"The job ran longer than its time limit{_of(limit and format_duration(limit))}{use}. Raise {setting}."
+    """Name the cause of a hold. If the program had failed before it, the hold is only a detail of that failure."""
+    kind, reason = classify_hold(hold, destination.hold_rules), _readable(hold.reason)
+    if kind in (FAILURE_FILES, FAILURE_HOLD) and may_follow_exit(hold) and _has_exited(summary):
+        ending = exit_status(summary.exit_code, summary.signal, success_code(destination))
+        if ending.state != COMPLETE:
+            then = "Its output could not be copied back" if hold.code in OUTPUT_HOLDS else "It was then put on hold"
+            return with_note(ending._replace(state=HELD), f"{then}: {reason}.")
+    if kind != FAILURE_HOLD:
+        message = f"{_cause_message(summary, hold, kind, destination)} HTCondor: {reason}."
+    elif is_idle_hold(hold):
+        message = f"The job did not start in time: {reason}."
     else:
-        what = {
-            FAILURE_FILES: "An input file, an output file or a directory of the job is missing or unusable.",
-            FAILURE_EXECUTABLE: "The job's program could not be started.",
-        }[kind or ""]
-    return f"{what} HTCondor: {reason}."
+        message = f"The job was put on hold (code {hold.code}, subcode {hold.subcode}): {reason}."
+    return JobStatus(HELD, kind, message=message)
 
 
-def _memory_message(summary: EventLogSummary, destination: Destination) -> str:
-    use = f" (it reached {format_size(summary.peak_memory_mib)})" if summary.peak_memory_mib else ""
-    steps = destination.memory_steps
-    if steps:
-        tried = ", ".join(format_size(size) for size in steps if size <= (summary.provisioned_memory_mib or steps[-1]))
-        return f"The job ran out of memory at each size tried: {tried}{use}. Raise retry_request_memory."
-    limit = _number(destination["request_memory"]) or summary.provisioned_memory_mib
-    return f"The job used more memory than its limit{_of(limit and format_size(limit))}{use}. Raise request_memory."
+def stopped(status: JobStatus, summary: EventLogSummary, destination: Destination) -> JobStatus:
+    """Make a failure of a held or removed job's status, and say so if the job's stdout and stderr are lost."""
+    status = status._replace(state=FAILED)
+    if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE:
+        return status
+    if destination["spool"]:
+        return with_note(status, _SPOOL_NOTE)
+    # A program that ends by itself has its stdout and stderr copied back, even when another output file is missing.
+    if _has_exited(summary) or summary.exit_unknown or status.failure == FAILURE_FILES:
+        return status
+    lost = [command for command in _STREAMS if destination[command] != "true"]
+    streams, cure = " and ".join(map(_STREAMS.__getitem__, lost)), " and ".join(f"{name} = true" for name in lost)
+    note = f"What it wrote to {streams} was lost with its scratch directory. To keep it, set {cure}."
+    return with_note(status, note) if lost else status
 
 
-def _number(value: object) -> int | None:
-    return int(str(value)) if str(value).isdigit() else None
+def with_note(status: JobStatus, note: str) -> JobStatus:
+    return status._replace(message=f"{status.message} {note}".strip())
 
 
-def _of(limit: object) -> str:
-    return f" of {limit}" if limit else ""
+def _has_exited(summary: EventLogSummary) -> bool:
+    return summary.exit_code is not None or summary.signal is not None
+
+
+def _removal_status(summary: EventLogSummary, destination: Destination) -> JobStatus:
+    hold, reason = summary.hold, _readable(summary.remove_reason)
+    if _removed_at_barrier(summary):
+        return INTERRUPTED
+    status = hold_status(summary, hold, destination) if hold else None
+    kind = classify_removal(summary.remove_reason, destination.hold_rules)
+    if status and status.failure != FAILURE_HOLD:
+        status = with_note(status, f"It was then removed: {reason}.")
+    elif kind != FAILURE_REMOVED:
+        cause = _cause_message(summary, Hold(0), kind, destination)
+        status = JobStatus(FAILED, kind, message=f"{cause} The pool removed it: {reason}.")
+    else:
+        held = f" It was on hold: {_readable(hold.reason)}." if hold and hold.code not in GATES else ""
+        status = JobStatus(FAILED, kind, message=f"The job was removed from the queue: {reason}.{held}")
+    return stopped(status, summary, destination)
+
+
+def _removed_at_barrier(summary: EventLogSummary) -> bool:
+    """Tell whether a job was removed because nobody opened its start barrier or sent its spooled input."""
+    reason = summary.remove_reason
+    if f"{BARRIER_ATTRIBUTE} was never opened" in without_expression(reason):
+        return True
+    # In stored format 1 the barrier was hold 15, and the reason quotes the expression that tested for it.
+    expired = "HoldReasonCode =?= 15" in reason.replace(" is ", " =?= ") and "PeriodicRemove" in reason
+    return summary.untouched and (expired or (summary.hold is not None and summary.hold.code == HOLD_REASON_SPOOLING))
+
+
+def _cause_message(summary: EventLogSummary, hold: Hold, kind: str, destination: Destination) -> str:
+    if kind == FAILURE_MEMORY:
+        return memory_message(summary, destination)
+    if kind == FAILURE_DISK:
+        return disk_message(summary, destination)
+    if kind == FAILURE_WALLTIME:
+        return time_message(summary, hold, destination)
+    if kind == FAILURE_EXECUTABLE:
+        return "The job's program could not be started."
+    unusable = "An input file, an output file or a directory of the job is missing or unusable."
+    if summary.exit_unknown and hold.code in OUTPUT_HOLDS:
+        return f"{unusable} The program may have failed first, but the log does not say: see its stderr."
+    return unusable
+
+
+def _readable(reason: str) -> str:
+    return redact(reason).rstrip(".") or "no reason given"

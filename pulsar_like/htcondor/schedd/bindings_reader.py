@@ -1,4 +1,4 @@
-"""The event-log reader that goes through htcondor2.JobEventLog."""
+"""The event-log reader that goes through htcondor2.JobEventLog. It is used with `event_log_reader: bindings`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from .helper import import_bindings
 
 log = logging.getLogger(__name__)
 
-# The others say all that we need in their first lines, and the bindings take 50 times as long over each.
-_WITH_DETAILS = (ev.EXECUTE, ev.EVICTED, ev.TERMINATED, ev.IMAGE_SIZE, ev.ABORTED, ev.HELD)
+# Other events say all that we need in their first lines, and the bindings take 50 times as long over each.
+# The bindings also drop the resource table of an eviction, which has the requests that a job was held for.
+_WITH_DETAILS = (ev.EXECUTE, ev.TERMINATED, ev.IMAGE_SIZE, ev.ABORTED, ev.HELD)
 
 
 @functools.lru_cache(maxsize=None)

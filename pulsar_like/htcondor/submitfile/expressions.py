@@ -1,21 +1,24 @@
-"""The policy that the schedd enforces for us, as ClassAd expressions, each combined with the user's own."""
+"""Builds the ClassAd expressions by which the schedd enforces our policy, and combines them with the user's own."""
 
 from __future__ import annotations
 
 from ..core.destination import Destination
-from ..core.holds import SUBCODE_IDLE, SUBCODE_WALLTIME, memory_hold_expression
+from ..core.holds import RUNS_PER_MEMORY_SIZE, SUBCODE_IDLE, SUBCODE_WALLTIME, memory_hold_expression
 from ..core.values import format_duration
 
 _SPOOL_LIFETIME = 10 * 86400
+# This is the number of holds by execute machines (codes 21 and 34). The counts of policy holds are too high to use.
+_MACHINE_HOLDS = "((NumHoldsByReason.StartdHeldJob ?: 0) + (NumHoldsByReason.JobOutOfResources ?: 0))"
 
 
 def policy_commands(destination: Destination) -> dict[str, str]:
-    """The submit commands that replace the destination's own of the same name."""
+    """Return the submit commands that replace the destination's own of the same name."""
     commands = _limits(destination)
     if destination["spool"]:
-        # HTCondor's own would be replaced by the user's, and before 25 keeps a job even once it has been fetched.
+        # A user's leave_in_queue would replace HTCondor's default, which before 25 also keeps fetched jobs.
         unfetched = f"JobStatus == 4 && isUndefined(StageOutFinish) && time() - CompletionDate < {_SPOOL_LIFETIME}"
         commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue'] or 'false'})"
+        commands.update(_success_code_for_spooling(destination))
     releases = [f"({destination['periodic_release']})"] if destination["periodic_release"] else []
     if destination.memory_steps:
         commands["request_memory"], release = _memory_steps(destination)
@@ -25,6 +28,18 @@ def policy_commands(destination: Destination) -> dict[str, str]:
     return commands
 
 
+def _success_code_for_spooling(destination: Destination) -> dict[str, str]:
+    """Keep success_exit_code from the execute machine, and let the schedd still end its retries at that code.
+
+    With that command, 23.9 spools no stdout of a job that fails, and every fetch of the job then fails for lack of it.
+    """
+    code = destination["success_exit_code"]
+    if code is None:
+        return {}
+    ends = f"ExitCode =?= {code} || ({destination['on_exit_remove'] or 'false'})"
+    return {"My.JobSuccessExitCode": f'"{code}"', "on_exit_remove": ends}
+
+
 def _limits(destination: Destination) -> dict[str, str]:
     hold = destination["periodic_hold"]
     subcode = destination["periodic_hold_subcode"] or "0"
@@ -32,7 +47,7 @@ def _limits(destination: Destination) -> dict[str, str]:
     commands = {}
     for key, status, ours in (("max_idle_time", 1, SUBCODE_IDLE), ("request_walltime", 2, SUBCODE_WALLTIME)):
         if destination[key]:
-            # Ours goes first, so that an undefined or erroneous expression of the user's cannot mask it.
+            # Our test goes first, so that an undefined or erroneous expression of the user's cannot mask it.
             over = f"(JobStatus == {status} && time() - EnteredCurrentStatus > {destination[key]})"
             hold = f"{over} || ({hold})" if hold else over
             subcode = f"ifThenElse({over}, {ours}, {subcode})"
@@ -42,17 +57,23 @@ def _limits(destination: Destination) -> dict[str, str]:
 
 
 def _memory_steps(destination: Destination) -> tuple[str, str]:
-    """request_memory and the release that steps it. HTCondor's own retry_request_memory is ignored before version 25.
+    """Return request_memory, and the periodic_release that reruns a job which has outgrown it.
 
-    No counter in a job ad counts memory holds alone, so the step follows from what the last run was given: the next
-    size above it if that run outgrew it, and otherwise the same size again.
+    HTCondor's own retry_request_memory is ignored before version 25. No counter in a job ad counts memory holds alone,
+    so the request follows from the slot of the last run. Just after a memory hold it is the next size above that slot,
+    and otherwise it is the same size again. A match that comes to nothing erases the sign of "just after". So the
+    request is also kept at least as many sizes up as execute machines have held the job.
     """
     sizes, rules = destination.memory_steps, destination.hold_rules
-    following, same = str(sizes[-1]), str(sizes[0])
+    first, last = sizes[0], sizes[-1]
+    following, same, by_count = str(last), str(first), f"{{{', '.join(map(str, sizes))}}}"
     for size in reversed(sizes[1:-1]):
         following = f"ifThenElse(MemoryProvisioned < {size}, {size}, {following})"
     for size in sizes[1:]:
         same = f"ifThenElse(MemoryProvisioned >= {size}, {size}, {same})"
-    outgrown = f"JobStatus == 1 && LastJobStatus =?= 5 && {memory_hold_expression('LastHoldReason', rules)}"
-    request = f"ifThenElse(isUndefined(MemoryProvisioned), {sizes[0]}, ifThenElse({outgrown}, {following}, {same}))"
-    return request, f"({memory_hold_expression('HoldReason', rules)} && (MemoryProvisioned < {sizes[-1]}) =?= true)"
+    by_count += f"[min({{{_MACHINE_HOLDS}, {len(sizes) - 1}}})]"
+    stepped = f"ifThenElse(JobStatus == 1 && LastJobStatus =?= 5, {following}, max({{{same}, {by_count}}}))"
+    rerun = f"ifThenElse({memory_hold_expression('LastHoldReason', rules)}, {stepped}, {same})"
+    can_grow = f"(MemoryProvisioned < {last}) =?= true && {_MACHINE_HOLDS} < {RUNS_PER_MEMORY_SIZE * len(sizes)}"
+    release = f"({memory_hold_expression('HoldReason', rules)} && {can_grow})"
+    return f"ifThenElse(isUndefined(MemoryProvisioned), {first}, {rerun})", release
