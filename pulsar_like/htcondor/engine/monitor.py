@@ -206,8 +206,9 @@ class Monitor:
             due = [watch for watch in due if watch in self.followed]
             attempts = [watch.attempt for watch in due]
             unexplained = [watch.attempt for watch in due if watch.waits_for_idle_reason()]
+            in_full = {watch.attempt.job_id for watch in due if watch.needs_exit_status()}
         steps = self._steps(pool)
-        answers = ask(steps.lookup, attempts, unexplained, self._ledger.owner)
+        answers = ask(steps.lookup, attempts, unexplained, self._ledger.owner, in_full)
         self._review(due)
         self._apply(due, answers, now)
         self._review(due)

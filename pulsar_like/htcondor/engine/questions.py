@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Container, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.errors import HistoryIncomplete, ScheddError
@@ -26,9 +26,18 @@ class Answers(NamedTuple):
     unanswered: dict[str, str]
 
 
-def ask(lookup: Lookup, attempts: Sequence[Attempt], unexplained: Sequence[Attempt], owner: str) -> Answers:
-    """Get the ads of `attempts`, fetch the output of the spooled ones, and find out why the `unexplained` wait."""
-    queued = _still_idle(lookup, attempts)
+def ask(
+    lookup: Lookup,
+    attempts: Sequence[Attempt],
+    unexplained: Sequence[Attempt],
+    owner: str,
+    in_full: Container[str] = (),
+) -> Answers:
+    """Get the ads of `attempts`, fetch the output of the spooled ones, and find out why the `unexplained` wait.
+
+    A job that is still idle gets a bare ad, unless its id is among `in_full`.
+    """
+    queued = _still_idle(lookup, [attempt for attempt in attempts if attempt.job_id not in in_full])
     others = [attempt for attempt in attempts if attempt.job_id not in queued]
     queued.update(relevant(others, lookup.queued(others, AD_ATTRIBUTES)))
     missing, cut = [attempt for attempt in attempts if attempt.job_id not in queued], ""
