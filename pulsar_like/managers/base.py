@@ -107,8 +107,8 @@ class ManagerInterface(ABC):
         """Say why each of the jobs that is queued has not started, where that is known."""
         return {}
 
-    def drain(self, timeout: float = 30.0) -> None:  # noqa: B027
-        """Wait until nothing is left of the jobs that were failed or cancelled, and raise if something is."""
+    def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:  # noqa: B027
+        """Wait until nothing is left of the failed and cancelled jobs, or those in `job_ids`. Raise if something is."""
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
         """Remove this ledger's procs that no live job owns from the pool of `settings`, and return their ids."""

@@ -1,16 +1,14 @@
-"""`local`: child processes of this one, for when there is no pool."""
+"""The manager `local`, which runs jobs as child processes of this one when there is no pool."""
 
 import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..htcondor import (
     CANCELLED,
     FAILED,
-    FAILURE_SUBMIT,
     FAILURE_UNKNOWN,
     LOST,
     QUEUED,
@@ -25,13 +23,16 @@ from ..htcondor import (
     StoreError,
 )
 from ..htcondor.core.attempt import INTERRUPTED, NOT_SUBMITTED, cancelled
-from ..htcondor.core.spec import check_job_id, id_list, normalized
+from ..htcondor.core.spec import check_job_id, current_directory, id_list, normalized
 from ..htcondor.core.values import parse_count
 from ..htcondor.engine.submit_once import new_tag
 from ..htcondor.ledger.base import give_up, load, update
+from ..htcondor.submitfile.checks import refusal
 from .base import ManagerInterface
-from .local_run import run
+from .local_files import HONOURED, LocalLayouts
+from .local_run import LocalJob, run
 from .processes import is_alive, place_of, this_process
+from .workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -54,58 +55,63 @@ class LocalManager(ManagerInterface):
         #: The settings seen so far that mean nothing here. Each is logged once.
         self.unhonoured: set[str] = set()
         self._own = {key.lower(): value for key, value in self._settings.items() if key.lower() in self.own_keys}
-        self._base = {key: value for key, value in self._settings.items() if key.lower() not in self.own_keys}
-        self._walltime({})
+        base = {key: value for key, value in self._settings.items() if key.lower() not in self.own_keys}
+        self._destination = Destination(base, source=self.source, warned=self.warned)
+        self._destination_for({})
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         wanted = self._own.get("num_concurrent_jobs") or 0
         try:
             self.slots = parse_count(wanted) or cpus
         except ValueError as error:
             raise ConfigurationError(f"{self.source}: num_concurrent_jobs = {wanted!r}: {error}") from None
-        self._workers = ThreadPoolExecutor(self.slots, "pulsar_like local")
+        self._workers = Workers(self.slots, "pulsar_like local")
         self._changed = threading.Condition()
         self._running: dict[str, Attempt] = {}
         self._unrecorded: dict[str, tuple[Attempt, JobStatus]] = {}
         self._stopping = False
 
-    def _walltime(self, settings: Mapping[str, Any]) -> float:
-        destination = Destination(self._base, settings, source=self.source)
-        new = set(destination.as_dict()) - {"request_walltime"} - self.unhonoured
+    def _destination_for(self, settings: Mapping[str, Any]) -> Destination:
+        destination = self._destination.for_job(settings)
+        inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds it.
+        ignored = destination.as_dict().keys() - {"request_walltime", *HONOURED, *inherited}
+        new = ignored - destination.mistakes.keys() - self.unhonoured
         if new:
             self.unhonoured |= new
             log.warning("Local jobs cannot honour %s.", ", ".join(sorted(new)))
-        return float(destination["request_walltime"])
+        return destination
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
         for settings in {repr(spec.settings): spec.settings for spec in specs}.values():
-            self._walltime(settings)
+            self._destination_for(settings)
         return list(specs)
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
         return load(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
 
-    def _admit(self, job_id: str, spec: JobSpec) -> tuple[JobSpec, float]:
-        """Raises ConfigurationError to refuse a job."""
-        return normalized(spec, os.getcwd()), self._walltime(spec.settings)
+    def _admit(self, job_id: str, spec: JobSpec, layouts: LocalLayouts) -> LocalJob:
+        """Check a job and work out how to run it. A ConfigurationError refuses the job."""
+        spec = normalized(spec, "/" if os.path.isabs(spec.cwd or "") else current_directory())
+        destination = self._destination_for(spec.settings)
+        return LocalJob(spec, layouts.of(spec, destination), float(destination["request_walltime"]))
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
         if self._stopping:
             raise PulsarLikeError(f"The manager {self.name} has been shut down")
-        stopped = False
+        stopped, layouts = False, LocalLayouts()
         for attempt in self._load(jobs):
-            if attempt.status.state != SUBMITTING:
+            if attempt.status.state != SUBMITTING or not _is_local(attempt):
                 continue
             if stopped:
                 give_up(self.ledger, [attempt], NOT_SUBMITTED)
                 continue
             try:
-                self._start(attempt, *self._admit(attempt.job_id, jobs[attempt.job_id]))
+                self._start(attempt, self._admit(attempt.job_id, jobs[attempt.job_id], layouts))
             except ConfigurationError as error:
-                give_up(self.ledger, [attempt], JobStatus(FAILED, FAILURE_SUBMIT, message=str(error)))
+                give_up(self.ledger, [attempt], refusal(error))
                 stopped = not keep_going
         return self.status(jobs)
 
-    def _start(self, attempt: Attempt, spec: JobSpec, walltime: float) -> None:
+    def _start(self, attempt: Attempt, job: LocalJob) -> None:
         tag = new_tag()
 
         def claim(stored: Attempt) -> Attempt:
@@ -115,9 +121,9 @@ class LocalManager(ManagerInterface):
 
         [attempt] = update(self.ledger, [attempt], claim)
         if attempt.tag == tag:
-            self._workers.submit(self._run, attempt, spec, walltime)
+            self._workers.submit(self._run, attempt, job)
 
-    def _run(self, attempt: Attempt, spec: JobSpec, walltime: float) -> None:
+    def _run(self, attempt: Attempt, job: LocalJob) -> None:
         def is_open(stored: Attempt) -> bool:
             return stored.tag == attempt.tag and not stored.status.final
 
@@ -135,7 +141,7 @@ class LocalManager(ManagerInterface):
         outcome = _SHUT_DOWN
         try:
             if not self._stopping and is_open(update(self.ledger, [attempt], begin)[0]):
-                outcome = run(spec, walltime, unwanted)
+                outcome = run(job, unwanted)
                 outcome = _SHUT_DOWN if self._stopping and outcome.exit_code != 0 else outcome
         except Exception as error:
             outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=f"The job could not be run: {error}")
@@ -164,7 +170,7 @@ class LocalManager(ManagerInterface):
     def _status(self, job_ids: Iterable[str], restarted: bool) -> dict[str, JobStatus]:
         self._record()
         attempts = self._load(job_ids)
-        live = {attempt.terms for attempt in attempts if attempt.tag and not attempt.status.final}
+        live = {a.terms for a in attempts if a.tag and not a.status.final and _is_local(a)}
         dead = {process for process in live if _has_ended(process, restarted)}
         attempts = update(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
         return {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
@@ -172,21 +178,25 @@ class LocalManager(ManagerInterface):
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         # Whichever process runs the job sees this in the ledger, and stops it.
         job_ids = list(self.status(job_ids))
-        update(self.ledger, self._load(job_ids), lambda attempt: cancelled(attempt)._replace(removal_owed=False))
+        update(self.ledger, self._load(job_ids), _cancelled)
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
         attempts = self._load(self.ledger.unsettled() if job_ids is None else job_ids)
-        give_up(self.ledger, [attempt for attempt in attempts if attempt.status.state == SUBMITTING], INTERRUPTED)
+        attempts = [attempt for attempt in attempts if job_ids is not None or _is_local(attempt)]
+        give_up(self.ledger, [a for a in attempts if a.status.state == SUBMITTING and _is_local(a)], INTERRUPTED)
         return self._status([attempt.job_id for attempt in attempts], restarted=True)
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         reason = f"This machine runs {self.slots} local job(s) at a time, and is busy."
         return {job_id: reason for job_id, status in self.status(job_ids).items() if status.state == QUEUED}
 
-    def drain(self, timeout: float = 30.0) -> None:
+    def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:
+        wanted = None if job_ids is None else set(id_list(job_ids))
+
         def none_dying() -> bool:
-            return not any(a.status.final for a in self._load(attempt.job_id for attempt in self._running.values()))
+            running = {attempt.job_id for attempt in self._running.values()}
+            return not any(a.status.final for a in self._load(running if wanted is None else running & wanted))
 
         with self._changed:
             if not self._changed.wait_for(none_dying, timeout):
@@ -198,10 +208,21 @@ class LocalManager(ManagerInterface):
         self._record()
 
 
+def _is_local(attempt: Attempt) -> bool:
+    """Say whether an attempt is not a pool's, as some in a shared store are. A pool's terms are a JSON object."""
+    return not attempt.terms.startswith("{")
+
+
+def _cancelled(attempt: Attempt) -> Attempt:
+    """Cancel an attempt. A pool's keeps its pending removal, which that pool's manager carries out."""
+    return cancelled(attempt)._replace(removal_owed=False) if _is_local(attempt) else cancelled(attempt)
+
+
 def _has_ended(process: str, restarted: bool) -> bool:
     alive = is_alive(process)
     if alive is not None:
         return not alive
-    # Out of sight on this host and since its boot is a container: another one, or ours before it was `restarted`.
+    # A process of this host and this boot that we cannot see is in a container. After a restart we take that container
+    # for our own earlier one, and otherwise for another that is still running.
     (host, boot), (our_host, our_boot) = place_of(process), place_of(this_process())
     return host == our_host and (restarted or boot != our_boot)

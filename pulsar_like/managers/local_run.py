@@ -1,4 +1,4 @@
-"""Running one job as a child process."""
+"""Runs one job as a child process."""
 
 import contextlib
 import os
@@ -7,46 +7,75 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..htcondor import FAILED, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_WALLTIME, JobSpec, JobStatus, Usage
 from ..htcondor.core.values import format_duration
 from ..htcondor.policy.outcomes import exit_status
 from ..htcondor.schedd.child_process import ChildProcess
+from ..htcondor.submitfile.layout import Layout
+from ..htcondor.submitfile.paths import is_url, tidy
+from .local_files import working_directory
 
-#: Between SIGTERM and SIGKILL.
+#: A job that is being stopped has this long between SIGTERM and SIGKILL.
 GRACE_SECONDS = 2.0
 
 
-def run(spec: JobSpec, walltime: float, unwanted: Callable[[], bool]) -> JobStatus:
-    """Run a normalized job to its end. It is stopped after `walltime` seconds (0: never), or once it is `unwanted`."""
-    missing = _missing(spec, [".", *spec.inputs])
+class LocalJob(NamedTuple):
+    #: The normalized spec.
+    spec: JobSpec
+    layout: Layout
+    #: The job is stopped after this many seconds, unless it is 0.
+    walltime: float
+
+
+def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
+    """Run a job to its end. It is stopped at its time limit, or once `unwanted` returns true."""
+    spec, status = job.spec, JobStatus(FAILED)
+    missing = _missing(spec, [".", *(path for path in spec.inputs if not is_url(path))])
     if missing:
         return missing
-    with contextlib.ExitStack() as files:
-        try:
-            streams = {path: files.enter_context(open(path, "wb")) for path in {spec.stdout, spec.stderr} if path}
-        except (OSError, ValueError) as error:
-            return JobStatus(FAILED, FAILURE_FILES, message=f"The job's output cannot be written: {error}")
-        try:
-            child = ChildProcess(
-                # UTF-8 as on a pool, whatever the locale.
-                [os.fsdecode(word.encode(errors="surrogateescape")) for word in spec.command],
-                cwd=spec.cwd,
-                env={**os.environ, **spec.env},
-                stdin=subprocess.DEVNULL,
-                stdout=streams.get(spec.stdout or "", subprocess.DEVNULL),
-                stderr=streams.get(spec.stderr or "", subprocess.DEVNULL),
-            )
-        except (OSError, ValueError) as error:
-            return JobStatus(FAILED, FAILURE_EXECUTABLE, message=f"The job's program could not be started: {error}")
-    with contextlib.closing(child):
-        status = _supervise(child, walltime, unwanted)
+    try:
+        with working_directory(spec, job.layout) as (directory, program):
+            status = _run_in(directory, program, job, unwanted)
+    except (OSError, ValueError) as error:
+        if status.failure:
+            return status._replace(message=f"{status.message} Its files could not be copied back either: {error}")
+        return status._replace(state=FAILED, failure=FAILURE_FILES, message=f"A file could not be copied: {error}")
     missing = _missing(spec, list(spec.outputs)) if status.exit_code == 0 else None
     return missing._replace(usage=status.usage) if missing else status
 
 
+def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
+    spec = job.spec
+    with contextlib.ExitStack() as files:
+        try:
+            paths = {path: os.path.realpath(path) for path in (spec.stdout, spec.stderr) if path}
+            opened = {
+                real: files.enter_context(open(path, "wb")) for real, path in zip(paths.values(), paths, strict=True)
+            }
+        except (OSError, ValueError) as error:
+            return JobStatus(FAILED, FAILURE_FILES, message=f"The job's output cannot be written: {error}")
+        try:
+            child = ChildProcess(
+                # The words are passed as UTF-8, as on a pool, whatever the locale.
+                [os.fsdecode(word.encode(errors="surrogateescape")) for word in (program, *spec.command[1:])],
+                cwd=directory,
+                env={**os.environ, **spec.env},
+                stdin=subprocess.DEVNULL,
+                stdout=opened[paths[spec.stdout]] if spec.stdout else subprocess.DEVNULL,
+                stderr=opened[paths[spec.stderr]] if spec.stderr else subprocess.DEVNULL,
+            )
+        except (OSError, ValueError) as error:
+            exists = isinstance(error, FileNotFoundError) and os.path.isfile(job.layout.program.path)
+            why = f"the interpreter that {program!r} names is missing. Check its #! line." if exists else error
+            return JobStatus(FAILED, FAILURE_EXECUTABLE, message=f"The job's program could not be started: {why}")
+    with contextlib.closing(child):
+        return _supervise(child, job.walltime, unwanted)
+
+
 def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
-    for path in (os.path.normpath(os.path.join(spec.cwd or "", path)) for path in paths):
+    for path in (tidy(os.path.join(spec.cwd or "", path)) for path in paths):
         if not os.path.exists(path):
             return JobStatus(FAILED, FAILURE_FILES, message=f"A file or directory of the job is missing: {path}")
     return None
@@ -71,7 +100,7 @@ def _supervise(child: ChildProcess, walltime: float, unwanted: Callable[[], bool
             child.signal(signal.SIGKILL)
         time.sleep(pause)
         pause = min(pause * 2, 0.05)
-    child.signal(signal.SIGKILL)  # Whatever the job left running in the background.
+    child.signal(signal.SIGKILL)  # This ends whatever the job left running in the background.
     child.process.returncode = code = os.waitstatus_to_exitcode(code)
     status = exit_status(code, None) if code >= 0 else exit_status(None, -code)
     if overran:

@@ -1,5 +1,6 @@
 """The two HTCondor managers. They differ only in how they reach the schedd and read the logs."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -8,8 +9,10 @@ from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStat
 from ..htcondor.ledger.base import Notes
 from ..htcondor.schedd.base import check_config
 from ..htcondor.schedd.clients import Clients
-from ..htcondor.submitfile.description import ProgramNotFound, find_program
+from ..htcondor.submitfile.checks import ProgramNotFound
+from ..htcondor.submitfile.layout import find_program
 from .base import ManagerInterface
+from .shared_directory import SharingNotice
 
 
 class _QueuedManager(ManagerInterface):
@@ -18,13 +21,16 @@ class _QueuedManager(ManagerInterface):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.destination = Destination({"htcondor_client": self.clients[0]}, self._settings, source=self.source)
+        self.destination = Destination(
+            {"htcondor_client": self.clients[0]}, self._settings, source=self.source, warned=self.warned
+        )
         if self.destination.pool.client not in self.clients:
             client, allowed = self.destination.pool.client, " or ".join(self.clients)
             raise ConfigurationError(f"{self.source}: htcondor_client = {client!r}: this type takes {allowed}")
         self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
         self._clients, logs = Clients(), os.path.join(self.directory, ".logs")
         self.engine = Engine(self.ledger, self.destination, log_directory=logs, clients=self._clients)
+        self._sharing = SharingNotice(self._clients)
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
         programs: dict[tuple[str, str], str] = {}
@@ -34,7 +40,7 @@ class _QueuedManager(ManagerInterface):
             key = (name, repr(spec.settings))
             if key not in programs:
                 programs[key] = self._program(name, self.engine.destination_for(spec.settings))
-            prepared.append(spec if programs[key] == name else JobSpec([programs[key], *arguments], *spec[1:]))
+            prepared.append(spec if programs[key] == name else spec._replace(command=[programs[key], *arguments]))
         return prepared
 
     def _program(self, name: str, destination: Destination) -> str:
@@ -46,6 +52,11 @@ class _QueuedManager(ManagerInterface):
             return name
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
+        without_files = (spec for spec in jobs.values() if not spec.inputs and not spec.outputs)
+        for settings in {repr(spec.settings): spec.settings for spec in without_files}.values():
+            if not settings or hasattr(settings, "items"):
+                with contextlib.suppress(ConfigurationError):  # The engine makes it the job's outcome.
+                    self._sharing.give(self.engine.destination_for(settings))
         return self.engine.launch(jobs, keep_going)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
@@ -63,8 +74,8 @@ class _QueuedManager(ManagerInterface):
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         return self.engine.why_idle(job_ids)
 
-    def drain(self, timeout: float = 30.0) -> None:
-        self.engine.drain(timeout)
+    def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:
+        self.engine.drain(timeout, job_ids)
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
         return self.engine.sweep(settings)

@@ -8,7 +8,7 @@ from ..htcondor.core.attempt import cancelled
 from ..htcondor.ledger.base import load, update
 from .queued import QueuedHTCondorManager
 
-#: As a type and as a manager's name. No configuration is meant to use it.
+#: This is both the manager's type and its name. No configuration is meant to use it.
 SANDBOXED = "(sandbox)"
 _UNSENT = JobStatus(FAILED, FAILURE_SUBMIT, message="Not submitted: its sandbox had ended.")
 _CUT_OFF = JobStatus(FAILED, FAILURE_UNKNOWN, message="Its sandbox ended before the job did.")
@@ -19,7 +19,7 @@ def _ended(attempt: Attempt) -> Attempt:
 
 
 class SandboxedManager(QueuedHTCondorManager):
-    """Once the pool is gone nobody can be asked, and nothing is left to remove: what was open has failed."""
+    """Fails the unfinished jobs once the pool is gone, since no schedd is left to ask or to remove them from."""
 
     durable = False
     clients = ("helper", "tools")

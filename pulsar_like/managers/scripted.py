@@ -7,6 +7,8 @@ from typing import Any
 from ..htcondor import ConfigurationError, JobSpec, ScheddUnreachable
 from ..htcondor.core.values import parse_duration
 from .local import LocalManager
+from .local_files import LocalLayouts
+from .local_run import LocalJob
 
 
 class ScriptedManager(LocalManager):
@@ -45,7 +47,7 @@ class ScriptedManager(LocalManager):
         """From now on, `launch` raises ScheddError as it does after a long outage. None ends the outage."""
         self._outage = reason
 
-    def _admit(self, job_id: str, spec: JobSpec) -> tuple[JobSpec, float]:
+    def _admit(self, job_id: str, spec: JobSpec, layouts: LocalLayouts) -> LocalJob:
         with self._script:
             self._script.wait_for(lambda: self._stopping, self._delay)
             self._script.wait_for(lambda: self._allowed != 0 or self._stopping)
@@ -56,7 +58,7 @@ class ScriptedManager(LocalManager):
             if which(spec):
                 raise ConfigurationError(reason)
             self.submitted.append(job_id)
-        return super()._admit(job_id, spec)
+        return super()._admit(job_id, spec, layouts)
 
     def shutdown(self) -> None:
         with self._script:

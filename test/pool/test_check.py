@@ -42,7 +42,7 @@ def test_a_sound_configuration_is_shown_without_its_secrets(check, pool, kind):
     }
     status, printed = check({"manager": settings, "store": "mongodb://me:hunter2@127.0.0.1/jobs"})
     assert status == 0, printed
-    for expected in ("its pool answers", "request_memory = 1024\n", 'My.Group = "bio"\n', "> 7200", "No fault found"):
+    for expected in ("its pool answers", "request_memory = 1024M\n", 'My.Group = "bio"\n', "> 7200", "No fault found"):
         assert expected in printed
     assert "hunter2" not in printed and "note:" not in printed
     assert not pools.queue(pool)

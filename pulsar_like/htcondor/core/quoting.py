@@ -1,4 +1,4 @@
-"""Users' text into submit descriptions and constraints: it arrives verbatim, or is refused by name."""
+"""Quotes users' text for submit descriptions and constraints, so that it arrives verbatim or is refused by name."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _word(word: str) -> str:
 
 
 def quote_string(text: str) -> str:
-    """A ClassAd string for a constraint or an attribute. These use the old syntax, in which only quotes are escaped."""
+    """Return a ClassAd string for a constraint or an attribute. Those use the old syntax, which escapes only quotes."""
     _check("The text", text)
     if text.endswith("\\"):
         raise _refuse("The text", text, "ends in a backslash, which a ClassAd constraint cannot match")
@@ -48,7 +48,7 @@ def quote_string(text: str) -> str:
 
 
 def quote_arguments(arguments: Iterable[str]) -> str:
-    """The value of My.Arguments."""
+    """Return the value of My.Arguments."""
     words = []
     for argument in arguments:
         _check("The argument", argument)
@@ -57,7 +57,7 @@ def quote_arguments(arguments: Iterable[str]) -> str:
 
 
 def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
-    """The value of `environment`, added to a destination's own. My.Environment would discard what getenv brings."""
+    """Add variables to a destination's own `environment`. My.Environment would discard what getenv brings."""
     if existing.startswith('"') and existing.endswith('"'):
         words = [existing[1:-1]]
     else:
@@ -74,7 +74,7 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
 
 
 def quote_path(path: str, what: str = "The path") -> str:
-    """The value of a command that takes one absolute path."""
+    """Return the value of a command that takes one absolute path."""
     _check(what, path)
     if "\\" in path and re.search(r"\\[\\/]|/\\", path):
         raise _refuse(what, path, "has a backslash next to a slash or another one, and HTCondor would drop one of them")
@@ -86,7 +86,7 @@ def quote_path(path: str, what: str = "The path") -> str:
 
 
 def quote_stream(path: str, transferred: bool, spooled: bool) -> str:
-    """The value of `output` or `error`. File transfer puts it into a list of renamings, without escaping it."""
+    """Return the value of `output` or `error`. File transfer puts it into a list of renamings without escaping it."""
     if spooled and re.search(r"[ =;\\\t\a\b\f\v]", path):
         raise _refuse(
             "The path", path, "holds whitespace, =, ; or a backslash: spooled output would not come back to it"
@@ -98,7 +98,7 @@ def quote_stream(path: str, transferred: bool, spooled: bool) -> str:
 
 
 def quote_paths(paths: Iterable[str], what: str) -> list[str]:
-    """The items of a list of files to transfer."""
+    """Return the items of a list of files to transfer."""
     items = []
     for path in paths:
         if "," in path or path != path.strip() or path.strip('"') != path or not path:

@@ -1,4 +1,4 @@
-"""What to run."""
+"""Defines JobSpec, which says what a job runs, and checks its fields."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _JOB_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
 
 class JobSpec(NamedTuple):
-    """One job. Give all but `command` by keyword. Relative paths start at `cwd`."""
+    """Describes one job. Give all but `command` by keyword. Relative paths start at `cwd`."""
 
     #: The program and its arguments. No shell sees them.
     command: Sequence[str]
     #: Default: the current directory.
     cwd: str | None = None
     env: Mapping[str, str] = _NONE
-    #: Files to send with the job and to bring back. With either, it runs in a scratch directory.
+    #: Files to send with the job and to bring back. With either, a pool runs it in a scratch directory.
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     #: Settings and submit commands for this job, which beat the destination's.
@@ -31,6 +31,8 @@ class JobSpec(NamedTuple):
     stderr: str | None = None
     #: The event log: a file, or an existing directory for one log per cluster.
     log: str | None = None
+    #: Names the subjob in reports, and matches it in an update.
+    label: str | None = None
 
 
 def current_directory() -> str:
@@ -41,7 +43,7 @@ def current_directory() -> str:
 
 
 def normalized(spec: JobSpec, cwd: str) -> JobSpec:
-    """A copy that shares nothing with the caller's, with text for every path and number, and an absolute `cwd`."""
+    """Return a copy that shares nothing with the caller's, with text for each path and number and an absolute `cwd`."""
     for name in ("command", "inputs", "outputs"):
         value = getattr(spec, name)
         if type(value) not in (list, tuple) and (isinstance(value, (str, bytes)) or not hasattr(value, "__iter__")):
@@ -53,7 +55,7 @@ def normalized(spec: JobSpec, cwd: str) -> JobSpec:
     command = [_text(word) for word in spec.command]
     if not command or not command[0]:
         raise ConfigurationError("The job has no command")
-    cwd = cwd if spec.cwd is None else os.path.join(cwd, spec.cwd)
+    cwd = cwd if spec.cwd is None else os.path.join(cwd, _text(spec.cwd))
     return JobSpec(
         command,
         cwd,
@@ -64,11 +66,12 @@ def normalized(spec: JobSpec, cwd: str) -> JobSpec:
         spec.stdout and _absolute(cwd, spec.stdout),
         spec.stderr and _absolute(cwd, spec.stderr),
         spec.log and _absolute(cwd, spec.log),
+        None if spec.label is None else _text(spec.label),
     )
 
 
 def _absolute(cwd: str, path: str) -> str:
-    return path if type(path) is str and path[0] == "/" else os.path.join(cwd, path)
+    return path if type(path) is str and path[0] == "/" else os.path.join(cwd, _text(path))
 
 
 def _text(value: object) -> str:
@@ -82,7 +85,7 @@ def _text(value: object) -> str:
 
 
 def check_job_id(job_id: str) -> str:
-    """Ids go into job ads, constraints and file names as they are."""
+    """Refuse an id that could not go into job ads, constraints and file names as it is."""
     if not isinstance(job_id, str) or not _JOB_ID.fullmatch(job_id):
         raise ConfigurationError(f"The job id {job_id!r} is not 1 to 200 letters, digits and _.- (not starting in .-)")
     return job_id

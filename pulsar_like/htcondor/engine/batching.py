@@ -28,6 +28,8 @@ class Member(NamedTuple):
     log: str
     #: Jobs with the same key can share a cluster.
     key: Hashable
+    #: What the ledger keeps of its destination.
+    terms: str
 
 
 class Batcher:
@@ -57,7 +59,7 @@ class Batcher:
         # One unreadable file fails the spooling of its whole cluster.
         unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
         alone = job_id if unsendable or SEPARATOR in "".join((*own.values(), log)) else None
-        return Member(destination, shared, own, log, (kind, tuple(own), alone))
+        return Member(destination, shared, own, log, (kind, tuple(own), alone), describer.terms(own))
 
     def _with_barrier(self, commands: Mapping[str, str], destination: Destination) -> tuple[dict[str, str], int]:
         if id(commands) not in self._shared:

@@ -11,10 +11,10 @@ from ..core.attempt import INTENDED, NOT_SUBMITTED, Attempt
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, DescriptionRejected, ScheddError, SubmitRejected
 from ..core.spec import JobSpec, current_directory, normalized
-from ..core.status import FAILED, FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus
+from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import Ledger, give_up, update
 from ..submitfile.barrier import needs_hold
-from ..submitfile.description import ProgramNotFound
+from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
 from .submit_once import Submission, SubmitOnce, by_pool, new_tag
 
@@ -60,8 +60,7 @@ class Launch:
             try:
                 member = self._batcher.describe(attempt.job_id, normalized(specs[attempt.job_id], cwd))
             except ConfigurationError as error:
-                failure = FAILURE_EXECUTABLE if isinstance(error, ProgramNotFound) else FAILURE_SUBMIT
-                refused.setdefault(JobStatus(FAILED, failure, message=str(error)), []).append(attempt)
+                refused.setdefault(refusal(error), []).append(attempt)
                 if self._keep_going:
                     continue
                 break
@@ -95,14 +94,13 @@ class Launch:
         # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
         with contextlib.suppress(ScheddError, ConfigurationError):
             schedd = self._steps(members[attempts[0].job_id].destination.pool, 0).lookup.client.name()
-        terms_of = functools.lru_cache(maxsize=None)(lambda destination: destination.terms)
         log_of = functools.lru_cache(maxsize=None)(lambda log: self._log_path(log, tag))
 
         def change(attempt: Attempt) -> Attempt:
             if attempt.tag != old_tag:
                 return attempt
             member = members[attempt.job_id]
-            return attempt.intended(tag, schedd, terms_of(member.destination), log_of(member.log), self._now)
+            return attempt.intended(tag, schedd, member.terms, log_of(member.log), self._now)
 
         return self._keep(update(self._ledger, attempts, change))
 
