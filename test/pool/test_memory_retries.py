@@ -84,3 +84,13 @@ def test_with_hold_grace_a_job_that_the_site_releases_succeeds(pool, tmp_path, n
         pool.run("condor_release", held.external_id)
         assert outcomes(finish(manager, ["patient"])) == {"patient": "complete"}
     assert sizes(tmp_path / "patient") == [128, 384]
+
+
+def test_a_match_that_comes_to_nothing_does_not_undo_a_step(pool, tmp_path, needing):
+    with manager_of(**STEPS, requirements="NumJobStarts < 1 || MY.Go =?= true") as manager:
+        job = manager.launch(needing("job", 256))["job"].external_id
+        wait_for(lambda: pools.queue(pool, "JobStatus == 1 && LastJobStatus =?= 5 && NumJobStarts == 1"))
+        # This is what the schedd leaves in the ad when it has tried a claim that the machine was already giving up.
+        pool.run("condor_qedit", job, "LastJobStatus", "2", "Go", "true")
+        assert outcomes(finish(manager, ["job"])) == {"job": "complete"}
+    assert sizes(tmp_path / "job") == [128, 256]
