@@ -8,6 +8,7 @@ from typing import Any
 
 from ..htcondor import (
     CANCELLED,
+    COMPLETE,
     FAILED,
     FAILURE_UNKNOWN,
     LOST,
@@ -27,6 +28,7 @@ from ..htcondor.core.spec import check_job_id, current_directory, id_list, norma
 from ..htcondor.core.values import parse_count
 from ..htcondor.engine.submit_once import new_tag
 from ..htcondor.ledger.base import give_up, load, update
+from ..htcondor.policy.outcomes import success_code
 from ..htcondor.submitfile.checks import refusal
 from .base import ManagerInterface
 from .local_files import HONOURED, LocalLayouts
@@ -41,7 +43,7 @@ _SHUT_DOWN = JobStatus(CANCELLED, message="The job was cancelled: a local job en
 
 
 class LocalManager(ManagerInterface):
-    """Runs as many jobs at a time as there are CPUs, or `num_concurrent_jobs`. It enforces `request_walltime` only.
+    """Runs as many jobs at a time as there are CPUs, or `num_concurrent_jobs`. It ignores most other settings.
 
     In the ledger, an attempt's `terms` name the process that runs it.
     """
@@ -73,7 +75,7 @@ class LocalManager(ManagerInterface):
     def _destination_for(self, settings: Mapping[str, Any]) -> Destination:
         destination = self._destination.for_job(settings)
         inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds it.
-        ignored = destination.as_dict().keys() - {"request_walltime", *HONOURED, *inherited}
+        ignored = destination.as_dict().keys() - {"request_walltime", "success_exit_code", *HONOURED, *inherited}
         new = ignored - destination.mistakes.keys() - self.unhonoured
         if new:
             self.unhonoured |= new
@@ -92,7 +94,9 @@ class LocalManager(ManagerInterface):
         """Check a job and work out how to run it. A ConfigurationError refuses the job."""
         spec = normalized(spec, "/" if os.path.isabs(spec.cwd or "") else current_directory())
         destination = self._destination_for(spec.settings)
-        return LocalJob(spec, layouts.of(spec, destination), float(destination["request_walltime"]))
+        return LocalJob(
+            spec, layouts.of(spec, destination), float(destination["request_walltime"]), success_code(destination)
+        )
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
         if self._stopping:
@@ -142,7 +146,7 @@ class LocalManager(ManagerInterface):
         try:
             if not self._stopping and is_open(update(self.ledger, [attempt], begin)[0]):
                 outcome = run(job, unwanted)
-                outcome = _SHUT_DOWN if self._stopping and outcome.exit_code != 0 else outcome
+                outcome = _SHUT_DOWN if self._stopping and outcome.state != COMPLETE else outcome
         except Exception as error:
             outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=f"The job could not be run: {error}")
         with self._changed:

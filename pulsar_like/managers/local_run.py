@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..htcondor import FAILED, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_WALLTIME, JobSpec, JobStatus, Usage
+from ..htcondor import COMPLETE, FAILED, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_WALLTIME, JobSpec, JobStatus, Usage
 from ..htcondor.core.values import format_duration
 from ..htcondor.policy.outcomes import exit_status
 from ..htcondor.schedd.child_process import ChildProcess
@@ -27,6 +27,8 @@ class LocalJob(NamedTuple):
     layout: Layout
     #: The job is stopped after this many seconds, unless it is 0.
     walltime: float
+    #: The exit code that means success.
+    success_code: int
 
 
 def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
@@ -42,8 +44,12 @@ def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
         if status.failure:
             return status._replace(message=f"{status.message} Its files could not be copied back either: {error}")
         return status._replace(state=FAILED, failure=FAILURE_FILES, message=f"A file could not be copied: {error}")
-    missing = _missing(spec, list(spec.outputs)) if status.exit_code == 0 else None
-    return missing._replace(usage=status.usage) if missing else status
+    missing = _missing(spec, list(spec.outputs))
+    if missing and status.state == COMPLETE:
+        return missing._replace(usage=status.usage)
+    if missing and (status.exit_code is not None or status.signal is not None):
+        return status._replace(message=f"{status.message} {missing.message}")
+    return status
 
 
 def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
@@ -71,7 +77,7 @@ def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], 
             why = f"the interpreter that {program!r} names is missing. Check its #! line." if exists else error
             return JobStatus(FAILED, FAILURE_EXECUTABLE, message=f"The job's program could not be started: {why}")
     with contextlib.closing(child):
-        return _supervise(child, job.walltime, unwanted)
+        return _supervise(child, job, unwanted)
 
 
 def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
@@ -81,7 +87,8 @@ def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
     return None
 
 
-def _supervise(child: ChildProcess, walltime: float, unwanted: Callable[[], bool]) -> JobStatus:
+def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
+    walltime = job.walltime
     began = checked = time.monotonic()
     stopped_at, overran, pause = None, False, 0.001
     while True:
@@ -102,7 +109,7 @@ def _supervise(child: ChildProcess, walltime: float, unwanted: Callable[[], bool
         pause = min(pause * 2, 0.05)
     child.signal(signal.SIGKILL)  # This ends whatever the job left running in the background.
     child.process.returncode = code = os.waitstatus_to_exitcode(code)
-    status = exit_status(code, None) if code >= 0 else exit_status(None, -code)
+    status = exit_status(code, None, job.success_code) if code >= 0 else exit_status(None, -code)
     if overran:
         message = f"The job ran longer than its time limit of {format_duration(walltime)}. Raise request_walltime."
         status = JobStatus(FAILED, FAILURE_WALLTIME, message=message)

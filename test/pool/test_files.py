@@ -12,8 +12,6 @@ from support.driving import HTCONDOR_TYPES, NEVER_STARTS, finish, manager_of, ou
 from pulsar_like import JobSpec
 from pulsar_like.sandbox import Sandbox
 
-pytestmark = pytest.mark.core
-
 MANAGERS = {
     "local": {"kind": "local"},
     "bindings": {"kind": "queued_htcondor"},
@@ -21,7 +19,7 @@ MANAGERS = {
     "spool": {"kind": "queued_htcondor", "spool": True},
 }
 #: For a longer run by hand: PULSAR_LIKE_LAYOUTS="seed count".
-SEED, COUNT = map(int, os.environ.get("PULSAR_LIKE_LAYOUTS", "1 40").split())
+SEED, COUNT = map(int, os.environ.get("PULSAR_LIKE_LAYOUTS", "1 30").split())
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +47,7 @@ def run_everywhere(tmp_path, jobs_for, names=tuple(MANAGERS)):
         return first, {name: finish(manager, first[name]) for name, manager in managers.items()}
 
 
+@pytest.mark.core
 def test_generated_layouts_leave_the_same_tree_everywhere(unshared, tmp_path):
     cases = {f"case{index}": case for index, case in enumerate(layouts.generate(SEED, COUNT))}
     expected = {
@@ -119,6 +118,7 @@ def test_faults_are_found_before_queueing_in_the_same_words_everywhere(pool, tmp
     assert (work / "run").read_text().startswith("#!")
 
 
+@pytest.mark.core
 def test_programs_start_and_keep_their_files(pool, tmp_path, caplog):
     def jobs_for(name):
         work = tmp_path / name

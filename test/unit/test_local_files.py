@@ -107,3 +107,12 @@ def test_subjobs_that_write_one_path_get_one_notice(second, warned, caplog):
     for _ in range(1 + warned):
         outputs.add([normalized(JobSpec(["true"], **second), "/w")])
     assert [message[:26] for message in caplog.messages] == ["Subjobs 0 and 1 both write"] * warned
+
+
+def test_the_exit_code_decides_before_a_missing_output_does(work):
+    jobs = {f"exit{code}": shell(f"exit {code}", work) for code in (0, 4)}
+    jobs.update({f"{name}-missing": spec._replace(outputs=["absent"]) for name, spec in jobs.items()})
+    with manager_of("local", success_exit_code=4) as manager:
+        ended = finish(manager, manager.launch(jobs))
+    assert list(outcomes(ended).values()) == ["exit_code", "complete", "exit_code", "files"]
+    assert "absent" in ended["exit0-missing"].message and not manager.unhonoured

@@ -27,6 +27,7 @@ from ..ledger.base import Ledger, give_up, load, load_readable, update
 from ..schedd.base import RELEASE, REMOVE, Ad
 from ..schedd.lookup import BARRIER_ATTRIBUTES, Lookup, at
 from ..submitfile import barrier
+from ..submitfile.transfers import SPOOLED_INPUTS, SPOOLED_WITH_PATHS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -164,6 +165,8 @@ class SubmitOnce:
         if winners and submission.spool:
             current.update((attempt.job_id, attempt) for attempt in self._spool(winners))
             winners = [attempt for attempt in winners if current[attempt.job_id] is attempt]
+            nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
+            self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
         self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()))
         if tries > 1:
             self.retry_schedd(lambda: self.remove_strays(list(current.values())))

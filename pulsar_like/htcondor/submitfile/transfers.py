@@ -12,6 +12,10 @@ from ..core.spec import JobSpec
 from .layout import Layout, listed
 from .paths import Input, is_url, leaves_directory, tidy
 
+#: The schedd of 23.9 cuts each spooled input down to its last name, even one that it has stored under a relative path.
+#: For the jobs that meet this constraint, TransferInput is therefore set to the original list, less its full paths.
+SPOOLED_WITH_PATHS = "PreserveRelativePaths =?= true && SUBMIT_TransferInput =!= undefined"
+SPOOLED_INPUTS = 'replaceAll("(?<![^, ])/[^,]*/", SUBMIT_TransferInput, "")'
 _STREAM_NAMES = ("_condor_stdout", "_condor_stderr")
 
 
