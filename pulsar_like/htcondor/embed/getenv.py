@@ -1,4 +1,4 @@
-"""Giving a job its host's environment: all of it where the pool allows that, and what it needs where not."""
+"""Gives a job all of its host's environment where the pool allows that, and otherwise the variables it needs."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _LINE = f"\ngetenv = {NEEDED}\n"
 
 
 class _Inheriting:
+    """Wraps a client, and submits with `getenv = true` until the pool refuses that."""
+
     def __init__(self, client: ScheddClient) -> None:
         self._client = client
         self._refused = False

@@ -8,17 +8,16 @@ import json
 import os
 import threading
 import warnings
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ..core.destination import Pool
 from ..core.errors import AccessDenied, ScheddError
 from .base import REASON, RELEASE, Ad
-from .direct import LOCATION_ATTRIBUTES, DirectClient, Location
+from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
 from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
 from .tools import ToolsClient
 
 _UNLOCATED = "(unable to locate it: is the pool up, and does it let us in?)"
-_FACTORIES = "SUBMIT_FACTORY_JOBS_BY_DEFAULT"
 # A submit changes the bindings' settings and Python's warning filters for a moment, and both are process-wide.
 _submit_locks: dict[int, threading.Lock] = {}
 
@@ -79,9 +78,9 @@ class BindingsClient(DirectClient):
             raise submit_error(str(error), False, description) from None
 
         def submit(location: Location) -> Any:
-            self._issue_credentials(parsed)
+            self._issue_credentials(parsed, location)
             try:
-                with self._submitting():
+                with self._overriding({"SUBMIT_FACTORY_JOBS_BY_DEFAULT": "false"}), self._passing_warnings_on():
                     return self._bindings.Schedd(self._ad(location)).submit(parsed, spool=spool)
             except (ValueError, self._bindings.HTCondorException) as error:
                 # A ValueError is about a queue statement that does not parse, unless a reply was not UTF-8.
@@ -94,26 +93,35 @@ class BindingsClient(DirectClient):
             self._unspooled = dict([*self._unspooled.items(), (result.cluster(), result)][-64:])
         return result.cluster(), result.num_procs()
 
-    def _issue_credentials(self, parsed: Any) -> None:
+    def _issue_credentials(self, parsed: Any, location: Location) -> None:
         """Run the site's credential producer and ask for OAuth tokens, as condor_submit does before each submit."""
-        try:
-            url = parsed.issue_credentials()
-        except self._bindings.HTCondorException as error:
-            raise credential_error(str(error)) from None
+        with contextlib.ExitStack() as stack:
+            if location.credd:  # The bindings would give the credentials to this machine's credd, not the schedd's.
+                settings = stack.enter_context(address_settings("CREDD", location.credd, location.version))
+                stack.enter_context(self._overriding(settings))
+            try:
+                url = parsed.issue_credentials()
+            except self._bindings.HTCondorException as error:
+                raise credential_error(str(error)) from None
         if url:
             raise login_needed(url)
 
     @contextlib.contextmanager
-    def _submitting(self) -> Iterator[None]:
-        """Switch job factories off, and pass the bindings' warnings on."""
-        settings = self._bindings.param
-        with _submit_locks.setdefault(os.getpid(), threading.Lock()), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            factories, settings[_FACTORIES] = settings.get(_FACTORIES, False), "false"
+    def _overriding(self, settings: Mapping[str, str]) -> Iterator[None]:
+        param = self._bindings.param
+        with _submit_locks.setdefault(os.getpid(), threading.Lock()):
+            before = {name: str(param.get(name, "")) for name in settings}
             try:
+                param.update(settings)
                 yield
             finally:
-                settings[_FACTORIES] = str(factories)
+                param.update(before)
+
+    @contextlib.contextmanager
+    def _passing_warnings_on(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
         for warning in caught:
             if warning.category is UserWarning:
                 for text in warnings_in(f"WARNING: {warning.message}"):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import tempfile
 import time
 from abc import abstractmethod
-from typing import Callable, NamedTuple, Sequence, TypeVar
+from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..core.destination import Pool
 from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
@@ -16,7 +17,7 @@ from .base import NAME_SECONDS, Ad, ScheddClient
 
 T = TypeVar("T")
 
-LOCATION_ATTRIBUTES = ("Name", "MyAddress", "CondorVersion")
+LOCATION_ATTRIBUTES = ("Name", "MyAddress", "CondorVersion", "CredDIpAddr")
 # A call that fails this soon has met a stale address or session, not a stalled schedd.
 _PROMPT_SECONDS = 5.0
 _HISTORY, _HELPERS, _SCAN_LIMIT = "HISTORY", "HISTORY_HELPER_MAX_CONCURRENCY", "HISTORY_HELPER_MAX_HISTORY"
@@ -34,6 +35,26 @@ class Location(NamedTuple):
     version: str
     #: True if the collector gave the address, and False if the schedd itself was asked for its name.
     advertised: bool
+    #: The address of the daemon that keeps credentials for an advertised schedd.
+    credd: str | None = None
+
+
+def _from_collector(ad: Ad) -> Location:
+    return Location(ad["Name"], ad["MyAddress"], ad["CondorVersion"], advertised=True, credd=ad.get("CredDIpAddr"))
+
+
+@contextlib.contextmanager
+def address_settings(daemon: str, address: str, version: str) -> Iterator[dict[str, str]]:
+    """Give the settings that make HTCondor take this address for the local daemon's, where it has no option for one."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile("w", prefix="htcondor-address-"))
+            print(address, version, sep="\n", file=file, flush=True)
+        except OSError as error:
+            raise ScheddUnreachable(f"A temporary file for a daemon's address cannot be written: {error}") from None
+        # Each of these would otherwise come before the address file.
+        rivals = (f"{daemon}_{name}" for name in ("HOST", "NAME", "DAEMON_AD_FILE", "SUPER_ADDRESS_FILE"))
+        yield {**dict.fromkeys(rivals, ""), f"{daemon}_ADDRESS_FILE": file.name}
 
 
 class DirectClient(ScheddClient):
@@ -117,7 +138,7 @@ class DirectClient(ScheddClient):
             raise ConfigurationError(
                 f"{collector} has several schedds; set htcondor_schedd to one of {', '.join(names)}"
             )
-        return Location(ads[0]["Name"], ads[0]["MyAddress"], ads[0]["CondorVersion"], advertised=True)
+        return _from_collector(ads[0])
 
     def _named_schedd(self, name: str) -> Location:
         try:
@@ -147,7 +168,7 @@ class DirectClient(ScheddClient):
 
     def _advertised(self, name: str) -> Location | None:
         for ad in self._schedd_ads(self._pool.collector, f"Name == {quote_string(name)}"):
-            return Location(ad["Name"], ad["MyAddress"], ad["CondorVersion"], advertised=True)
+            return _from_collector(ad)
         return None
 
     def _schedd_of_host(self, host: str) -> Location | None:

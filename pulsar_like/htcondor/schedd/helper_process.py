@@ -9,7 +9,7 @@ import re
 from typing import Any, BinaryIO, Sequence
 
 from ..core.destination import Pool
-from ..core.errors import AccessDenied, HistoryIncomplete, PulsarLikeError, ScheddError
+from ..core.errors import AccessDenied, DescriptionRejected, HistoryIncomplete, PulsarLikeError, ScheddError
 from .bindings import BindingsClient
 from .direct import Location
 from .messages import DENIED, schedd_error
@@ -33,12 +33,20 @@ def _reply(replies: BinaryIO, kind: str, value: Any, warnings: Sequence[str] = (
 
 
 def _explained(error: PulsarLikeError) -> PulsarLikeError:
-    """The bindings raise one text for a refusal and an outage of the collector or of `act`. Their log tells which."""
+    """Add what the helper's output tells. The bindings raise the same text for some refusals as for an outage."""
     if isinstance(error, ScheddError) and not isinstance(error, (AccessDenied, HistoryIncomplete)):
-        for line in os.pread(2, 65536, 0).decode(errors="replace").splitlines():
+        for line in _output().splitlines():
             if DENIED.search(line) and re.search(r"(?i)SECMAN.*fail|ERROR: AUTHENTICATE", line):
                 return schedd_error("in", re.sub(r"^[\d/:. ]+", "", line))
+    if isinstance(error, DescriptionRejected) and "credentials" in str(error):
+        # A site's credential program writes to the same file, and what it says often names the cure.
+        said = [line for line in _output().splitlines() if not re.match(r"\d\d/\d\d/\d\d ", line)]
+        return DescriptionRejected(" ".join((str(error), *" ".join(said).split()))[:2000])
     return error
+
+
+def _output() -> str:
+    return os.pread(2, 65536, 0).decode(errors="replace")
 
 
 def main() -> None:

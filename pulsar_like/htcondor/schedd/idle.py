@@ -1,4 +1,4 @@
-"""Why a job does not start.
+"""Explains why a job does not start.
 
 The job's own values are written into its requirements, and the collector evaluates the result against each slot. So
 no ClassAd is evaluated here, and the answer is the same through every client.
@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination
-from ..core.holds import GATES
+from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, GATES
 from ..core.values import format_size
 from .base import Ad, ScheddClient
 from .lookup import Lookup
@@ -21,6 +21,7 @@ from .lookup import Lookup
 _TOKEN = re.compile(r'(?i)"(?:\\.|[^"\\])*"|(?<![\w.])(?:(my|target)\.)?([a-z_]\w*)\b(?!\s*\()')
 _RESOURCES = {"memory": "Memory", "cpus": "Cpus", "disk": "Disk", "gpus": "GPUs"}
 _REQUEST = re.compile(r"(?i)TARGET\.(\w+) >= (?:MY\.)?Request\1\b")
+_BARRIER = re.compile(rf'(?i)MY\.{BARRIER_ATTRIBUTE} (=\?=|is) "{BARRIER_OPEN}"')
 #: Each distinct set of requirements costs the collector a query or more, so one call explains no more than this.
 _MOST_KINDS = 20
 _REQUESTED = ("Cpus", "Memory", "Disk")
@@ -37,7 +38,7 @@ def _expression(value: Any) -> str:
 
 
 def for_slots(expression: str, job: Mapping[str, Any], when_empty: bool, depth: int = 0) -> str:
-    """An expression of a job's as a constraint on slots. `job` has lower-case keys.
+    """Turn an expression of a job's into a constraint on slots. `job` has lower-case keys.
 
     `when_empty` asks what a slot could offer if nothing else ran on it.
     """
@@ -82,13 +83,14 @@ def _lowered(ad: Ad) -> Ad:
 
 
 def _requirements(job: Mapping[str, Any]) -> str:
-    """With the requests that a slot checks for itself, since a job's requirements may leave them out."""
+    """Return a job's requirements without the start barrier, and with the requests that a slot checks for itself."""
     requests = [f"TARGET.{name} >= Request{name}" for name in _REQUESTED if f"request{name.lower()}" in job]
-    return " && ".join((f"({_expression(job.get('requirements', True))})", *requests))
+    own = clauses(_expression(job.get("requirements", True)))
+    return " && ".join((*(f"({clause})" for clause in own if not _BARRIER.fullmatch(clause)), *requests)) or "true"
 
 
 def never_matches(client: ScheddClient, ad: Ad) -> str | None:
-    """Why no machine of the pool could run this job even when empty, or None if one could."""
+    """Say why no machine of the pool could run this job even when empty. Return None if one could."""
     job = _lowered(ad)
     requirements = _requirements(job)
     if _machines(client, for_slots(requirements, job, True)):
@@ -142,9 +144,10 @@ def explain_wait(client: ScheddClient, ad: Ad) -> str:
 
 
 def _job_ads(lookup: Lookup, attempts: Iterable[Attempt]) -> list[Ad]:
-    """Queued jobs' ads, with lower-case keys and with all that their requirements refer to."""
+    """Return the ads of queued jobs, with lower-case keys and with all that their requirements refer to."""
     constraints = lookup.constraints(attempts)
-    wanted = {"ClusterId", "JobStatus", "HoldReasonCode", "Requirements", *(f"Request{name}" for name in _REQUESTED)}
+    wanted = {"ClusterId", "JobStatus", "HoldReasonCode", "Requirements", BARRIER_ATTRIBUTE}
+    wanted.update(f"Request{name}" for name in _REQUESTED)
     for _ in range(_DEEPEST):
         jobs = [_lowered(ad) for constraint in constraints for ad in lookup.client.query(constraint, sorted(wanted))]
         # The schedd adds them to its answer, but condor_q prints only those that were asked for.
@@ -158,14 +161,15 @@ def _job_ads(lookup: Lookup, attempts: Iterable[Attempt]) -> list[Ad]:
 
 
 def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) -> dict[str, str]:
-    """By job id, the reason for each of these jobs that is idle (or, with `held`, still in the queue)."""
+    """Return, by job id, the reason for each of these jobs that is idle (or, with `held`, still in the queue)."""
     # The jobs of a cluster have the same requirements, and its last is the likeliest to be waiting still.
     samples = {(attempt.tag, attempt.cluster): attempt for attempt in attempts}
     by_cluster, by_kind = {}, {}  # type: dict[int, str], dict[str, str]
     for job in _job_ads(lookup, samples.values()):
         kind = for_slots(_requirements(job), job, True)
-        if job["jobstatus"] == 5 and job.get("holdreasoncode") in GATES:
-            by_cluster[job["clusterid"]] = "Its submitter has not released it, or has not sent its input files, yet."
+        closed = job.get(BARRIER_ATTRIBUTE.lower(), BARRIER_OPEN) != BARRIER_OPEN
+        if closed or (job["jobstatus"] == 5 and job.get("holdreasoncode") in GATES):
+            by_cluster[job["clusterid"]] = "Its submitter has not let it start, or has not sent its input files, yet."
         elif held or job["jobstatus"] in (1, 2):
             if kind not in by_kind and len(by_kind) < _MOST_KINDS:
                 by_kind[kind] = explain_wait(lookup.client, job)
@@ -175,7 +179,7 @@ def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) ->
 
 
 def destination_ad(destination: Destination) -> Ad:
-    """As much of a job ad as it takes to match a destination against the pool, without submitting anything."""
+    """Build as much of a job ad as it takes to match a destination against the pool, without submitting anything."""
     commands = destination.commands
     ad: Ad = {key[1:]: f"/Expr({value})/" for key, value in commands.items() if key[0] == "+"}
     requirements = [f"({commands['requirements']})"] if "requirements" in commands else []

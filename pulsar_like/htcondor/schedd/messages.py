@@ -23,7 +23,11 @@ _REJECTED = re.compile(
 )
 _NOISE = r"Failed to create job ad, errmsg=|Submit:-?\d+:|Unable to commit transaction, SCHEDD:\d+:|ERROR:"
 _QUOTED_COMMAND = re.compile(r"(?:^|[\s'])([A-Za-z][\w.]*) ?=(?![=?!])")
-_ALWAYS_SHARED = re.compile(r"(?i)^(I don't know about the '.*' universe|Notification must be)")
+_SUBMITTER_REFUSED = re.compile(r"Failed to create new cluster.\s*SCHEDD:\d+:\s*\S|User (\S+ )?is disabled")
+_ALWAYS_SHARED = re.compile(
+    r"(?i)^(I don't know about the '.*' universe|Notification must be|unable to read proxy|proxy (has expired|lifetime)"
+    r"|parse_up_to_q_line|on Line \d+ of <stdin>)"
+)
 
 
 def schedd_error(doing: str, text: str) -> ScheddError:
@@ -44,6 +48,8 @@ def submit_error(text: str, sent: bool = True, description: str = "") -> Excepti
     """
     if _FULL.search(text):
         return QueueFull("The schedd's queue is full (MAX_JOBS_PER_OWNER or MAX_JOBS_SUBMITTED); see max_in_flight.")
+    if _SUBMITTER_REFUSED.search(text) and not _REJECTED.search(text):
+        return DescriptionRejected(" ".join(re.sub(_NOISE, " ", text).split()))
     if _REJECTED.search(text) or not (sent or _UNSENT.search(text)):
         reason = " ".join(re.sub(_NOISE, "", text).split())
         # The reason of a site's submit requirement is free text, which can be about one job whatever it quotes.
@@ -56,14 +62,16 @@ def submit_error(text: str, sent: bool = True, description: str = "") -> Excepti
 
 def _blames_shared_command(reason: str, description: str) -> bool:
     """Tell whether a refusal quotes a submit command that has the same value for every job of the description."""
+    if _ALWAYS_SHARED.search(reason):
+        return True
     quoted = _QUOTED_COMMAND.search(reason)
     if not quoted:
-        return bool(_ALWAYS_SHARED.search(reason))
+        return False
     for line in description.partition("\nqueue")[0].splitlines():
         key, _, value = line.partition("=")
         if _plain_key(key) == _plain_key(quoted.group(1)):
             return not re.search(r"\$\w*\((?!DOLLAR\)|_)", value)
-    return False
+    return quoted.group(1).startswith("request_")  # A request that we did not make is the site's default.
 
 
 def _plain_key(key: str) -> str:
@@ -74,6 +82,8 @@ def _plain_key(key: str) -> str:
 def credential_error(text: str) -> Exception:
     """Return the error for credentials that could not be issued. No job has been sent at that point."""
     reason = " ".join(text.split())
+    if _UNSENT.search(reason):  # The credd is down, which can pass.
+        return ScheddUnreachable(f"Could not store the jobs' credentials: {reason}")
     return DescriptionRejected(
         "The pool's jobs need credentials, which could not be issued. Renew yours (with kinit, for example) and submit"
         f" again. HTCondor: {reason}"

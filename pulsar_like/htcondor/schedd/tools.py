@@ -7,21 +7,20 @@ import json
 import os
 import re
 import subprocess
-import tempfile
 from typing import Mapping, Sequence
 
 from ..core.destination import Pool
 from ..core.errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
 from ..submitfile.description import for_condor_submit
 from .base import REASON, RELEASE, Ad, client_environment
-from .direct import LOCATION_ATTRIBUTES, DirectClient, Location
+from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
 from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
 
 _TOTALS = re.compile(r"\d+ Succeeded, (\d+) Failed,.* (\d+) Permission Denied")
 _NO_JOBS = re.compile(r"(?m)^Total for query: 0 jobs")
 # These are condor_submit's words for trouble with the schedd. Any other ERROR is about the description.
 _CONNECTION = re.compile(r"ERROR: Failed to (commit|create (cluster|proc)|queue|connect|send)")
-_CREDENTIALS = re.compile(r"(?s)Failed to process job credential requests \(-?\d+\): '(.*)'; BAILING OUT")
+_CREDENTIALS = re.compile(r"(?s)Failed to process job credential requests(?: \(-?\d+\))?: '(.*)'; BAILING OUT")
 
 
 class ToolsClient(DirectClient):
@@ -130,9 +129,8 @@ class ToolsClient(DirectClient):
         def submit(location: Location) -> tuple[int, int]:
             # With -disable, a missing file gives the same result as it does through the bindings.
             options = [*self._target(location), *(["-spool"] if spool else []), "-terse", "-disable", "-"]
-            code, out, err = self._run(
-                "condor_submit", *options, feed=feed, timeout=self._pool.transfer_timeout * spool
-            )
+            timeout = self._pool.transfer_timeout if spool else 0
+            code, out, err = self._run("condor_submit", *options, feed=feed, timeout=timeout)
             procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
             if not procs or (code and not spool):
                 raise _submit_failure(code, out, err, description)
@@ -164,14 +162,8 @@ class ToolsClient(DirectClient):
             doing, command = f"query the schedd {location.name}", ["condor_q", "-allusers"]
             if location.advertised:
                 return self._ads(doing, [*command, *self._target(location)], constraint, attributes)
-            # condor_q has no option for an address, so it gets an address file that we write.
-            try:
-                with tempfile.NamedTemporaryFile("w", prefix="schedd-address-") as file:
-                    print(location.address, location.version, sep="\n", file=file, flush=True)
-                    settings = {"SCHEDD_ADDRESS_FILE": file.name, "SCHEDD_DAEMON_AD_FILE": "", "SCHEDD_HOST": ""}
-                    return self._ads(doing, command, constraint, attributes, settings)
-            except OSError as error:
-                raise ScheddUnreachable(f"Could not {doing}: a temporary file cannot be written: {error}") from None
+            with address_settings("SCHEDD", location.address, location.version) as settings:
+                return self._ads(doing, command, constraint, attributes, settings)
 
         return self._call(query)
 
@@ -216,7 +208,8 @@ def _submit_failure(code: int, out: str, err: str, description: str) -> Exceptio
     if url:
         return login_needed(url.group(1))
     if credentials:
-        return credential_error(credentials.group(1))
+        # What the site's credential program printed often names the cure.
+        return credential_error(f"{credentials.group(1)} {_CREDENTIALS.sub('', err)}")
     err = re.sub(r"WARNING: .*", "", err)
     sent = code != 1 or "ERROR" not in err or bool(_CONNECTION.search(err))
     return submit_error(err or out, sent, description)
