@@ -49,6 +49,9 @@ def first(vault):
     lines = [*pools.NO_STARTD, *credd_config(vault), *POLICY, "SCHEDD_NAME = first@localhost"]
     with Sandbox(config=[*lines, "HISTORY_HELPER_MAX_HISTORY = 3"]) as sandbox:
         collector_of(sandbox)
+        # The schedd learns the credd's address when it reads its configuration, and the two start together.
+        wait_for((sandbox.directory / "run/credd.address").exists)
+        os.kill(sandbox.pid("schedd"), signal.SIGHUP)
         yield sandbox
 
 
@@ -104,6 +107,7 @@ def calls_of(client):
         lambda: client.edit("true", "Note", "1"),
         lambda: client.act(REMOVE, "true"),
         lambda: client.retrieve("true"),
+        client.job_count,
     )
 
 
@@ -142,6 +146,14 @@ def test_a_named_client_finds_its_schedd_in_the_collector(user, first, second):
     assert len(client.history(f"ClusterId == {cluster}", ["ProcId"], f"ClusterId < {cluster}")) == 1
 
 
+def test_the_jobs_in_the_queue_are_counted(user, first):
+    client = user.leads_to(first).client()
+    assert client.job_count() == 0
+    client.submit(JOB + "queue 2\n")
+    client.submit(JOB + "hold = true\nqueue\n")
+    assert client.job_count() == 3
+
+
 def test_an_edit_that_matches_nothing_is_no_error_and_a_refused_one_is(user, first):
     client = user.leads_to(first).client()
     client.submit(JOB + "My.Fixed = 1\nqueue\n")
@@ -170,7 +182,7 @@ def test_the_ticket_reaches_the_credd_of_the_schedd(
         path.unlink()
     user.leads_to(second if remote else first, producer(tmp_path / "producer", 'echo "ticket of $KRB5CCNAME"'))
     if remote:
-        wait_for(lambda: "<" in first.run("condor_status", "-schedd", "-af", "CredDIpAddr"))
+        wait_for(lambda: "<" in first.run("condor_status", "-schedd", "-af", "CredDIpAddr"), 6)
     client = user.client(collector=collector_of(first) if remote else None)
     client.name()
     monkeypatch.setenv("KRB5CCNAME", "today")
@@ -200,7 +212,8 @@ def test_a_refusal_says_whether_it_could_be_about_one_job(user, first):
     client = user.leads_to(first).client()
     shared = ("requirements = a == == 1", "My.Note = a b", "universe = moon", "getenv = true", "not a command")
     shared += ("x509userproxy = /no/such/proxy",)
-    own = ("initialdir = /no/$(Step)/executable=1", "My.Note = 1 $(Step)", "My.Banned = 1")
+    own = ("should_transfer_files = NO\ntransfer_input_files = in$(Step)",)
+    own += ("initialdir = /no/$(Step)/executable=1", "My.Note = 1 $(Step)", "My.Banned = 1")
     for line in (*shared, *own):
         with pytest.raises(SubmitRejected) as refusal:
             client.submit(f"{JOB}{line}\nqueue 2\n")

@@ -139,6 +139,11 @@ class BindingsClient(DirectClient):
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return _plain(self._ask("query the schedd", lambda schedd: schedd.query(constraint, list(attributes))))
 
+    def job_count(self) -> int:
+        totals = self._bindings.QueryOpt.SummaryOnly
+        ads = self._ask("count the schedd's jobs", lambda schedd: schedd.query("false", opts=totals))
+        return int(ads[0]["AllusersJobs"])
+
     def _ask_history(self, location: Location, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         since = self._classad.ExprTree(until)  # Older bindings take a string for a job id.
         with self._errors("read the schedd's history"):

@@ -250,6 +250,9 @@ class HelperClient(ScheddClient):
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return list(self._call("query", constraint, attributes))
 
+    def job_count(self) -> int:
+        return int(self._call("job_count"))
+
     def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         return list(self._call("history", constraint, attributes, until))
 

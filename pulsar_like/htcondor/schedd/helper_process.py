@@ -9,10 +9,10 @@ import re
 from typing import Any, BinaryIO, Sequence
 
 from ..core.destination import Pool
-from ..core.errors import AccessDenied, DescriptionRejected, HistoryIncomplete, PulsarLikeError, ScheddError
+from ..core.errors import AccessDenied, HistoryIncomplete, PulsarLikeError, ScheddError, SubmitRejected
 from .bindings import BindingsClient
 from .direct import Location
-from .messages import DENIED, schedd_error
+from .messages import DENIED, NO_REASON, schedd_error
 
 # A client that is dropped from the helper has to find its schedd again, and loses nothing else that is in use.
 _MOST_CLIENTS = 256
@@ -38,10 +38,10 @@ def _explained(error: PulsarLikeError) -> PulsarLikeError:
         for line in _output().splitlines():
             if DENIED.search(line) and re.search(r"(?i)SECMAN.*fail|ERROR: AUTHENTICATE", line):
                 return schedd_error("in", re.sub(r"^[\d/:. ]+", "", line))
-    if isinstance(error, DescriptionRejected) and "credentials" in str(error):
-        # A site's credential program writes to the same file, and what it says often names the cure.
+    if isinstance(error, SubmitRejected) and ("credentials" in str(error) or str(error) == NO_REASON):
+        # The bindings print some reasons, and a site's credential program often prints the cure.
         said = [line for line in _output().splitlines() if not re.match(r"\d\d/\d\d/\d\d ", line)]
-        return DescriptionRejected(" ".join((str(error), *" ".join(said).split()))[:2000])
+        return type(error)(" ".join((str(error), *" ".join(said).split()))[:2000])
     return error
 
 

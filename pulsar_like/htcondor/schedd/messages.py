@@ -11,6 +11,7 @@ from ..core.log_once import LogOnce
 #: Logs each warning about a submit once in a process.
 submit_warnings = LogOnce(logging.getLogger(__name__))
 
+NO_REASON = "HTCondor could not make a job of the submit description."
 DENIED = re.compile(r"(?i)authenticat|no auth methods|permission.denied|not authorized|\"DENIED\"")
 _UNSENT = re.compile(
     r"(?i)failed to connect|unable to locate|(can't|could not) find (the )?(address|local)|no record of schedd"
@@ -54,6 +55,8 @@ def submit_error(text: str, sent: bool = True, description: str = "") -> Excepti
         reason = " ".join(re.sub(_NOISE, "", text).split())
         # The reason of a site's submit requirement is free text, which can be about one job whatever it quotes.
         by_schedd = "commit" in text
+        if not reason and "Failed to create job ad" in text:  # The bindings print some reasons instead.
+            return SubmitRejected(NO_REASON)
         if reason:  # condor_submit can print a bare "ERROR:" when the schedd dies under it.
             shared = not by_schedd and _blames_shared_command(reason, description)
             return DescriptionRejected(reason) if shared else SubmitRejected(reason)

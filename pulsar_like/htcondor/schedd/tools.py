@@ -158,8 +158,17 @@ class ToolsClient(DirectClient):
         self._call(retrieve, repeatable=False)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
+        return self._query(constraint, attributes)
+
+    def job_count(self) -> int:
+        totals = self._query("false", ["AllusersJobs"], "-totals")
+        if not totals:
+            raise ScheddError("Could not count the schedd's jobs: condor_q printed no totals")
+        return int(totals[0]["AllusersJobs"])
+
+    def _query(self, constraint: str, attributes: Sequence[str], *options: str) -> list[Ad]:
         def query(location: Location) -> list[Ad]:
-            doing, command = f"query the schedd {location.name}", ["condor_q", "-allusers"]
+            doing, command = f"query the schedd {location.name}", ["condor_q", "-allusers", *options]
             if location.advertised:
                 return self._ads(doing, [*command, *self._target(location)], constraint, attributes)
             with address_settings("SCHEDD", location.address, location.version) as settings:
