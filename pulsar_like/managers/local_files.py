@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -72,7 +73,8 @@ def _is_misplaced(item: Input, spec: JobSpec, layout: Layout) -> bool:
     there = os.path.join(spec.cwd or "", item.name)
     if item.given[0] != "/" or (os.path.exists(there) and os.path.samefile(there, item.source)):
         return False
-    read_in_place = any(item.source in word for word in (*spec.command[1:], *spec.env.values()))
+    whole_path = re.compile(rf"(?<![\w.]){re.escape(item.source)}(?![\w.-])")
+    read_in_place = any(whole_path.search(word) for word in (*spec.command[1:], *spec.env.values()))
     return not read_in_place or any(contains(item.name, path) for path in layout.outputs)
 
 
@@ -153,9 +155,12 @@ def _entries(scratch: str) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _move_back(scratch: str, cwd: str, given: dict[str, tuple[int, ...]], layout: Layout) -> None:
     """Move what is new, changed or named as an output into the job's own directory."""
+    foreign = [item.name for item in layout.inputs if layout.outputs and (item.given[0] == "/" or is_url(item.source))]
     # Links go first, while the files that they point to are still there.
     for name, stamp in sorted(_entries(scratch), key=lambda entry: not os.path.islink(os.path.join(scratch, entry[0]))):
-        if given.get(name) == stamp and not any(contains(output, name) for output in layout.outputs):
+        # As on a pool, an edited copy of a file from elsewhere stays behind if the job has named other outputs.
+        stays = given.get(name) == stamp or (name in given and any(contains(copy, name) for copy in foreign))
+        if stays and not any(contains(output, name) for output in layout.outputs):
             continue
         source, target = os.path.join(scratch, name), os.path.realpath(os.path.join(cwd, name))
         os.makedirs(os.path.dirname(target) if stamp else target, exist_ok=True)

@@ -41,6 +41,13 @@ def test_an_input_from_elsewhere_is_a_copy_unless_it_is_large(work, monkeypatch)
     assert (work / "r").read_text() == f"{source}\n"
 
 
+def test_an_edited_input_from_elsewhere_does_not_replace_its_namesake(work):
+    source = work.parent / "away/f"
+    job = shell(f"echo more >> f; cp f r; cp f {source}.copy", work, inputs=[source], outputs=["r"])
+    assert run(job).state == "complete"
+    assert [path.read_text() for path in (work / "r", work / "f", source)] == ["away/f\nmore\n", "work/f\n", "away/f\n"]
+
+
 def test_a_command_that_gives_the_full_path_runs_in_its_own_directory(work):
     source = work.parent / "away/f"
     assert run(shell(f"cat {source} > r; pwd -P >> r", work, inputs=[source])).state == "complete"
