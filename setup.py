@@ -20,8 +20,16 @@ setup(
     install_requires=["PyYAML>=5.4", "typing-extensions>=4.0", "click>=8.0", "rich>=12.0"],
     extras_require={
         "htcondor": ['htcondor>=23.10,!=24.0.*; sys_platform == "linux"'],
+        "functions": ["cloudpickle>=3.0"],
         "mongo": ["pymongo>=4.6"],
-        "test": ["pytest>=8", "pytest-timeout>=2.3", "pytest-xdist>=3.5", "hypothesis>=6.100", "greenlet>=3"],
+        "test": [
+            "pytest>=8",
+            "pytest-timeout>=2.3",
+            "pytest-xdist>=3.5",
+            "hypothesis>=6.100",
+            "greenlet>=3",
+            "dask>=2024.1",
+        ],
     },
     entry_points={
         "console_scripts": ["pulsar-like = pulsar_like.cli:main"],

@@ -15,14 +15,17 @@ from .htcondor import (
 )
 
 if TYPE_CHECKING:
+    from .functions import Executor, JobFailed
     from .jobs import Client, Job, JobExists, JobNotFinished, NoSuchJob, Report, Result
     from .managers import ManagerInterface, build_managers
 
 __all__ = [
     "Client",
     "ConfigurationError",
+    "Executor",
     "Job",
     "JobExists",
+    "JobFailed",
     "JobNotFinished",
     "JobSpec",
     "JobStatus",
@@ -37,10 +40,16 @@ __all__ = [
     "build_managers",
     "explain",
 ]
+_PACKAGES = {
+    "Executor": ".functions",
+    "JobFailed": ".functions",
+    "ManagerInterface": ".managers",
+    "build_managers": ".managers",
+}
 
 
 def __getattr__(name: str) -> Any:
     # A host's adapter needs the shared module alone, and should not pay for the rest.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".managers" if "manager" in name.lower() else ".jobs", __name__), name)
+    return getattr(import_module(_PACKAGES.get(name, ".jobs"), __name__), name)

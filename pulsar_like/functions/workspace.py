@@ -1,0 +1,77 @@
+"""Gives an executor its private directory and its manager, and clears up after executors that were killed."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import json
+import logging
+import os
+import shutil
+import uuid
+
+from ..htcondor import ConfigurationError, MemoryLedger, PulsarLikeError
+from ..managers import ManagerConfig, ManagerInterface
+from ..managers.base import default_home
+from .calls import writing
+
+log = logging.getLogger(__name__)
+
+_LOCK, _MANAGER = "lock", "manager.json"
+
+
+def _build(config: ManagerConfig, directory: str) -> ManagerInterface:
+    """Futures end with their process, so the ledger may too. The directory's name is the mark on its jobs."""
+    ledger = MemoryLedger()
+    ledger.owner = directory.rpartition("-")[2]
+    return config.build(ledger, directory)
+
+
+class Workspace:
+    """Holds a lock in its directory for as long as it lives, which tells other processes to leave its jobs alone."""
+
+    def __init__(self, config: ManagerConfig) -> None:
+        # Some network filesystems keep a lock to one machine, so a machine judges only its own executors.
+        machine = hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:6]
+        self._prefix = os.path.join(default_home(), "functions", f"executor-{machine}-")
+        self.directory = self._prefix + uuid.uuid4().hex
+        config = config.resolved()
+        self.manager = _build(config, self.directory)
+        with writing(self.directory), contextlib.ExitStack() as undo:
+            undo.callback(self.manager.shutdown)
+            os.makedirs(self.directory, 0o700)
+            undo.callback(shutil.rmtree, self.directory, ignore_errors=True)
+            self._lock = undo.enter_context(open(os.path.join(self.directory, _LOCK), "wb"))
+            with contextlib.suppress(OSError):  # Where there are no locks, nobody can take this one either.
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+            with open(os.open(os.path.join(self.directory, _MANAGER), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+                json.dump([config.name, config.type, self.manager.settings], file, default=str)
+            undo.pop_all()
+
+    def close(self, jobs_are_gone: bool = True) -> None:
+        """Remove the directory. If jobs may be left in the queue it stays, so that a later executor removes them."""
+        with self._lock, self.manager:
+            try:
+                self.manager.drain()
+            except PulsarLikeError as error:
+                log.warning("%s. The next executor on this machine removes them.", str(error).rstrip("."))
+                jobs_are_gone = False
+        if jobs_are_gone:
+            shutil.rmtree(self.directory, ignore_errors=True)
+
+    def clear_abandoned(self) -> None:
+        """Remove the jobs and the files of this machine's executors whose processes have died."""
+        for described in glob.glob(f"{glob.escape(self._prefix)}*/{_MANAGER}"):
+            directory = os.path.dirname(described)
+            try:
+                with open(os.path.join(directory, _LOCK), "r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    # With such an error the executor died while it was starting, or its pool is no more.
+                    with contextlib.suppress(json.JSONDecodeError, ConfigurationError), open(described) as file:
+                        with _build(ManagerConfig(*json.load(file)), directory) as manager:
+                            if removed := manager.sweep():
+                                log.warning("Removed %d job(s) that a killed executor had left.", len(removed))
+                                continue  # HTCondor has yet to log their end, so the files wait for the next executor.
+                shutil.rmtree(directory, ignore_errors=True)
+            except (OSError, PulsarLikeError) as error:
+                log.debug("Leaving %s alone: %s", directory, error)
