@@ -60,7 +60,7 @@ def test_each_dead_subjob_gets_its_reason_and_its_stats(service, pool, tmp_path)
     resolver = service.resolver(roll_up=rolled_up.append)
     assert resolver.detect_dead_subjobs() == 4
     assert verdicts(service, job_id) == [
-        *(("error", failure) for failure in ("memory", "hold", "removed", "unknown")),
+        *(("error", failure) for failure in ("memory", "exit_code", "removed", "unknown")),
         *(("complete", None), ("download_submitted", None), ("complete", None)),
     ]
     memory, exited, _, silent, *_ = service.subjobs(job_id)

@@ -175,9 +175,7 @@ def test_the_job_ad_is_the_one_that_condor_submit_makes(user, first, tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_the_ticket_reaches_the_credd_of_the_schedd(
-    user, first, second, vault, tmp_path, monkeypatch, remote
-):
+def test_the_ticket_reaches_the_credd_of_the_schedd(user, first, second, vault, tmp_path, monkeypatch, remote):
     for path in (vault / "krb").iterdir():
         path.unlink()
     user.leads_to(second if remote else first, producer(tmp_path / "producer", 'echo "ticket of $KRB5CCNAME"'))
