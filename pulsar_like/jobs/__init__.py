@@ -1,8 +1,22 @@
 """Durable jobs: each has a name and any number of subjobs, and outlives the process that submitted it."""
 
-from .client import Client, Reconciliation
-from .errors import JobExists, JobNotFinished, NoSuchJob
+from .client import Client
+from .errors import DriverError, JobExists, JobNotFinished, NoSuchJob
 from .job import Job
-from .results import Report, Result
+from .recovery import Reconciliation
+from .results import WAITING, Changes, Report, Requested, Result
 
-__all__ = ["Client", "Job", "JobExists", "JobNotFinished", "NoSuchJob", "Reconciliation", "Report", "Result"]
+__all__ = [
+    "WAITING",
+    "Changes",
+    "Client",
+    "DriverError",
+    "Job",
+    "JobExists",
+    "JobNotFinished",
+    "NoSuchJob",
+    "Reconciliation",
+    "Report",
+    "Requested",
+    "Result",
+]

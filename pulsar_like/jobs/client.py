@@ -1,53 +1,39 @@
-"""The front door."""
+"""Submits jobs and finds them again."""
 
-import contextlib
-import logging
 import os
 import re
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
-from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
-from ..htcondor.core.retrying import retry_store
+from ..htcondor import ConfigurationError
 from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface
 from ..managers.base import default_home
 from ..managers.config import Config, ConfigSource, load_config, nearest
 from ..stores import open_store
-from ..stores.base import JobRecord
+from ..stores.base import Damaged, DamagedRecord
+from ..stores.records import JobRecord
+from . import pipelines, recovery, updates
 from .context import Context
-from .delivery import Delivery
+from .coordinator import Coordinator
 from .errors import JobExists, NoSuchJob
-from .job import Job
-from .results import Result
-from .specs import Request, Subjob
-from .submitter import Submitter
-from .watcher import Watcher
+from .job import Job, remove_directory
+from .leases import NOBODY, with_work_to_send
+from .open_job import Interest, OpenJob
+from .recovery import Reconciliation
+from .results import Changes, Result
+from .specs import Request, Subjob, chunks_of, pool_settings
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-log = logging.getLogger(__name__)
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 
-class Reconciliation(NamedTuple):
-    """What `reconcile` did."""
-
-    #: Of the subjobs that dead submitters left, how many the schedd had, and how many it did not.
-    adopted: int
-    not_submitted: int
-    #: The ids of our procs that no live job owned.
-    removed: list[str]
-    #: What could not be settled, and why.
-    problems: list[str]
-
-
 class Client:
-    """Submits jobs and finds them again. Safe from any thread; use it in a `with` block, or `close` it.
+    """Submits jobs and finds them again. It is safe from any thread. Use it in a `with` block, or `close` it.
 
     `config` is a YAML file or the same data. `store` (a SQLite path, a MongoDB URL or a pymongo database) and `home`
     beat the configuration and PULSAR_LIKE_HOME. `on_outcome` is called on a thread of ours with each Result, and
@@ -68,23 +54,23 @@ class Client:
         self._config = config if isinstance(config, Config) else load_config(config)
         home = os.path.abspath(os.path.expanduser(home)) if home else default_home()
         where = (self._config.store or os.path.join(home, "store.sqlite")) if store is None else store
-        self._context = context = Context(open_store(where), home)
-        self._delivery = delivery = Delivery(context, on_outcome, self._listen) if on_outcome else None
-        self._watcher = Watcher(context, delivery.__contains__ if delivery else lambda job: False)
-        self._jobs: weakref.WeakValueDictionary[str, Submitter] = weakref.WeakValueDictionary()
+        self._context = Context(open_store(where), home)
+        self._coordinator = Coordinator(self._context, on_outcome)
         self._managers: dict[str, tuple[dict[str, Any], ManagerInterface]] = {}
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         try:
             if recover:
                 self.recover()
-            if delivery:
-                delivery.search()
-                delivery.thread.start()
+            if callbacks := self._coordinator.callbacks:
+                callbacks.search()
+                callbacks.thread.start()
         except BaseException:
             self.close(wait=False)
             raise
 
     def _manager(self, name: str | None) -> tuple[dict[str, Any], ManagerInterface]:
+        """Return the data that describes a manager in a job's record, and the manager."""
+        self._context.check_process()
         config = self._config.manager(name)
         with self._lock:
             if config.name not in self._managers:
@@ -92,8 +78,9 @@ class Client:
             return self._managers[config.name]
 
     def manager(self, name: str | None = None) -> ManagerInterface:
-        """The manager that `submit` uses under this name."""
-        return self._manager(name)[1]
+        """Return the manager that `submit` uses under this name."""
+        _, manager = self._manager(name)
+        return manager
 
     def submit(
         self,
@@ -104,166 +91,192 @@ class Client:
         keep_going: bool = True,
         max_in_flight: int | None = None,
         batch_size: int = BATCH_SIZE,
+        update: bool = False,
+        after: Job | str | Iterable[Job | str] | None = None,
+        detach: bool = False,
     ) -> Job:
         """Record a job, and send it in the background. `work` is a command or a JobSpec, or one for each subjob.
 
-        The same work under the same `name` is the same job, whose submission is finished if it was interrupted;
-        other work under that name raises JobExists. Without `keep_going`, sending stops at the first subjob that is
-        refused. No more than `max_in_flight` are in the queue at once, nor `batch_size` in a cluster.
+        The same work under the same `name` is the same job, whose submission is finished if it was interrupted.
+        Other work under that name raises JobExists, but with `update` its new, changed and failed subjobs run.
+        Without `keep_going`, sending stops at the first subjob that is refused. No more than `max_in_flight` are in
+        the queue at once, nor `batch_size` in a cluster.
+
+        Nothing is sent until the jobs in `after` are complete. With `detach`, the store's driver does the sending, so
+        this process need not stay. If the driver does not start, that raises DriverError, and the job stays on record.
         """
         context = self._context
         context.check_open()
         if name is not None:
             _check_name(name)
+        elif update:
+            raise ConfigurationError("update needs the name of the job")
         for key, value in (("max_in_flight", max_in_flight), ("batch_size", batch_size or 0)):
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigurationError(f"{key} = {value!r}: expected a whole number above zero")
         described, chosen = self._manager(manager)
+        if detach:
+            self._coordinator.driver.check_possible(chosen)
+        parents = self._parents(name, after)
         request, uid = Request(work, chosen), os.urandom(8).hex()
-        name = name or f"{re.sub(r'[^A-Za-z0-9_.]+', '_', request.program)[:40]}-{uid[:10]}"
-        options: dict[str, Any] = {"keep_going": keep_going, "max_in_flight": max_in_flight, "batch_size": batch_size}
-        directory, me, notify = os.path.join(context.home, "jobs", uid), context.claims.me, bool(self._delivery)
-        record = JobRecord(name, uid, request.size, request.digest, time.time(), directory, described, request.pools)
-        record = record._replace(own_streams=request.own_streams, submitter=me, listener=me * notify, notify=notify)
-        record = record._replace(**options)
-
-        tally = context.feed.open(uid, record.size, new=True)  # Before anyone else can know of the job.
-        context.claims.beat()
-        stored = retry_store(lambda: context.store.add_job(record, request.chunks), context.store.patience)
-        if stored.digest != record.digest:
-            raise JobExists(
-                f"The name {name!r} belongs to a job with another command, directory, manager or settings."
-                " Choose another name, or forget that job first."
-            )
-        submitter = self._submitter(stored)
-        if chosen.durable and not submitter.manager.durable:
-            raise JobExists(f"The name {name!r} belongs to a job that was run locally. Choose another, or forget it.")
-        submitter.owed = submitter.wanted = True
-        job = self._handle(submitter)
-        if submitter.tally is tally:
-            if self._delivery:
-                self._delivery.listen(submitter, claimed=True)
-            submitter.start_new(request.chunks[0])
-            self._watcher.follow(submitter)
+        notify = self._coordinator.callbacks is not None
+        record = JobRecord(
+            name=name or f"{re.sub(r'[^A-Za-z0-9_.]+', '_', request.program)[:40]}-{uid[:10]}",
+            uid=uid,
+            size=len(request.rows),
+            digest=request.digest,
+            created=time.time(),
+            directory=os.path.join(context.home, "jobs", uid),
+            manager=described,
+            pools=request.pools,
+            keep_going=keep_going,
+            max_in_flight=max_in_flight,
+            batch_size=batch_size,
+            notify=notify,
+            submitter=NOBODY if parents or detach else context.leases.me,
+            listener=context.leases.me if notify else "",
+            after=parents or (),
+            waiting_for=parents or (),
+            detached=bool(detach),
+        )
+        new = context.open_job(record, request.rows)  # It is open before anyone else can know of it and write to it.
+        context.leases.heartbeat()
+        job = context.open_job(context.store.add_job(record, chunks_of(request.rows)))
+        handle = Job(job, self._coordinator)
+        if job is new:
+            self._coordinator.start_new(job)
         else:
-            context.claims.amend(stored, lambda r: r if r._replace(**options) == r else r._replace(**options))
-            job._want()
-        return job
+            if chosen.durable and not job.manager.durable:
+                raise JobExists(
+                    f"The name {name!r} belongs to a job that was run locally. Choose another, or forget it."
+                )
+            if detach:
+                self._coordinator.driver.check_possible(job.manager)
+            handle.changes = self._submit_again(job, record, request, parents, update)
+            handle.ran_nothing = not (job.table.unfinished or handle.changes and any(_runs(handle.changes)))
+        if detach and job.record.submitter:
+            self._coordinator.driver.ensure_running(job)
+        return handle
 
-    def _submitter(self, record: JobRecord) -> Submitter:
-        with self._lock:
-            found = self._jobs.get(record.uid)
-            if found is None:
-                tally = self._context.feed.open(record.uid, record.size)
-                found = self._jobs[record.uid] = Submitter(self._context, record, tally)
-            return found
+    def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
+        """Check `after`, and return its names."""
+        if after is None:
+            return None
+        given = list(after) if isinstance(after, Iterable) and not isinstance(after, Job | str) else [after]
+        for parent in given:
+            if not isinstance(parent, Job | str):
+                raise ConfigurationError(f"after: expected jobs or their names, not {parent!r:.200}")
+            if isinstance(parent, Job) and parent._context.store.owner != self._context.store.owner:
+                raise ConfigurationError(f"after: the job {parent.name!r} is in another store")
+        names = tuple(dict.fromkeys(parent if isinstance(parent, str) else parent.name for parent in given))
+        if name is not None:
+            pipelines.check_no_cycle(self._context.store, name, names)
+        return tuple(self._record(parent).name for parent in names)
 
-    def _handle(self, submitter: Submitter) -> Job:
-        return Job(submitter, self._watcher, self._delivery)
+    def _submit_again(
+        self, job: OpenJob, asked: JobRecord, request: Request, parents: tuple[str, ...] | None, update: bool
+    ) -> Changes | None:
+        """Carry on with the job that already has the name, and with `update` give it the requested work."""
+        leases, before = self._context.leases, job.record
+        _check_same_job(job, asked, request, parents, update)
 
-    def _listen(self, record: JobRecord) -> None:
-        assert self._delivery is not None
-        with contextlib.suppress(NoSuchJob):
-            submitter = self._submitter(record)
-            self._delivery.listen(submitter)
-            self._watcher.follow(submitter)
+        def with_options(record: JobRecord) -> JobRecord:
+            new = record._replace(keep_going=asked.keep_going, max_in_flight=asked.max_in_flight)
+            new = new._replace(batch_size=asked.batch_size, detached=record.detached or asked.detached)
+            if parents is not None and set(parents) != set(record.after):
+                new = new._replace(after=parents, waiting_for=parents)
+            if asked.detached and (job.table.unsent or job.table.interrupted):
+                new = with_work_to_send(new)
+            return record if new == record else new
 
-    def _records(self, claimed_only: bool = False) -> list[JobRecord]:
-        store = self._context.store
-        self._context.check_open()
-        return sorted(retry_store(lambda: store.jobs(claimed_only), store.patience), key=lambda record: record.created)
+        def with_new_work(record: JobRecord) -> JobRecord:
+            record = with_options(record)
+            # The jobs before it may be running again too, so it waits for those that still exist.
+            record = record._replace(waiting_for=tuple({*record.waiting_for, *filter(self._exists, record.after)}))
+            old_pool = pool_settings(record.manager["settings"])
+            moved = old_pool != pool_settings(asked.manager["settings"]) and job.manager.durable
+            return record._replace(manager=asked.manager, pools=[*record.pools, *[old_pool] * moved])
 
-    def names(self) -> list[str]:
-        """The names of all jobs in the store, oldest first."""
-        return [record.name for record in self._records()]
+        changes = None
+        self._context.cache.sync()
+        if update:
+            self._coordinator.watcher.look(job)
+            changes = updates.update_job(job, request, with_new_work)
+        job.apply(leases.update(job.record, with_options))
+        if job.record.after != before.after:
+            try:  # Another client may have added the other half of a cycle at the same moment.
+                pipelines.check_no_cycle(self._context.store, job.name, job.record.after)
+            except ConfigurationError:
+                leases.update(before, lambda r: r._replace(after=before.after, waiting_for=before.waiting_for))
+                raise
+        if not asked.detached:
+            self._coordinator.see_through(job, Interest.SEND)
+        elif self._coordinator.callbacks:
+            self._coordinator.callbacks.listen(job)
+            self._coordinator.watcher.follow(job)
+        if update:
+            self._coordinator.carry_on_dependents(job)
+        return changes
 
-    def job(self, name: str) -> Job:
-        """Attach to a job, whichever process submitted it. Raises NoSuchJob."""
+    def _exists(self, name: str) -> bool:
+        return self._context.store.uid_of(name) is not None
+
+    def _record(self, name: str) -> JobRecord:
         store = self._context.store
         self._context.check_open()
         _check_name(name)
-        record = retry_store(lambda: store.job(name), store.patience)
+        record = store.job(name)
         if record is None:
             raise NoSuchJob(f"{store.label} has no job {name!r}.{nearest(name, self.names()[-1000:])}")
-        return self._handle(self._submitter(record))
+        return record
 
-    def _recover(self, record: JobRecord) -> tuple[int, int]:
-        claims = self._context.claims
-        if record.submitter == claims.me or not claims.is_open(record.submitter):
-            return 0, 0
-        submitter = self._submitter(record)
-        return submitter.recover() if record.submitter or submitter.tally.unsent else (0, 0)
+    def names(self) -> list[str]:
+        """Return the names of all jobs in the store, oldest first. Those whose record is damaged come last."""
+        self._context.check_open()
+        damaged = Damaged()
+        return [*(record.name for record in self._context.store.jobs(damaged=damaged)), *damaged]
+
+    def job(self, name: str) -> Job:
+        """Attach to a job, whichever process submitted it. Raises NoSuchJob."""
+        return Job(self._context.open_job(self._record(name)), self._coordinator)
+
+    def forget(self, name: str, force: bool = False) -> None:
+        """Forget a job as `Job.forget` does. With `force`, this also drops one that is too damaged to be opened."""
+        try:
+            job = self.job(name)
+        except DamagedRecord:
+            if not force:
+                raise
+            uid = self._context.store.uid_of(name)
+            if uid and uid.isalnum():
+                remove_directory(os.path.join(self._context.home, "jobs", uid))
+            self._context.store.delete_job(JobRecord(name, uid or "", 0, "", 0, "", {}))
+        else:
+            job.forget(force)
 
     def recover(self) -> None:
-        """Adopt the subjobs of dead submitters that the schedd has, and fail the rest. A pool's trouble is logged."""
-        for record in self._records(claimed_only=True):
-            problems: list[str] = []
-            with _noting(problems, record):
-                if record.submitter:
-                    self._recover(record)
-            for problem in problems:
-                log.warning("An interrupted submission could not be settled yet. %s", problem)
+        """Adopt the subjobs of dead submitters that the schedd has, and fail the rest. A job's trouble is logged."""
+        self._context.check_open()
+        recovery.recover(self._context)
 
     def reconcile(self) -> Reconciliation:
-        """Recover, bring every job up to date, and remove this store's clusters that no live job owns."""
-        adopted = failed = 0
-        problems: list[str] = []
-        removed: list[str] = []
-        pools: dict[str, tuple[Any, Any]] = {}
-        for record in self._records():
-            with _noting(problems, record):
-                submitter = self._submitter(record)
-                counts = self._recover(record)
-                adopted, failed = adopted + counts[0], failed + counts[1]
-                if submitter.tally.in_flight:
-                    self._watcher.look([submitter])
-                    submitter.manager.drain()
-            pools.update({repr((record.manager, pool)): (record.manager, pool) for pool in ({}, *record.pools)})
-        for name in self._config.managers:
-            described = self._manager(name)[0]
-            pools[repr((described, {}))] = (described, {})
-        for described, pool in pools.values():
-            try:
-                removed += self._context.manager(described).sweep(pool)
-            except ConfigurationError as error:  # An old job's pool, such as a sandbox, that is no more.
-                log.info("Not looking for stray clusters of the manager %s: %s", described["name"], error)
-            except PulsarLikeError as error:
-                problems.append(f"Manager {described['name']}: {error}")
-        retry_store(self._context.store.prune, self._context.store.patience)
-        return Reconciliation(adopted, failed, list(dict.fromkeys(removed)), problems)
+        """Recover, bring every job up to date, and remove this store's clusters that no live job owns.
+
+        It also starts the driver again if detached jobs need it.
+        """
+        self._context.check_open()
+        managers = [described for described, _ in map(self._manager, self._config.managers)]
+        done = recovery.reconcile(self._context, self._coordinator.watcher, managers)
+        done.problems.extend(self._coordinator.driver.restart_if_needed())
+        return done
 
     def close(self, wait: bool = True) -> None:
         """Stop. Jobs in a pool go on, and `local` ones are cancelled.
 
-        With `wait`, first finish sending what this client has submitted or retried, and hand over the outcomes seen.
+        With `wait`, it first finishes sending what this client has submitted or retried and has not detached, and
+        gives the callback the outcomes that there are. In a forked child it does nothing.
         """
-        context, delivery = self._context, self._delivery
-        if context.closed.is_set():
-            return
-        with contextlib.ExitStack() as closing:
-            closing.callback(context.store.close)
-            closing.callback(self._resign)
-            closing.callback(self._join)
-            closing.callback(context.shut_down_managers)
-            closing.callback(context.feed.notify)
-            closing.callback(context.closed.set)
-            for job in self._watcher.jobs if wait else ():
-                with context.feed.changed:
-                    context.feed.changed.wait_for(lambda: _is_sent(job) and not (delivery and delivery.is_behind(job)))  # noqa: B023
-                if job.owed and job.has_work and job.send_error and not job.error_reported:
-                    closing.callback(_raise, job.send_error)
-
-    def _join(self) -> None:
-        self._watcher.join()
-        with self._lock:
-            threads = [job.thread for job in self._jobs.values()]
-        for thread in (*threads, self._delivery.thread if self._delivery else None):
-            if thread and thread.is_alive() and thread is not threading.current_thread():
-                thread.join()
-
-    def _resign(self) -> None:
-        with contextlib.suppress(StoreError):  # Then our claims open when this process ends or falls silent.
-            self._context.claims.resign()
+        self._coordinator.close(send=wait, deliver=wait)
 
     def __enter__(self) -> "Self":
         return self
@@ -272,27 +285,27 @@ class Client:
         self.close(wait=kind is None)
 
 
-def _is_sent(job: Submitter) -> bool:
-    if job.send_error or job.follow_error:
-        return True
-    return not job.owed if job.has_work else not job.thread
+def _runs(changes: Changes) -> tuple[int, int, int]:
+    return changes.new, changes.changed, changes.failed
 
 
-def _raise(error: Exception) -> None:
-    raise error
-
-
-@contextlib.contextmanager
-def _noting(problems: list[str], record: JobRecord) -> Iterator[None]:
-    """One job's pool or manager being out of order is no reason to leave the other jobs."""
-    try:
-        yield
-    except NoSuchJob:
-        pass
-    except StoreError:
-        raise
-    except PulsarLikeError as error:
-        problems.append(f"Job {record.name}: {error}")
+def _check_same_job(
+    job: OpenJob, asked: JobRecord, request: Request, parents: tuple[str, ...] | None, update: bool
+) -> None:
+    """Raise JobExists, with what differs, unless the request may go on with this job."""
+    record, problem = job.record, ""
+    ours, theirs = (f"{manager['name']} ({manager['type']})" for manager in (record.manager, asked.manager))
+    if update and ours != theirs:
+        raise JobExists(f"The job {job.name!r} cannot be updated: its manager is {ours}, not {theirs}.")
+    if not update and record.digest != asked.digest:
+        problem = updates.differences(job, request, asked.manager["name"])
+    elif not update and parents is not None and set(parents) != set(record.after):
+        problem = f"it runs after {list(record.after) or 'no job'}, not {list(parents) or 'no job'}"
+    if problem:
+        raise JobExists(
+            f"The name {job.name!r} belongs to a job with other work: {problem}. To run only what has changed, update"
+            " it (--update, or update=True). Otherwise choose another name, or forget that job first."
+        )
 
 
 def _check_name(name: str) -> None:

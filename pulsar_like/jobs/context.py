@@ -4,14 +4,18 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..htcondor import PulsarLikeError
+from ..htcondor.core.values import storable
 from ..managers import ManagerConfig, ManagerInterface
 from ..stores.base import Store
-from .claims import Claims
-from .feed import Feed
+from ..stores.records import JobRecord
+from .cached_store import CachedStore, ManagerLedger
+from .leases import Leases
+from .open_job import OpenJob
 
 _LAUNCHES_AT_ONCE = 4
 
@@ -20,40 +24,73 @@ class Context:
     def __init__(self, store: Store, home: str) -> None:
         self.store = store
         self.home = home
-        self.feed = Feed(store)
-        self.claims = Claims(store)
+        self.cache = CachedStore(store)
+        self.leases = Leases(store)
         self.closed = threading.Event()
-        #: For each manager, bounds the launches in progress however many jobs are being submitted.
-        self.turns: dict[ManagerInterface, threading.Semaphore] = {}
+        #: For each manager, this bounds the launches in progress however many jobs are being submitted.
+        self.launch_slots: dict[ManagerInterface, threading.Semaphore] = {}
+        self._pid = os.getpid()
         self._managers: dict[str, ManagerInterface] = {}
-        self._lock = threading.Lock()
+        self._managers_lock = threading.Lock()
+        self._jobs: weakref.WeakValueDictionary[str, OpenJob] = weakref.WeakValueDictionary()
+        self._jobs_lock = threading.Lock()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, which has the parent's objects but none of its threads."""
+        return self._pid != os.getpid()
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise PulsarLikeError(
+                "This Client was opened before a fork, and works only in the parent process. Open a new Client in the"
+                " child: Client().job(name) finds the same job."
+            )
 
     def check_open(self) -> None:
+        self.check_process()
         if self.closed.is_set():
             raise PulsarLikeError("The client has been closed")
 
+    def open_job(self, record: JobRecord, new_rows: Sequence[str] | None = None) -> OpenJob:
+        """Return this client's one OpenJob for a record. `new_rows` are the specs of a job that is not stored yet."""
+        with self._jobs_lock:
+            job = self._jobs.get(record.uid)
+            if job is None:
+                job = self._jobs[record.uid] = OpenJob(self, record, new_rows)
+        job.apply(record)
+        return job
+
+    @property
+    def open_jobs(self) -> list[OpenJob]:
+        with self._jobs_lock:
+            return list(self._jobs.values())
+
     def build(self, config: ManagerConfig) -> tuple[dict[str, Any], ManagerInterface]:
-        """A configuration's manager, and the JSON data from which `manager` gives the same one in any process."""
+        """Return the JSON data from which any process can build a configuration's manager, and that manager."""
         config = config.resolved()
-        with self._lock:
+        with self._managers_lock:
             self.check_open()
-            manager = config.build(self.feed, os.path.join(self.home, "managers", config.name))
-            self.turns[manager] = threading.Semaphore(_LAUNCHES_AT_ONCE)
+            ledger = ManagerLedger(self.cache, config.name, config.type)
+            manager = config.build(ledger, os.path.join(self.home, "managers", config.name))
+            self.launch_slots[manager] = threading.Semaphore(_LAUNCHES_AT_ONCE)
             key = _key({"name": config.name, "type": config.type, "settings": manager.settings})
             return json.loads(key), self._managers.setdefault(key, manager)
 
     def manager(self, described: Mapping[str, Any]) -> ManagerInterface:
+        """Return the manager that `build` described with this data."""
         key = _key(described)
         if key not in self._managers:
-            self._managers.setdefault(key, self.build(ManagerConfig(**described))[1])
+            _, built = self.build(ManagerConfig(described["name"], described["type"], described["settings"]))
+            self._managers.setdefault(key, built)
         return self._managers[key]
 
     def shut_down_managers(self) -> None:
-        """All of them, even if one raises."""
-        with self._lock, contextlib.ExitStack() as closing:
-            for manager in self.turns:
+        """Shut every manager down, even if one of them raises."""
+        with self._managers_lock, contextlib.ExitStack() as closing:
+            for manager in self.launch_slots:
                 closing.callback(manager.shutdown)
 
 
 def _key(described: Mapping[str, Any]) -> str:
-    return json.dumps(described, sort_keys=True, default=str)
+    return json.dumps(storable(described), sort_keys=True, default=str)

@@ -1,6 +1,6 @@
 """What can be wrong with a request for a named job."""
 
-from ..htcondor import ConfigurationError
+from ..htcondor import ConfigurationError, PulsarLikeError
 
 
 class NoSuchJob(ConfigurationError):
@@ -12,4 +12,8 @@ class JobExists(ConfigurationError):
 
 
 class JobNotFinished(ConfigurationError):
-    """Only a finished job can be forgotten."""
+    """A job cannot be forgotten while it is unfinished, or while another job waits for it."""
+
+
+class DriverError(PulsarLikeError):
+    """The driver that is to send detached jobs could not be started. The jobs are on record all the same."""

@@ -1,24 +1,24 @@
 """The handle on one job."""
 
-import itertools
+import contextlib
 import shutil
 import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, overload
 
-from ..htcondor import CANCELLED, FAILED, QUEUED, Attempt, ConfigurationError, StoreError
-from ..htcondor.core.destination import overlaid
-from ..htcondor.core.retrying import retry_store
+from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt, ConfigurationError, StoreError
+from ..htcondor.core.destination import overlaid, with_absolute_paths
 from ..htcondor.core.status import FINAL_STATES
-from .claims import expecting_outcomes
-from .delivery import Delivery
-from .errors import JobNotFinished
-from .results import STATE_ORDER, Report, Result, job_state
-from .submitter import Submitter
-from .tally import is_finished, split_id
-from .watcher import Watcher
+from . import pipelines, updates
+from .coordinator import Coordinator
+from .errors import JobNotFinished, NoSuchJob
+from .leases import expecting_outcomes
+from .open_job import Interest, OpenJob
+from .outcome_reader import OutcomeReader
+from .results import WAITING, Changes, Report, Result, job_state, ordered
+from .subjob_table import is_finished
 
 _ASYNC_POLL_SECONDS = 0.05
 
@@ -26,98 +26,155 @@ _ASYNC_POLL_SECONDS = 0.05
 class Job:
     """A job in a store. It comes from a Client, and may be used from any thread.
 
-    `indices` picks subjobs; the default is all of them. In asyncio, `await job` is `wait()` and `async for` is
+    `indices` picks subjobs; the default is all of them. A job is also a sequence of its subjobs' results as they were
+    last seen, in which a label can stand for an index. In asyncio, `await job` is `wait()` and `async for` is
     `results()`.
     """
 
-    def __init__(self, submitter: Submitter, watcher: Watcher, delivery: Delivery | None) -> None:
-        self.name = submitter.record.name
-        #: The number of subjobs.
-        self.size = submitter.record.size
+    def __init__(self, job: OpenJob, coordinator: Coordinator) -> None:
+        self.name = job.name
         #: When it was first submitted, in seconds since the epoch.
-        self.created = submitter.record.created
-        self._submitter, self._watcher, self._delivery = submitter, watcher, delivery
-        self._context, self._tally = submitter.context, submitter.tally
-        self._changed = self._context.feed.changed
+        self.created = job.record.created
+        #: Its event logs are here, and by default its output.
+        self.directory = job.record.directory
+        #: What the `submit` that returned this handle changed, if it updated the job.
+        self.changes: Changes | None = None
+        #: Whether the `submit` that returned this handle found the job finished, and so ran nothing.
+        self.ran_nothing = False
+        self._job, self._coordinator, self._context = job, coordinator, job.context
 
     def __repr__(self) -> str:
-        return f"<Job {self.name!r} {self.state}>"
+        return f"<Job {self.name!r} {'of the parent process' if self._context.inherited else self.state}>"
+
+    @property
+    def _changed(self) -> threading.Condition:
+        self._context.check_process()  # In a forked child, a thread that no longer exists may hold the lock.
+        return self._context.cache.changed
+
+    @property
+    def size(self) -> int:
+        """The number of subjobs."""
+        return self._job.record.size
+
+    @property
+    def after(self) -> list[str]:
+        """The names of the jobs that this one runs after."""
+        return list(self._job.record.after)
+
+    @property
+    def detached(self) -> bool:
+        """Whether the store's driver sends the job."""
+        return self._job.record.detached
 
     @property
     def counts(self) -> dict[str, int]:
         """The number of subjobs in each state, as last seen. It asks no one."""
         with self._changed:
-            return _ordered(self._tally.counts)
+            return self._job.counts
 
     @property
     def state(self) -> str:
-        """As last seen: the first of submitting, running, queued, held, failed, cancelled, complete of any subjob."""
+        """The first of waiting, submitting, running, queued, held, failed, cancelled and complete among `counts`."""
         return job_state(self.counts)
 
     @property
     def runs_here(self) -> bool:
         """Whether this client has started subjobs that cannot go on without it, as `local` ones cannot."""
-        return self._submitter.launched and not self._submitter.manager.durable
+        return self._job.sender.has_launched and not self._job.manager.durable
 
-    def _picked(self, indices: Iterable[int] | None) -> list[int] | range:
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self[:])
+
+    @overload
+    def __getitem__(self, key: int | str) -> Result: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[Result]: ...
+    def __getitem__(self, key: int | str | slice) -> Result | list[Result]:
+        with self._changed:
+            if isinstance(key, slice):
+                return list(map(self._job.result, range(self.size)[key]))
+            if isinstance(key, str):
+                index = self._job.specs.index_of(key)
+                if index is None:
+                    raise KeyError(f"{self.name!r} has no subjob with the label {key!r}")
+                return self._job.result(index)
+            try:
+                index = range(self.size)[key]
+            except IndexError:
+                raise IndexError(self._no_such_subjob(key)) from None
+            return self._job.result(index)
+
+    def _no_such_subjob(self, index: object) -> str:
+        return f"{self.name!r} has no subjob {index!r}: it has 0 to {self.size - 1}"
+
+    def _checked(self, indices: Iterable[int] | None) -> list[int] | None:
         if indices is None:
-            return range(self.size)
+            return None
         if not isinstance(indices, Iterable):
             raise ConfigurationError(f"indices = {indices!r}: expected a list of the indices of subjobs")
         picked = set()
         for index in indices:
             if not isinstance(index, int) or not 0 <= index < self.size:
-                raise ConfigurationError(f"{self.name!r} has no subjob {index!r}: it has 0 to {self.size - 1}")
+                raise ConfigurationError(self._no_such_subjob(index))
             picked.add(index)
         return sorted(picked)
 
-    def _look(self) -> None:
-        self._context.check_open()
-        self._context.claims.current(self._submitter.record)
-        self._context.feed.sync()
-        self._watcher.look([self._submitter])
+    def _present(self, picked: list[int] | None) -> Iterable[int]:
+        """Return the picked indices, less any that an update has dropped since. The caller holds the lock."""
+        return range(self.size) if picked is None else [index for index in picked if index < self.size]
 
-    def _report(self, picked: Iterable[int]) -> Report:
+    def _look(self, indices: Iterable[int] | None = None) -> list[int] | None:
+        """Bring the job up to date, and return the checked indices."""
+        self._context.check_open()
+        self._coordinator.watcher.look(self._job)
+        return self._checked(indices)
+
+    def _attempts(self, picked: list[int] | None) -> dict[int, Attempt]:
+        """Return the attempts that can be read, by index."""
         with self._changed:
-            subjobs = list(map(self._submitter.result, picked))
+            table = self._job.table
+            readable = (index for index in self._present(picked) if index not in table.damaged)
+            return {index: table.attempts[index]._replace(job_id=table.job_id(index)) for index in readable}
+
+    def _report(self, picked: list[int] | None) -> Report:
+        with self._changed:
+            indices = self._present(picked)
+            for index in self._job.table.damaged.keys() & indices if self._job.table.damaged else ():
+                raise self._job.table.damaged[index]
+            subjobs = list(map(self._job.result, indices))
         if not subjobs:
             raise ConfigurationError("No subjob was picked")
-        counts = _ordered(Counter(result.state for result in subjobs))
+        counts = ordered(Counter(result.state for result in subjobs))
         return Report(self.name, job_state(counts), counts, subjobs)
 
     def status(self, indices: Iterable[int] | None = None) -> Report:
         """Look at the store and the event logs now."""
-        picked = self._picked(indices)
-        self._look()
-        return self._report(picked)
+        report = self._report(self._look(indices))
+        if note := self._coordinator.why_unsent(self._job):
+            for position, result in enumerate(report.subjobs):
+                if result.state in (WAITING, SUBMITTING):
+                    report.subjobs[position] = result._replace(message=f"{result.message} {note}".lstrip())
+        return report
 
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
-        """By index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
-        picked = self._picked(indices)
-        self._look()
-        queued = self._submitter.ids(index for index in picked if self._tally.attempts[index].status.state == QUEUED)
-        reasons = self._submitter.manager.why_idle(queued) if queued else {}
-        return {split_id(job_id)[1]: reason for job_id, reason in reasons.items()}
+        """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
+        attempts = self._attempts(self._look(indices))
+        queued = {attempt.job_id: index for index, attempt in attempts.items() if attempt.status.state == QUEUED}
+        reasons = self._job.manager.why_idle(list(queued)) if queued else {}
+        return {queued[job_id]: reason for job_id, reason in reasons.items()}
 
-    def _want(self) -> None:
-        """See the job through: follow it, and send what a dead submitter has left."""
-        submitter = self._submitter
+    def dependents(self) -> list["Job"]:
+        """Return the jobs that still wait for this one, directly or through others."""
         self._context.check_open()
-        submitter.wanted = True
-        if not submitter.thread:
-            self._context.feed.sync()
-            submitter.claim()
-        if self._delivery and submitter not in self._delivery:
-            self._delivery.listen(submitter)
-        submitter.follow_error = None
-        self._watcher.follow(submitter)
+        return [Job(job, self._coordinator) for job in self._coordinator.dependents(self._job)]
 
     def _raise_trouble(self) -> None:
         self._context.check_open()
-        submitter = self._submitter
-        error = submitter.follow_error or (submitter.send_error if submitter.has_work else None)
-        if error:
-            submitter.error_reported = True
+        if error := self._job.trouble:
+            self._job.sender.error_reported = True
             raise error
 
     def _await_news(self, deadline: float | None) -> None:
@@ -129,73 +186,71 @@ class Job:
     def wait_submitted(self, timeout: float | None = None) -> Report:
         """Return once no subjob is `submitting`. Raises ScheddError if the pool stays out of reach."""
         deadline = _deadline(timeout)
-        self._want()
+        self._coordinator.see_through(self._job)
         with self._changed:
-            while self._submitter.has_work:
+            while self._job.has_work and (not self._job.waiting or self._job.record.superseded):
                 self._await_news(deadline)
-            return self._report(range(self.size))
+            return self._report(None)
 
-    def _finishing(self, picked: list[int] | range) -> Iterator[Result | None]:
-        """Each outcome once, and None whenever there is no news. Each step needs the lock, and does no I/O."""
-        tally, position = self._tally, 0
-        chosen = picked if isinstance(picked, range) else set(picked)
-        while True:
-            if position < len(tally.outcomes):
-                index, attempt = tally.outcomes[position]
-                position += 1
-                if index in chosen and tally.attempts[index].status.attempt == attempt:
-                    yield self._submitter.result(index)
-                continue
-            done = not tally.unfinished or (
-                len(chosen) < self.size and all(is_finished(tally.attempts[index]) for index in chosen)
-            )
-            if done and not (self._delivery and self._delivery.is_behind(self._submitter)):
-                return
-            yield None
+    def _is_done(self, reader: OutcomeReader) -> bool:
+        return reader.done and not self._coordinator.callback_is_behind(self._job)
 
     def results(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Iterator[Result]:
-        """Each subjob's outcome as it comes, starting with those that are there. Raises TimeoutError."""
-        steps, deadline = self._finishing(self._picked(indices)), _deadline(timeout)
-        self._want()
+        """Give each subjob's outcome as it comes, starting with those that are there. Raises TimeoutError.
+
+        If the job waits for one that has failed, its subjobs are given as `waiting`.
+        """
+        reader, deadline = OutcomeReader(self._job, self._checked(indices)), _deadline(timeout)
+        self._coordinator.see_through(self._job)
         while True:
             with self._changed:
-                for result in steps:
-                    if result:
-                        break
+                while not (result := reader.next()) and not self._is_done(reader):
                     self._await_news(deadline)
-                else:
-                    return
+                rest = [] if result else reader.still_waiting()
+            if not result:
+                yield from rest
+                return
             yield result
 
     def wait(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Report:
-        """Return once every subjob has an outcome, good or bad. Raises TimeoutError."""
-        picked, deadline = self._picked(indices), _deadline(timeout)
+        """Return once every subjob has an outcome, good or bad. Raises TimeoutError.
+
+        It also returns, with the state `waiting`, if the job waits for one that has failed.
+        """
+        picked, deadline = self._checked(indices), _deadline(timeout)
         while True:
-            for _ in self.results(None if indices is None else picked, deadline and deadline - time.monotonic()):
+            for _ in self.results(picked, deadline and deadline - time.monotonic()):
                 pass
             if report := self._final_report(picked):
                 return report
 
-    def _final_report(self, picked: Iterable[int]) -> Report | None:
-        """None if a retry has come since the last outcome."""
-        report = self._report(picked)
-        return report if all(result.final and not result.interrupted for result in report.subjobs) else None
+    def _final_report(self, picked: list[int] | None) -> Report | None:
+        """Return None if a retry or an update has come since the last outcome."""
+        with contextlib.suppress(NoSuchJob):
+            self._job.reload()
+        with self._changed:
+            report, blocked = self._report(picked), self._job.blocked
+        ended = all((r.final and not r.interrupted) or (blocked and r.state == WAITING) for r in report.subjobs)
+        return report if ended else None
 
     async def __aiter__(self) -> AsyncIterator[Result]:
         import asyncio
 
-        await asyncio.to_thread(self._want)
-        steps = self._finishing(range(self.size))
+        await asyncio.to_thread(self._coordinator.see_through, self._job)
+        reader = OutcomeReader(self._job, None)
         while True:
             with self._changed:
-                news = list(itertools.islice(steps, 1))
-            if not news:
+                result = reader.next()
+                rest = reader.still_waiting() if not result and self._is_done(reader) else None
+            if rest is not None:
+                for result in rest:
+                    yield result
                 return
-            if news[0]:
-                yield news[0]
+            if result:
+                yield result
             else:
                 self._raise_trouble()
-            await asyncio.sleep(0 if news[0] else _ASYNC_POLL_SECONDS)
+            await asyncio.sleep(0 if result else _ASYNC_POLL_SECONDS)
 
     def __await__(self) -> Generator[Any, None, Report]:
         async def wait() -> Report:
@@ -204,7 +259,7 @@ class Job:
             while True:
                 async for _ in self:
                     pass
-                if report := await asyncio.to_thread(self._final_report, range(self.size)):
+                if report := await asyncio.to_thread(self._final_report, None):
                     return report
 
         return wait().__await__()
@@ -214,14 +269,14 @@ class Job:
 
         If they have not, it raises ScheddError. They are cancelled all the same, and their removal stays owed.
         """
-        picked = self._picked(indices)
-        self._look()
-        attempts = self._tally.attempts
-        job_ids = self._submitter.ids(i for i in picked if not is_finished(attempts[i]) or attempts[i].removal_owed)
+        picked, job = self._look(indices), self._job
+        job_ids = [a.job_id for a in self._attempts(picked).values() if not is_finished(a) or a.removal_owed]
         if job_ids:
-            self._submitter.manager.kill(job_ids)
-            self._context.feed.sync(job_ids)
-            self._submitter.manager.drain(timeout)
+            job.manager.kill(job_ids)
+            self._context.cache.sync(job_ids)
+        updates.cancel_replaced(job, job.record)
+        if job_ids:
+            job.drain(job_ids, timeout)
         return self._report(picked)
 
     def retry(
@@ -230,72 +285,101 @@ class Job:
         *,
         memory: str | int | None = None,
         walltime: str | int | None = None,
+        cpus: str | int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        force: bool = False,
     ) -> list[int]:
         """Run the failed subjobs again as new attempts, and return their indices.
 
-        `indices` can pick cancelled ones too. `memory` and `walltime` replace their requests from now on.
+        `indices` can pick cancelled ones too. `force` also replaces those that are queued, held or not yet sent.
+        `memory`, `walltime`, `cpus` and `settings` apply to these subjobs from now on. The jobs that wait for this one
+        are carried on as well.
         """
-        picked, submitter = self._picked(indices), self._submitter
-        self._look()
-        states = (FAILED,) if indices is None else (FAILED, CANCELLED)
-        chosen = {index: attempt for index in picked if (attempt := self._tally.attempts[index]).status.state in states}
-        asked = {"request_memory": memory, "request_walltime": walltime}
-        settings = {key: value for key, value in asked.items() if value is not None}
+        if not isinstance(settings, Mapping | None):
+            raise ConfigurationError(f"settings must be a mapping, not a {type(settings).__name__}")
+        asked = {"request_memory": memory, "request_walltime": walltime, "request_cpus": cpus}
+        asked = {key: value for key, value in asked.items() if value is not None}
+        changed = with_absolute_paths(overlaid(settings or {}, asked))
+        picked, job = self._look(indices), self._job
+        states = {FAILED, *[CANCELLED] * (picked is not None), *[SUBMITTING, QUEUED, HELD] * bool(force)}
 
         def notes(attempt: Attempt) -> Mapping[str, Any]:
             old = attempt.notes or {}
-            return {**old, "settings": overlaid(old.get("settings", {}), settings)} if settings else old
+            return {**old, "settings": overlaid(old.get("settings", {}), changed)} if changed else old
 
-        reopened: list[str] = []
+        with self._changed:
+            chosen = {index: a for index, a in self._attempts(picked).items() if a.status.state in states}
+            specs = [job.spec(index, attempt._replace(notes=notes(attempt))) for index, attempt in chosen.items()]
+        again: list[int] = []
         if chosen:
-            claims = self._context.claims
-            # Unusable settings are refused while the old outcomes still stand.
-            submitter.manager.prepare(
-                [submitter.specs.for_attempt(index, a._replace(notes=notes(a))) for index, a in chosen.items()]
-            )
-            claims.take(submitter.record, "submitter")
+            job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.
+            self._coordinator.note_pool(job, changed)
+        if any(not attempt.status.final for attempt in chosen.values()):
+            again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], changed)
+        elif chosen:
+            leases, reopened = self._context.leases, []
+            leases.take(job.record, "submitter")
             try:
-                reopened = submitter.manager.reopen({a.job_id: a.status for a in chosen.values()}, notes)
+                reopened = job.manager.reopen({a.job_id: a.status for a in chosen.values()}, notes)
             finally:
-                # A write in any case, which keeps a submitter or listener elsewhere from finishing without a look.
-                claims.amend(submitter.record, expecting_outcomes)
-                self._context.feed.sync(reopened)
-                submitter.owed = submitter.wanted = True
-                submitter.claim()
-        self._want()
-        return [split_id(job_id)[1] for job_id in reopened]
+                # This write keeps a submitter or listener elsewhere from finishing without another look.
+                leases.update(job.record, expecting_outcomes)
+                self._context.cache.sync(reopened)
+                job.raise_interest(Interest.RUN)
+                job.sender.take_over()
+            index_of = {attempt.job_id: index for index, attempt in chosen.items()}
+            again = [index_of[job_id] for job_id in reopened]
+        self._coordinator.carry_on(job, has_new_work=bool(again))
+        return again
 
     def forget(self, force: bool = False) -> None:
         """Drop a finished job and its directory of output and logs, which frees its name.
 
-        `force` drops it even if its pool has not confirmed that the subjobs we ended have left the queue.
+        `force` drops it even if its pool has not confirmed that the subjobs we ended have left the queue, if some of
+        its records are damaged, or if other jobs wait for it.
         """
         self._look()
-        record, store, claims = self._submitter.record, self._context.store, self._context.claims
-        self._check_finished()
-        if self._tally.in_flight and not force:
-            self._submitter.manager.drain()
-        # With the claim in hand, no retry can send a subjob while its record goes.
-        with claims.as_submitter(record) as ours:
+        job, context = self._job, self._context
+        self._check_finished(force)
+        waiting = self._coordinator.dependents(job, directly=True)
+        if waiting and not force and not pipelines.is_complete(job):
+            raise JobNotFinished(f"The job {waiting[0].name!r} waits for {self.name!r}: cancel it first, or use force")
+        if job.table.in_flight and not force:
+            job.drain([attempt.job_id for attempt in self._attempts(None).values() if attempt.removal_owed])
+        with self._changed:  # Our own sender lets go of the lease a moment after it has sent the last subjob.
+            self._changed.wait_for(lambda: not job.sender.running, 5)
+        # While we hold the lease, no retry can send a subjob whose record is about to go.
+        with context.leases.as_submitter(job.record) as ours:
             if not ours:
                 raise JobNotFinished(f"Another process is still at work on the job {self.name!r}")
-            self._context.feed.sync()
-            self._check_finished()
-            try:
-                shutil.rmtree(record.directory)
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                raise StoreError(f"The job is kept, as its files cannot be removed: {error}") from None
-            retry_store(lambda: store.delete_job(record), store.patience)
+            if not force:
+                updates.finish_update(job)
+            context.cache.sync()
+            job.reload()
+            self._check_finished(force)
+            for dependent in waiting if pipelines.is_complete(job) else ():
+                with contextlib.suppress(NoSuchJob):
+                    pipelines.stop_waiting_for(context, dependent.record, [self.name])
+            remove_directory(job.record.directory)
+            context.store.delete_job(job.record)
 
-    def _check_finished(self) -> None:
-        if self.state not in FINAL_STATES or self._submitter.has_work:
-            raise JobNotFinished(f"The job {self.name!r} is still {self.state}: wait for it, or cancel it")
+    def _check_finished(self, force: bool) -> None:
+        with self._changed:
+            job, damage = self._job, self._job.damage
+            if damage and not force:
+                raise damage
+            states = {attempt.status.state for attempt in self._attempts(None).values()} if damage else self.counts
+            if not FINAL_STATES.issuperset(states) or job.sender.launching or (job.wanted and job.table.interrupted):
+                raise JobNotFinished(f"The job {self.name!r} is still {self.state}: wait for it, or cancel it")
 
 
-def _ordered(counts: Mapping[str, int]) -> dict[str, int]:
-    return {state: counts[state] for state in STATE_ORDER if counts.get(state)}
+def remove_directory(directory: str) -> None:
+    try:
+        shutil.rmtree(directory)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise StoreError(f"The job is kept, as its files cannot be removed: {error}") from None
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -1,21 +1,48 @@
 """What callers are told of a job and its subjobs."""
 
+import heapq
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, JobStatus, Usage
 from ..htcondor.core.status import FINAL_STATES
 
+#: The state of a subjob that is not sent until other jobs are complete.
+WAITING = "waiting"
 #: A job is in the first of these states that any of its subjobs is in.
-STATE_ORDER = (SUBMITTING, RUNNING, QUEUED, HELD, FAILED, CANCELLED, COMPLETE)
+STATE_ORDER = (WAITING, SUBMITTING, RUNNING, QUEUED, HELD, FAILED, CANCELLED, COMPLETE)
+_TABLE_ROWS = 10
+_CELL_WIDTH = 60
 
 
 def job_state(counts: Mapping[str, int]) -> str:
     return next(state for state in STATE_ORDER if counts.get(state))
 
 
+def ordered(counts: Mapping[str, int]) -> dict[str, int]:
+    return {state: counts[state] for state in STATE_ORDER if counts.get(state)}
+
+
+class Requested(NamedTuple):
+    """What a subjob asks of the pool. None means that it does not ask, or asks with an expression."""
+
+    cpus: int | None = None
+    memory_mib: int | None = None
+    walltime_seconds: int | None = None
+
+
+class Changes(NamedTuple):
+    """How many subjobs an update added, ran again because they had changed or failed, dropped, and left alone."""
+
+    new: int = 0
+    changed: int = 0
+    failed: int = 0
+    removed: int = 0
+    kept: int = 0
+
+
 class Result(NamedTuple):
-    """One subjob: its JobStatus, and where its output is. Read it by field name: later releases may add fields."""
+    """A subjob's JobStatus, and where its output is. Read it by field name: later releases may add fields."""
 
     job: str
     index: int  # type: ignore[assignment]
@@ -28,23 +55,27 @@ class Result(NamedTuple):
     usage: Usage
     attempt: int
     interrupted: bool
-    #: Paths.
+    #: The paths of its output.
     stdout: str
     stderr: str
     #: The outcomes of its earlier attempts.
     earlier: tuple[JobStatus, ...]
+    label: str | None = None
+    command: list[str] | None = None
+    requested: Requested = Requested()
 
     @property
     def final(self) -> bool:
         return self.state in FINAL_STATES
 
     def as_dict(self) -> dict[str, Any]:
-        """As JSON data."""
-        return dict(self._asdict(), usage=self.usage._asdict(), earlier=[status.as_dict() for status in self.earlier])
+        """Return the result as JSON data."""
+        earlier = [status.as_dict() for status in self.earlier]
+        return dict(self._asdict(), usage=self.usage._asdict(), earlier=earlier, requested=self.requested._asdict())
 
 
 class Report(NamedTuple):
-    """A job at one moment. `state` and `counts` are of the subjobs listed."""
+    """A job at one moment. `state` and `counts` are of the subjobs listed. It prints as a short table."""
 
     name: str
     state: str
@@ -52,5 +83,40 @@ class Report(NamedTuple):
     subjobs: list[Result]
 
     def as_dict(self) -> dict[str, Any]:
-        """As JSON data."""
+        """Return the report as JSON data."""
         return dict(self._asdict(), subjobs=[result.as_dict() for result in self.subjobs])
+
+    def __repr__(self) -> str:
+        title, rows, rest = _table(self)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(filter(None, (title, *lines, rest)))
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        def line(tag: str, cells: list[str]) -> str:
+            return "".join(("<tr>", *(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells), "</tr>"))
+
+        title, (header, *rows), rest = _table(self)
+        body = "".join(line("td", row) for row in rows)
+        return f"<p><b>{escape(title)}</b></p><table>{line('th', header)}{body}</table>{rest and f'<p>{rest}</p>'}"
+
+
+def _table(report: Report) -> tuple[str, list[list[str]], str]:
+    """Return a title, a header with the rows that most need attention, and a line about the rows left out."""
+    shown = heapq.nsmallest(_TABLE_ROWS, report.subjobs, lambda r: (r.state != FAILED, r.state == COMPLETE, r.index))
+    rows = [["index", "label", "state", "attempt", "message"]]
+    for result in sorted(shown, key=lambda result: result.index):
+        state = f"{result.state} ({result.failure})" if result.failure else result.state
+        rows.append([str(result.index), _cell(result.label or ""), state, str(result.attempt), _cell(result.message)])
+    used = [column for column in zip(*rows, strict=True) if any(column[1:])] or [(name,) for name in rows[0]]
+    counts = ", ".join(f"{count:,} {state}" for state, count in report.counts.items())
+    left_out = len(report.subjobs) - len(shown)
+    rest = f"... and {left_out:,} more" if left_out else ""
+    return f"{_cell(report.name)}: {report.state} ({counts})", [list(row) for row in zip(*used, strict=True)], rest
+
+
+def _cell(text: str) -> str:
+    cut = text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 3] + "..."
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in cut)

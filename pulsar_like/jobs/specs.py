@@ -1,4 +1,12 @@
-"""A job's specs on their way into the store, and out of it to a manager."""
+"""A job's specs on their way into the store, and out of it.
+
+A stored spec is a row: a JSON object with those fields of the JobSpec that are set, and perhaps with these.
+
+- `asked` is a hash of the row as the caller gave it, if something in it has been pinned since.
+- `key` ends the subjob's id in the ledger, if that is not its index. It is `<number>-<generation>` for a row that an
+  update has added or replaced. The number stays with a row through every update, and names its output files.
+- `overrides` are the settings of retries that came before the row was replaced.
+"""
 
 import hashlib
 import itertools
@@ -7,30 +15,36 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-from ..htcondor import Attempt, ConfigurationError, JobSpec, StoreError
-from ..htcondor.core.destination import canonical_key, overlaid
-from ..htcondor.core.retrying import retry_store
+from ..htcondor import ConfigurationError, JobSpec
+from ..htcondor.core.destination import canonical_key, with_absolute_paths
 from ..htcondor.core.spec import current_directory, normalized
+from ..htcondor.core.values import excerpt, storable
 from ..managers import ManagerInterface
-from ..stores.base import Chunk, JobRecord, Store
+from ..stores.base import DamagedRecord, Store
+from ..stores.records import Chunk, JobRecord
 
 MAX_SUBJOBS = 1_000_000
 MAX_SPEC_BYTES = 4 * 1024 * 1024
 _CHUNK_SPECS = 1000
+# JSON has no line break inside a value, so a chunk can be split at this without being parsed.
+_BETWEEN_ROWS = ",\n"
 
 #: A spec, or just its command.
 Subjob = JobSpec | Sequence[str | os.PathLike[str]]
+Row = dict[str, Any]
+
+encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=storable).encode
 
 
-def _plain(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else str(value)
+def _row(spec: JobSpec) -> Row:
+    row = {name: value for name, value in zip(JobSpec._fields, spec, strict=True) if value}
+    if spec.settings:
+        row["settings"] = storable(spec.settings)
+    return row
 
 
-_encoder = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=_plain)
-
-
-def _encode(spec: JobSpec) -> str:
-    return _encoder.encode({name: value for name, value in zip(JobSpec._fields, spec, strict=True) if value})
+def row_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def check_size(subjobs: int) -> None:
@@ -52,80 +66,111 @@ def _subjobs(work: Subjob | Iterable[Subjob]) -> Iterator[JobSpec]:
         yield item if isinstance(item, JobSpec) else JobSpec(item)
 
 
+def pool_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings that choose a pool."""
+    return with_absolute_paths({key: value for key, value in settings.items() if "htcondor_" in canonical_key(key)})
+
+
 class Request:
     """What a caller asks to have run, checked and ready to store. Raises ConfigurationError."""
 
     def __init__(self, work: Subjob | Iterable[Subjob], manager: ManagerInterface) -> None:
-        self.size = 0
-        self.chunks: list[Chunk] = []
-        self.own_streams = False
+        #: The JSON of each subjob's row.
+        self.rows: list[str] = []
         self._pools: dict[str, dict[str, Any]] = {}
+        #: The index of each subjob that has a label.
+        self.labels: dict[str, int] = {}
         digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), current_directory(), _subjobs(work)
         while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, _CHUNK_SPECS)]:
             self.program = os.path.basename(asked[0].command[0])
-            lines = list(map(_encode, asked))
-            # Taken before the manager pins anything, so that the same request from another shell is the same.
-            digest.update("\n".join([*lines, ""]).encode())
-            prepared = zip(asked, manager.prepare(asked), lines, strict=True)
-            self._add([line if pinned is spec else _encode(pinned) for spec, pinned, line in prepared])
-            self.own_streams |= any(spec.stdout or spec.stderr for spec in asked)
-            for settings in {repr(spec.settings): spec.settings for spec in asked}.values():
-                pool = {key: str(value) for key, value in settings.items() if "htcondor_" in canonical_key(key)}
-                self._pools[repr(pool)] = pool
+            for spec, pinned in zip(asked, manager.prepare(asked), strict=True):
+                text = encode_row(_row(spec))
+                # The digest is of what was asked, so that the same request from another shell is the same.
+                digest.update(f"{text}\n".encode())
+                pinned = self._with_pool_pinned(pinned) if pinned.settings else pinned
+                self._add(text if pinned is spec else encode_row({**_row(pinned), "asked": row_hash(text)}), spec.label)
         self.digest = digest.hexdigest()
 
     @property
     def pools(self) -> list[dict[str, Any]]:
-        return list(filter(None, self._pools.values()))
+        return list({repr(pool): pool for pool in self._pools.values() if pool}.values())
 
-    def _add(self, lines: list[str]) -> None:
-        if sum(map(len, lines)) <= MAX_SPEC_BYTES:
-            self.chunks.append((self.size, f"[{','.join(lines)}]"))
-            self.size += len(lines)
-        elif len(lines) == 1:
-            raise ConfigurationError(f"Subjob {self.size} takes more than the limit of 4 MiB to describe")
-        else:
-            self._add(lines[: len(lines) // 2])
-            self._add(lines[len(lines) // 2 :])
+    def _with_pool_pinned(self, spec: JobSpec) -> JobSpec:
+        key = repr(spec.settings)
+        if key not in self._pools:
+            self._pools[key] = pool_settings(spec.settings)
+        return spec._replace(settings={**spec.settings, **self._pools[key]}) if self._pools[key] else spec
+
+    def _add(self, row: str, label: str | None) -> None:
+        index = len(self.rows)
+        if len(row) > MAX_SPEC_BYTES:
+            raise ConfigurationError(f"Subjob {index} takes more than the limit of 4 MiB to describe")
+        if label and self.labels.setdefault(label, index) != index:
+            raise ConfigurationError(f"Subjobs {self.labels[label]} and {index} have one label, {excerpt(repr(label))}")
+        self.rows.append(row)
 
 
-class Specs:
-    """A stored job's specs, read a chunk at a time."""
+def chunks_of(rows: Sequence[str]) -> list[Chunk]:
+    """Divide rows into chunks that are small enough for any store."""
+    starts, size = [0], 0
+    for index, row in enumerate(rows):
+        size += len(row)
+        if index > starts[-1] and (size > MAX_SPEC_BYTES or index - starts[-1] >= _CHUNK_SPECS):
+            starts.append(index)
+            size = len(row)
+    return [
+        (start, f"[{_BETWEEN_ROWS.join(rows[start:end])}]") for start, end in itertools.pairwise([*starts, len(rows)])
+    ]
 
-    def __init__(self, store: Store, record: JobRecord) -> None:
-        self._store, self._record = store, record
-        self._chunk: tuple[int, list[dict[str, Any]]] = (0, [])
-        #: The stdout and stderr that subjobs have named themselves.
-        self._streams: list[tuple[str | None, str | None]] = []
-        if record.own_streams:
-            self._streams = [(data.get("stdout"), data.get("stderr")) for data in map(self._data, range(record.size))]
 
-    def keep(self, chunk: Chunk) -> tuple[int, list[dict[str, Any]]]:
-        kept = self._chunk = chunk[0], json.loads(chunk[1])
-        return kept
+class StoredSpecs:
+    """The rows of one generation of a job. They stay in memory as text, which is a tenth of their parsed size."""
 
-    def _data(self, index: int) -> dict[str, Any]:
-        first, specs = self._chunk
+    def __init__(self, store: Store, record: JobRecord, rows: Sequence[str] | None = None) -> None:
+        self._lost = f"{store.label} is damaged: it has lost the description of {record.name!r}"
+        self._rows = _read_rows(store, record.specs_key()) if rows is None else rows
+        self._index_of_label: dict[str, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, index: int) -> Row:
         try:
-            if not first <= index < first + len(specs):
-                stored = retry_store(lambda: self._store.chunk(self._record.uid, index), self._store.patience)
-                first, specs = self.keep(stored or (0, "[]"))
-            return specs[index - first]
-        except (ValueError, LookupError):
-            raise StoreError(f"{self._store.label} has lost the description of {self._record.name!r}") from None
+            row: Row = json.loads(self._rows[index])
+            if row["command"]:
+                return row
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise DamagedRecord(self._lost)
 
-    def streams(self, index: int, attempt: int) -> tuple[str, str]:
-        """The paths of stdout and stderr. By default each attempt has its own."""
-        stem = f"{self._record.directory}/{index}" + (f".{attempt}" if attempt > 1 else "")
-        stdout, stderr = self._streams[index] if self._streams else (None, None)
-        return stdout or f"{stem}.out", stderr or f"{stem}.err"
+    def keys(self, size: int) -> list[str]:
+        return [self.row(index).get("key", str(index)) for index in range(size)]
 
-    def for_attempt(self, index: int, attempt: Attempt) -> JobSpec:
-        data = {"log": self._record.directory, **self._data(index)}
-        data["stdout"], data["stderr"] = self.streams(index, attempt.status.attempt)
-        if attempt.notes and attempt.notes.get("settings"):
-            data["settings"] = overlaid(data.get("settings", {}), attempt.notes["settings"])
-        return JobSpec(**data)
+    def index_of(self, label: str) -> int | None:
+        if self._index_of_label is None:
+            self._index_of_label = {self.row(index).get("label", ""): index for index in range(len(self))}
+        return self._index_of_label.get(label) if label else None
 
-    def release(self) -> None:
-        self._chunk = (0, [])
+
+def number_of(key: str) -> int:
+    """Return the number that a subjob's key starts with."""
+    return int(key.partition("-")[0])
+
+
+def _read_rows(store: Store, key: str) -> list[str]:
+    """Read the rows of a generation, up to the first chunk that is missing or damaged."""
+    rows: list[str] = []
+    while True:
+        first, text = store.chunk(key, len(rows)) or (-1, "")
+        if first != len(rows):
+            return rows
+        try:
+            # Format 1 has no line breaks between its rows.
+            found = (
+                text[1:-1].split(_BETWEEN_ROWS) if _BETWEEN_ROWS in text else list(map(encode_row, json.loads(text)))
+            )
+        except (ValueError, TypeError):
+            found = []
+        if not found:
+            return rows
+        rows += found

@@ -1,72 +1,113 @@
 """The one thread that follows all of a client's unfinished jobs."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 
 from ..htcondor import LOST, PulsarLikeError
+from ..htcondor.core.log_once import LogOnce
 from ..managers import ManagerInterface
+from . import pipelines
 from .context import Context
 from .errors import NoSuchJob
-from .submitter import Submitter
-from .tally import split_id
+from .open_job import Interest, OpenJob
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+#: How often the records of a pipeline's jobs are read, if no job in it has just become complete.
+_REVIEW_SECONDS = 1.0
 
 
 class Watcher:
-    """`listening` tells for which jobs outcomes are still to be delivered."""
+    """An error is left with the job or the manager that caused it. `listening` says which jobs have a callback."""
 
-    def __init__(self, context: Context, listening: Callable[[Submitter], bool]) -> None:
+    def __init__(self, context: Context, listening: Callable[[OpenJob], bool]) -> None:
         self._context = context
         self._listening = listening
-        self._jobs: dict[Submitter, None] = {}
+        self._jobs: dict[OpenJob, None] = {}
         self._thread: threading.Thread | None = None
-        self._complaints: set[str] = set()
+        self._warned = LogOnce(log)
+        self._review_at = 0.0
 
     @property
-    def jobs(self) -> list[Submitter]:
-        with self._context.feed.changed:
+    def jobs(self) -> list[OpenJob]:
+        with self._context.cache.changed:
             return list(self._jobs)
 
-    def follow(self, job: Submitter) -> None:
-        """Until nothing is left to do for it."""
-        with self._context.feed.changed:
+    def follow(self, job: OpenJob) -> None:
+        """Watch a job until it has nothing left to send, in the queue or to deliver."""
+        with self._context.cache.changed:
             self._context.check_open()
             self._jobs[job] = None
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="pulsar_like watcher", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._run, name="pulsar_like watcher", daemon=True)
+                thread.start()
+                self._thread = thread
 
     def join(self) -> None:
         thread = self._thread
         if thread:
             thread.join()
 
-    def look(self, jobs: Iterable[Submitter]) -> None:
-        """Have the managers record what has happened, with one call each, and then read it from the store."""
-        feed = self._context.feed
-        groups: dict[ManagerInterface, list[Submitter]] = {}
+    def look(self, job: OpenJob) -> None:
+        """Bring one job up to date now, and the jobs for which it waits. Only its own errors are raised."""
+        self._context.cache.sync()
+        job.reload()
+        if job.table.in_flight:
+            self._ask(job.manager, [job])
+        if job.waiting:
+            self.look_at_all([other for other in pipelines.review(self._context, [job]) if other is not job])
+            pipelines.review(self._context, [job])
+
+    def look_at_all(self, jobs: Sequence[OpenJob]) -> dict[OpenJob, Exception]:
+        """Bring jobs up to date, with one call to each manager, and return the errors."""
+        errors: dict[OpenJob, Exception] = {}
+        groups: dict[ManagerInterface, list[OpenJob]] = {}
         for job in jobs:
-            if job.tally.in_flight:
-                groups.setdefault(job.manager, []).append(job)
+            with _noting(errors, job):
+                if job.table.in_flight:
+                    groups.setdefault(job.manager, []).append(job)
         for manager, group in groups.items():
-            with feed.changed:
-                job_ids = [job_id for job in group for job_id in job.tally.in_flight.values()]
-            lost = {split_id(key)[0] for key, status in manager.status(job_ids).items() if status.state == LOST}
-            for job in group:
-                if job.record.uid in lost:
-                    self._guarded(job, lambda: self._context.claims.current(job.record))  # noqa: B023
-        feed.sync()
+            try:
+                self._ask(manager, group)
+            except Exception as error:
+                if len(group) == 1:
+                    errors[group[0]] = error
+                for job in group if len(group) > 1 else ():
+                    with _noting(errors, job):
+                        self._ask(manager, [job])
+        with _noting(errors, *jobs):
+            self._context.cache.sync()
+        return errors
+
+    def _ask(self, manager: ManagerInterface, jobs: list[OpenJob]) -> None:
+        """Ask a manager about the subjobs in flight, and read from the store those of which its answer is news.
+
+        A manager records a status before it gives it, so the store has the whole attempt that lies behind each answer.
+        """
+        cache = self._context.cache
+        with cache.changed:
+            asked = [(job, job.table, dict(job.table.in_flight)) for job in jobs]
+        answer = manager.status([job_id for _, _, in_flight in asked for job_id in in_flight.values()])
+        for job, table, in_flight in asked:
+            news = [key for index, key in in_flight.items() if answer[key].state != table.attempts[index].status.state]
+            if news:
+                cache.sync(news)
+            if any(answer[job_id].state == LOST for job_id in news):
+                job.reload()  # This raises NoSuchJob if the job has been forgotten.
 
     def _run(self) -> None:
-        changed, pause = self._context.feed.changed, POLL_SECONDS
+        changed, pause = self._context.cache.changed, POLL_SECONDS
         while not self._context.closed.wait(pause):
-            began = time.process_time()
-            self._round(self.jobs)
+            began, jobs = time.process_time(), self.jobs
+            try:
+                errors = self._round(jobs)
+            except BaseException as error:
+                errors = dict.fromkeys(jobs, error if isinstance(error, Exception) else PulsarLikeError(repr(error)))
+            self._report(jobs, errors)
             # Very many subjobs must not keep a core busy.
             pause = min(max(POLL_SECONDS, 2 * (time.process_time() - began)), 3 * POLL_SECONDS)
             with changed:
@@ -75,46 +116,70 @@ class Watcher:
                     self._thread = None
                     return
 
-    def _is_busy(self, job: Submitter) -> bool:
+    def _is_busy(self, job: OpenJob) -> bool:
         if isinstance(job.follow_error, NoSuchJob):
             return False
-        return bool(job.thread or job.has_work or job.tally.in_flight or self._listening(job))
+        unfinished = job.sender.running or job.has_work or job.table.in_flight
+        return bool(unfinished or job.has_unconfirmed_cancellation or self._listening(job))
 
-    def _round(self, jobs: list[Submitter]) -> None:
-        jobs = [job for job in jobs if self._guarded(job, lambda: job.tally.in_flight and job.manager)]  # noqa: B023
-        try:
-            if any(job.thread or job.send_error or self._listening(job) for job in jobs):
-                self._context.claims.beat()
-            self.look(jobs)
-        except Exception as error:
-            for job in jobs:
-                self._fail(job, error)
-            return
+    def _round(self, jobs: list[OpenJob]) -> dict[OpenJob, Exception]:
+        if any(job.sender.running or job.sender.error or self._listening(job) for job in jobs):
+            self._context.leases.heartbeat()
+        errors = self.look_at_all(jobs)
+        waiting = [job for job in jobs if job.waiting and job not in errors]
+        progress = any(map(pipelines.is_complete, (parent for job in waiting for parent in job.upstream.jobs)))
+        if waiting and (progress or time.monotonic() >= self._review_at):
+            self._review_at = time.monotonic() + _REVIEW_SECONDS
+            for job in waiting:
+                with _noting(errors, job):
+                    job.reload()
+            errors.update(self.advance([job for job in waiting if job not in errors]))
         for job in jobs:
-            if not isinstance(job.follow_error, NoSuchJob) and self._guarded(job, job.tend):
-                job.follow_error = None
-            if job.send_error and not job.error_reported:
-                self._complain(f"Submitting {job.record.name}", job.send_error)
-        if not any(job.thread or job.follow_error or job.send_error for job in jobs):
-            self._complaints.clear()
+            with _noting(errors, job):
+                if job.has_unconfirmed_cancellation:
+                    job.reload()
+                if job not in errors:
+                    job.sender.resume_if_due()
+        return errors
 
-    def _guarded(self, job: Submitter, step: Callable[[], object]) -> bool:
-        """One job's trouble is for its own waiters, and stops no other job."""
-        try:
-            step()
-        except Exception as error:
-            self._fail(job, error)
-            return False
-        return True
+    def advance(self, jobs: Sequence[OpenJob]) -> dict[OpenJob, Exception]:
+        """Move waiting jobs on: see through the jobs for which they wait, and strike out those that are complete."""
+        errors: dict[OpenJob, Exception] = {}
+        for job in reversed(pipelines.review(self._context, jobs)):
+            with _noting(errors, job):
+                for parent in job.upstream.jobs:
+                    parent.raise_interest(min(job.interest, Interest.RUN))
+                    if self._is_busy(parent):
+                        self.follow(parent)
+                if job.wanted and job.waiting and job.upstream.complete:
+                    job.apply(pipelines.stop_waiting_for(self._context, job.record, job.upstream.complete))
+        self._context.cache.notify()
+        return errors
 
-    def _fail(self, job: Submitter, error: Exception) -> None:
-        if job.follow_error and not isinstance(error, NoSuchJob):  # The first time, a waiter may report it.
-            self._complain("Following jobs", error)
-        job.follow_error = error
-        self._context.feed.notify()
+    def _report(self, jobs: list[OpenJob], errors: dict[OpenJob, Exception]) -> None:
+        """Leave each error for the job's waiters, and log those that no waiter has taken by the next round."""
+        for job in jobs:
+            error = errors.get(job)
+            if error and job.follow_error and not isinstance(error, NoSuchJob):
+                self._warn("Following jobs", error)
+            job.follow_error = error
+            if job.sender.error and not job.sender.error_reported:
+                self._warn(f"Submitting {job.name}", job.sender.error)
+        if errors:
+            self._context.cache.notify()
+        elif not any(job.sender.running or job.sender.error for job in jobs):
+            self._warned.clear()
 
-    def _complain(self, doing: str, error: Exception) -> None:
-        if str(error) not in self._complaints and not self._context.closed.is_set():
-            self._complaints.add(str(error))
+    def _warn(self, doing: str, error: Exception) -> None:
+        if not self._context.closed.is_set():
             unexpected = None if isinstance(error, PulsarLikeError) else error
-            log.warning("%s failed, and will be tried again: %s", doing, error, exc_info=unexpected)
+            self._warned.warning(f"{doing} failed, and will be tried again: {error}", unexpected)
+
+
+@contextlib.contextmanager
+def _noting(errors: dict[OpenJob, Exception], *jobs: OpenJob) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for job in jobs:
+            errors.setdefault(job, error)

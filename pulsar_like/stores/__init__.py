@@ -11,7 +11,7 @@ __all__ = ["open_store"]
 
 
 def open_store(where: str | os.PathLike[str] | Any) -> Store:
-    """The store in a SQLite file, at a MongoDB URL, or in a pymongo database object. It is made if it is new."""
+    """Open the store in a SQLite file, at a MongoDB URL, or in a pymongo database object. A new one is made."""
     if isinstance(where, Store):
         return where
     if isinstance(where, os.PathLike) or (isinstance(where, str) and "://" not in where):

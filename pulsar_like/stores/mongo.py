@@ -14,10 +14,10 @@ from ..htcondor import ConfigurationError
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
 from ..htcondor.ledger.encoding import encode
-from .base import LITTER_SECONDS, Chunk, JobRecord, Store, id_range
+from .base import FORMAT_VERSION, LITTER_SECONDS, Damaged, Store, id_range
 from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_if
+from .records import Chunk, JobRecord
 
-FORMAT_VERSION = 1
 _IDS_PER_CALL = 2000
 _MANY, _MOST_BYTES = 10, 8_000_000
 _STAMP = {"$currentDate": {"written": True}}
@@ -37,10 +37,11 @@ def _connect(url: str) -> Database[Document]:
 
 
 class MongoStore(Store):
-    """In the database of a URL, or in the caller's own database object, whose client is then left open."""
+    """The store is in the database of a URL, or in the caller's own database object, whose client is left open."""
 
     def __init__(self, where: Any) -> None:
         self._own_client = isinstance(where, str)
+        self.address = where if self._own_client else None
         if type(where).__module__.startswith("motor"):
             where = where.delegate
         database = _connect(where) if self._own_client else where
@@ -66,7 +67,10 @@ class MongoStore(Store):
                 self._specs.create_index([("uid", 1), ("first", 1)], unique=True)
                 write_if(about, [({"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}})], upsert=True)
                 found = about.find_one({"_id": "format"}) or {}
-            self._check_version(found.get("version"), FORMAT_VERSION)
+            self._check_version(found.get("version"))
+            if found["version"] < FORMAT_VERSION:
+                # Format 2 only adds fields to the JSON, which a reader of format 1 would take for damage.
+                write_if(about, [({"_id": "format"}, {"$max": {"version": FORMAT_VERSION}})])
             # A restored dump has new collection ids, so a copy cannot take the original's clusters for its own.
             listed = self._db.list_collections(filter={"name": about.name}).next()
         self.owner = hashlib.sha256(bytes(listed["info"]["uuid"])).hexdigest()[:24]
@@ -75,7 +79,7 @@ class MongoStore(Store):
         now: datetime = self._db.command("hello")["localTime"]
         return now
 
-    def _records(self, job_ids: Sequence[str]) -> Iterator[tuple[str, int, str]]:
+    def _attempt_rows(self, job_ids: Sequence[str]) -> Iterator[tuple[str, int, str]]:
         with translated():
             for start in range(0, len(job_ids), _IDS_PER_CALL):
                 wanted = {"_id": {"$in": list(job_ids[start : start + _IDS_PER_CALL])}}
@@ -104,7 +108,7 @@ class MongoStore(Store):
         return made + sum(write_if(self._attempts, writes, upsert=absent) for absent, writes in singly.items())
 
     def _write_alike(self, old_fields: Document, fields: Document, data: dict[str, str]) -> int:
-        """The same conditional writes as one operation, which costs the server a fraction."""
+        """Make conditional writes that differ only in their data as one operation, which is far cheaper."""
         with translated():
             if old_fields["revision"] == 0:
                 fields = {**fields, "written": self._now()}
@@ -135,9 +139,7 @@ class MongoStore(Store):
         return {"uid": record.uid, "revision": record.revision, "claimed": record.claimed, "data": record.encode()}
 
     def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        # The specs go first, under the fresh uid, so that a job that can be seen is whole.
-        specs = [({"uid": record.uid, "first": first}, {"$set": {"data": data}, **_STAMP}) for first, data in chunks]
-        write_if(self._specs, specs, upsert=True)
+        self._write_specs(record, chunks)
         stored = None
         while stored is None:
             added = insert_new(self._jobs, [{"_id": record.name, **self._fields(record)}])
@@ -146,17 +148,19 @@ class MongoStore(Store):
             self._delete_parts(record.uid)
         return stored
 
-    def _find_jobs(self, wanted: Document) -> list[JobRecord]:
+    def _write_specs(self, record: JobRecord, chunks: Sequence[Chunk]) -> None:
+        """The specs go in before their record, under a fresh key, so that a job that can be seen is whole."""
+        key = record.specs_key()
+        specs = [({"uid": key, "first": first}, {"$set": {"data": data}, **_STAMP}) for first, data in chunks]
+        write_if(self._specs, specs, upsert=True)
+
+    def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
+        wanted: Document = {"_id": {"$eq": name}} if name is not None else {"claimed": True} if claimed_only else {}
         with translated():
-            return [self._decoded(JobRecord.decode, document.get("data")) for document in self._jobs.find(wanted)]
+            return [(found["_id"], found.get("uid", ""), found.get("data", "")) for found in self._jobs.find(wanted)]
 
-    def job(self, name: str) -> JobRecord | None:
-        return next(iter(self._find_jobs({"_id": {"$eq": name}})), None)
-
-    def jobs(self, claimed_only: bool = False) -> list[JobRecord]:
-        return self._find_jobs({"claimed": True} if claimed_only else {})
-
-    def update_job(self, record: JobRecord) -> bool:
+    def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
+        self._write_specs(record, chunks)
         unchanged = {"_id": record.name, "uid": record.uid, "revision": record.revision - 1}
         return write_if(self._jobs, [(unchanged, {"$set": self._fields(record)})]) == 1
 
@@ -169,11 +173,16 @@ class MongoStore(Store):
         low, high = id_range(uid)
         with translated():
             self._attempts.delete_many({"_id": {"$gte": low, "$lt": high}})
-            self._specs.delete_many({"uid": uid})  # Last, as `prune` finds litter by them.
+            # The specs go last, because `prune` finds the rest of a half-deleted job through them.
+            self._specs.delete_many({"$or": [{"uid": uid}, {"uid": {"$gte": low, "$lt": high}}]})
 
-    def chunk(self, uid: str, index: int) -> Chunk | None:
+    def delete_specs(self, key: str) -> None:
         with translated():
-            found = self._specs.find_one({"uid": uid, "first": {"$lte": index}}, sort=[("first", -1)])
+            self._specs.delete_many({"uid": key})
+
+    def chunk(self, key: str, index: int) -> Chunk | None:
+        with translated():
+            found = self._specs.find_one({"uid": key, "first": {"$lte": index}}, sort=[("first", -1)])
         return (found["first"], found.get("data", "")) if found else None
 
     def beat(self, client: str, alive: bool = True) -> None:
@@ -192,9 +201,16 @@ class MongoStore(Store):
         with translated():
             old = {"$lt": self._now() - timedelta(seconds=LITTER_SECONDS)}
             self._clients.delete_many({"beat": old})
-            parts = {document["uid"] for document in self._specs.find({"written": old}, {"uid": 1})}
-            for uid in parts - {document["uid"] for document in self._jobs.find({}, {"uid": 1})}:
-                self._delete_parts(uid)
+            keys = {document["uid"] for document in self._specs.find({"written": old}, {"uid": 1})}
+        rows, damaged = self._job_rows(), Damaged()
+        for uid in {key.partition(".")[0] for key in keys} - {uid for _, uid, _ in rows}:
+            self._delete_parts(uid)
+        # An update that was killed, or that lost to another one, has left specs of a generation that never began.
+        jobs = {job.uid: job for job in self._jobs_from(rows, damaged)}
+        for key in keys:
+            job = jobs.get(key.partition(".")[0])
+            if job and key not in map(job.specs_key, (job.generation, *job.superseded)):
+                self.delete_specs(key)
 
     def close(self) -> None:
         if self._own_client:

@@ -17,7 +17,7 @@ Document = dict[str, Any]
 #: A filter, and the update or pipeline to apply if it matches.
 Conditional = tuple[Mapping[str, Any], Mapping[str, Any] | Sequence[Mapping[str, Any]]]
 
-#: For `with_options`. Whatever is acknowledged or read under these survives a failover.
+#: Whatever is acknowledged or read under these arguments of `with_options` survives a failover.
 DURABLE: dict[str, Any] = {
     "write_concern": WriteConcern("majority", wtimeout=30_000, j=True),
     "read_concern": ReadConcern("majority"),
@@ -30,7 +30,7 @@ _PASSING = frozenset((6, 7, 43, 50, 64, 89, 91, 112, 134, 175, 189, 262, 9001, 1
 
 @contextlib.contextmanager
 def translated() -> Iterator[None]:
-    """Raises pymongo's errors as StoreUnavailable where the call can be repeated, and as StoreError otherwise."""
+    """Raise pymongo's errors as StoreUnavailable where the call can be repeated, and as StoreError otherwise."""
     try:
         yield
     except PyMongoError as error:
@@ -48,7 +48,7 @@ def translated() -> Iterator[None]:
 
 
 def write_if(collection: Collection[Document], writes: Sequence[Conditional], upsert: bool = False) -> int:
-    """The conditional write: make each update whose filter matches, and return how many did.
+    """Make each update whose filter matches, and return how many did.
 
     After StoreUnavailable any of them may have been made, or may still be. Repeat the call: a read can miss it.
     With `upsert` a filter that matches nothing inserts, unless that would duplicate a unique key.

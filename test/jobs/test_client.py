@@ -14,9 +14,9 @@ from support.commands import finish, start
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob, ScheddError
 from pulsar_like.htcondor import Attempt, JobStatus
-from pulsar_like.jobs import claims, specs, submitter
+from pulsar_like.jobs import leases, sender, specs
 from pulsar_like.jobs.results import job_state
-from pulsar_like.jobs.tally import Tally
+from pulsar_like.jobs.subjob_table import SubjobTable
 from pulsar_like.stores import open_store
 
 SCRIPTED = {"manager": {"type": "scripted", "num_concurrent_jobs": 4, "reject": "bad"}}
@@ -82,7 +82,7 @@ def test_a_refusal_still_stops_the_rest_after_a_crash(store, monkeypatch):
             raise ScheddError("crash")
 
     with monkeypatch.context() as patch, pytest.raises(ScheddError), Client(SCRIPTED, store=store) as client:
-        patch.setattr(submitter.Submitter, "_give_up", crash)
+        patch.setattr(sender.Sender, "_give_up", crash)
         client.submit(echo("bad", 1, 2), name="job", keep_going=False, batch_size=1).wait()
     with Client(store=store) as client:
         assert states(client.job("job").wait()) == ["submit"] * 3
@@ -164,7 +164,7 @@ def test_an_outage_is_raised_to_the_waiter_and_loses_nothing(client):
 
 
 def test_with_nobody_waiting_sending_is_tried_again(client, monkeypatch, caplog):
-    monkeypatch.setattr(submitter, "REST_SECONDS", 0.5)
+    monkeypatch.setattr(sender, "REST_SECONDS", 0.5)
     client.manager().outage()
     job = client.submit(echo(1))
     wait_for(lambda: "will be tried again" in caplog.text)
@@ -186,13 +186,13 @@ def test_closing_finishes_the_submission_or_says_why_not(store):
 
 def test_a_submitter_on_another_host_is_left_alone_until_it_falls_silent(store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(claims, "this_process", lambda: "elsewhere 1 1")
+        patch.setattr(leases, "this_process", lambda: "elsewhere 1 1")
         remote = Client(SCRIPTED, store=store)
     remote.manager().allow(0)
     remote.submit(echo(1), name="job")
     with Client(store=store) as client:
         assert client.job("job").status().state == "submitting"
-        monkeypatch.setattr(claims, "SILENCE_SECONDS", -1)
+        monkeypatch.setattr(leases, "SILENCE_SECONDS", -1)
         assert client.reconcile().not_submitted == 1
     remote.close(wait=False)
 
@@ -317,7 +317,7 @@ def test_large_specs_are_split_between_chunks(client, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_running_counts_agree_with_counting_afresh(seed):
-    chance, tally, now = random.Random(seed), Tally("aa", 6), ["submitting"] * 6
+    chance, tally, now = random.Random(seed), SubjobTable("aa", 6), ["submitting"] * 6
     order = ["submitting", "running", "queued", "held", "failed", "cancelled", "complete"]
     for revision in range(1, 200):
         index = chance.randrange(6)

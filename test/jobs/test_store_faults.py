@@ -81,8 +81,8 @@ def test_a_store_from_a_newer_version(store, tmp_path):
         if "://" in store:
             opened._db.pulsar_like_store.update_one({}, {"$inc": {"version": 1}})
         else:
-            opened._db.execute("PRAGMA user_version = 2")
-    assert "written by a newer pulsar_like (format 2" in refused(tmp_path, "--store", store)
+            opened._rows("PRAGMA user_version = 3")
+    assert "written by a newer pulsar_like (format 3" in refused(tmp_path, "--store", store)
 
 
 def test_a_copy_of_a_store_is_another_owner(used, tmp_path):

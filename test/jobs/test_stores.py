@@ -8,7 +8,7 @@ import pytest
 from pulsar_like.htcondor import Attempt, JobStatus, Usage
 from pulsar_like.htcondor.ledger.base import load, update
 from pulsar_like.stores import open_store
-from pulsar_like.stores.base import JobRecord
+from pulsar_like.stores.records import JobRecord
 
 JOB = JobRecord("job", "aa", 3, "digest", 1.5, "/jobs/aa", {"name": "m", "type": "local", "settings": {"$a.b": 1}}, [])
 
