@@ -303,8 +303,9 @@ def _check_same_job(
         problem = f"it runs after {list(record.after) or 'no job'}, not {list(parents) or 'no job'}"
     if problem:
         raise JobExists(
-            f"The name {job.name!r} belongs to a job with other work: {problem}. To run only what has changed, update"
-            " it (--update, or update=True). Otherwise choose another name, or forget that job first."
+            f"The name {job.name!r} belongs to a job with another command, directory, manager or settings: {problem}."
+            " To run only what has changed, update it (--update, or update=True). Otherwise choose another name, or"
+            " forget that job first."
         )
 
 

@@ -20,6 +20,7 @@ from ..htcondor.core.destination import canonical_key, with_absolute_paths
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt, storable
 from ..managers import ManagerInterface
+from ..managers.shared_outputs import SharedOutputs
 from ..stores.base import DamagedRecord, Store
 from ..stores.records import Chunk, JobRecord
 
@@ -33,7 +34,7 @@ _BETWEEN_ROWS = ",\n"
 Subjob = JobSpec | Sequence[str | os.PathLike[str]]
 Row = dict[str, Any]
 
-encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=storable).encode
+encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=str).encode
 
 
 def _row(spec: JobSpec) -> Row:
@@ -81,8 +82,10 @@ class Request:
         #: The index of each subjob that has a label.
         self.labels: dict[str, int] = {}
         digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), current_directory(), _subjobs(work)
+        outputs = SharedOutputs()
         while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, _CHUNK_SPECS)]:
             self.program = os.path.basename(asked[0].command[0])
+            outputs.add(asked)
             for spec, pinned in zip(asked, manager.prepare(asked), strict=True):
                 text = encode_row(_row(spec))
                 # The digest is of what was asked, so that the same request from another shell is the same.
