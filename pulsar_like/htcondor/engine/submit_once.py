@@ -165,8 +165,9 @@ class SubmitOnce:
         if winners and submission.spool:
             current.update((attempt.job_id, attempt) for attempt in self._spool(winners))
             winners = [attempt for attempt in winners if current[attempt.job_id] is attempt]
-            nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
-            self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
+            if winners and "\npreserve_relative_paths = " in f"\n{submission.describe(winners[:1])}":
+                nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
+                self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
         self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()))
         if tries > 1:
             self.retry_schedd(lambda: self.remove_strays(list(current.values())))
