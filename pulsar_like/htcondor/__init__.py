@@ -53,7 +53,8 @@ from .core.status import (
     JobStatus,
     Usage,
 )
-from .engine.engine import Engine
+from .engine.engine import Census, Engine
+from .engine.observer import Observer
 from .eventlog.summary import EventLogSummary
 from .ledger.base import Ledger, MemoryLedger
 from .ledger.files import FileLedger
@@ -93,6 +94,7 @@ __all__ = [
     "AccessDenied",
     "Attempt",
     "ConfigurationError",
+    "Census",
     "Destination",
     "Engine",
     "EventLogSummary",
@@ -101,6 +103,7 @@ __all__ = [
     "JobStatus",
     "Ledger",
     "MemoryLedger",
+    "Observer",
     "PulsarLikeError",
     "ScheddError",
     "ScheddUnreachable",

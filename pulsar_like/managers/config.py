@@ -134,7 +134,7 @@ def manager_config(name: str, given: object, where: str, directory: str) -> Mana
     """Parse one manager's section. Paths in it start at `directory`."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         raise ConfigurationError(f"{where}: a manager's name is also a directory's, so it cannot be {name!r}")
-    kind, settings, seen = None, {}, dict[tuple[str, bool, bool], str]()
+    kind, settings, seen = None, dict[str, Any](), dict[tuple[str, bool, bool], str]()
     for key, value in mapping(given, where).items():
         canonical = canonical_key(key).lower()
         twin = seen.setdefault((canonical, *precedence(key)), key)
@@ -144,6 +144,9 @@ def manager_config(name: str, given: object, where: str, directory: str) -> Mana
             kind = str(value).strip().lower() if value else None
         elif canonical == "htcondor_config" and isinstance(value, str) and value.strip() not in _NOT_PATHS:
             settings[key] = os.path.join(directory, os.path.expanduser(value))
+        elif canonical == "htcondor_pools" and isinstance(value, list):
+            entries = (manager_config(name, entry, f"{where}: {key}", directory) for entry in value)
+            settings[key] = [entry.settings for entry in entries]
         else:
             settings[key] = value
     return ManagerConfig(name, kind, settings, where)

@@ -32,7 +32,7 @@ from pulsar_like.htcondor.testing import FakeSchedd
 from .checks import Checks, Violation, require
 from .world import SCHEDD_FAULTS, STORE_FAULTS, Caller, FaultyClients, FaultyLedger, World, current_caller
 
-MOST_SCHEDDS = 1
+MOST_SCHEDDS = 3
 #: How a job can end: the state or failure that is then true, its exit code and its signal.
 ENDINGS = ((COMPLETE, 0, None), (FAILURE_EXIT_CODE, 3, None), (FAILURE_KILLED, None, 11))
 #: How a job can be held: the failure that is then true, the code and the subcode.

@@ -145,7 +145,7 @@ class FaultyLedger(Ledger):
 
 class FaultyClient:
     def __init__(self, world, name):
-        for call in CALLS:
+        for call in (*CALLS, "job_count"):
             setattr(self, call, functools.partial(self._call, call))
         self._world, self._name = world, name
 
@@ -157,7 +157,7 @@ class FaultyClient:
             fault = self._world.fault(kinds if call == "submit" else [kind for kind in kinds if kind != "reject"])
             if fault:
                 errors = {"deny": AccessDenied("Not authorized"), "reject": SubmitRejected("Not allowed here")}
-                schedd.fail_next(errors.get(fault, fault), call)
+                schedd.fail_next(errors.get(fault, fault), "query" if call == "job_count" else call)
             return getattr(schedd, call)(*arguments, **options)
 
         shown = {"submit": (), "query": arguments[:1], "history": arguments[:1]}.get(call, arguments)

@@ -84,7 +84,7 @@ class Resolver:
                 closing.callback(database.client.close)
             self._jobs, self._subjobs = JobLedger(database, site), Collection(database, "subjobs")
             client = closing.enter_context(contextlib.closing(connect_schedd(destination.pool)))
-            self._clusters = Clusters(self._jobs, client, tag_attribute, owner, destination["outage_grace"])
+            self._clusters = Clusters(self._jobs, client, tag_attribute, owner, destination.patience)
             self._closing = closing.pop_all()
         self._pollers = Pollers(
             self._jobs,

@@ -116,7 +116,7 @@ def command_value(key: str, value: object) -> str:
         text = " ".join(line.strip() for line in text.split("\n"))
     if re.search("[\n\r\0\ud800-\udfff]", text):
         raise ValueError("a submit command cannot hold a line break, a NUL or bytes that are not UTF-8")
-    if text and key == "success_exit_code":
+    if text and key == "success_exit_code" and "$(" not in text:
         if not re.fullmatch(r"\d{1,3}(\.0*)?", text) or parse_count(text) > 255:
             raise ValueError("expected an exit code from 0 to 255")
         return str(parse_count(text))

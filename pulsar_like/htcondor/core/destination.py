@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 #: As `htcondor_config`: the files that HTCondor finds by itself, whatever CONDOR_CONFIG says.
 SYSTEM_CONFIG = "system"
 NEVER = "never"
+_POOL_KEYS = ("htcondor_config", "htcondor_collector", "htcondor_schedd")
 
 
 def _positive(value: object) -> float:
@@ -74,6 +75,17 @@ def _config(value: object) -> str:
     return value if value in (SYSTEM_CONFIG, "ONLY_ENV") else os.path.abspath(os.path.expanduser(value))
 
 
+def _pools(value: object) -> list[dict[str, str]]:
+    expected = ValueError(f"expected a list of up to 100 pools, each with one or more of {', '.join(_POOL_KEYS)}")
+    entries = [value] if isinstance(value, Mapping) else value
+    if not isinstance(entries, list) or len(entries) > 100 or not all(isinstance(one, Mapping) for one in entries):
+        raise expected
+    pools = [{canonical_key(key): item for key, item in one.items() if not _is_empty(item)} for one in entries]
+    if not all(pool and pool.keys() <= set(_POOL_KEYS) for pool in pools):
+        raise expected
+    return [{key: SETTINGS[key][0](item) for key, item in pool.items()} for pool in pools]
+
+
 def _sizes(value: object) -> list[int]:
     sizes = [parse_size(size) for size in parse_list(value)]
     if sizes != sorted(set(sizes)) or len(sizes) > 20:
@@ -104,7 +116,8 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "forgotten_job_grace": (parse_duration, 2400.0),
     "silence_interval": (_positive, 180.0),
     "query_interval": (_positive, 5.0),
-    "outage_grace": (parse_duration, 60.0),
+    "outage_grace": (_grace, 60.0),
+    "htcondor_pools": (_pools, ()),
     "htcondor_collector": (_daemon, None),
     "htcondor_schedd": (_daemon, None),
     "htcondor_config": (_config, None),
@@ -112,6 +125,8 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "htcondor_timeout": (_positive, 60.0),
     "transfer_timeout": (_positive, 3600.0),
     "event_log_reader": (_one_of("bindings", "text"), None),
+    # The shared module leaves this one to whoever observes its engine.
+    "metrics": (str, None),
 }
 #: A ledger keeps the values of these commands with a job, and of the next ones only whether they are on.
 _COMMANDS_IN_TERMS = (
@@ -142,6 +157,15 @@ class Pool(NamedTuple):
     transfer_timeout: float = 3600.0
     #: The name that the schedd must have. None is whichever schedd the other fields lead to.
     name: str | None = None
+
+    @property
+    def label(self) -> str:
+        """How a message names the schedd."""
+        name = self.name or self.schedd
+        return f"schedd {name}" if name else f"the schedd of {self.collector or self.config}"
+
+    def is_reached_like(self, other: Pool) -> bool:
+        return (self.config, self.collector, self.schedd) == (other.config, other.collector, other.schedd)
 
 
 def ambient_config() -> str:
@@ -181,6 +205,8 @@ def with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
         if canonical_key(key) == "htcondor_config" and isinstance(value, str) and value.strip():
             with contextlib.suppress(ValueError):  # Destination refuses it, with the key's name.
                 stored[key] = _config(value)
+        elif canonical_key(key) == "htcondor_pools" and isinstance(value, list):
+            stored[key] = [with_absolute_paths(one) if isinstance(one, Mapping) else one for one in value]
     return stored
 
 
@@ -220,6 +246,7 @@ class Destination:
         self._values: dict[str, Any] = {}
         #: The warnings, by the canonical name of the key that each is about.
         self.mistakes: dict[str, str] = {}
+        self.source = source
         self._warned = warned or LogOnce(log)
         self._add(layers, source and f"{source}: ", lenient, unused=False)
         self._log(source and f"{source}: ", {})
@@ -229,7 +256,9 @@ class Destination:
         if not settings:
             return self
         job = copy.copy(self)
-        job._values = dict(self._values, htcondor_config=self.pool.config)
+        job._values = dict(self._values, htcondor_config=self.config)
+        if any(canonical_key(key) in _POOL_KEYS and not _is_empty(value) for key, value in settings.items()):
+            job._values.pop("htcondor_pools", None)  # The job has chosen its own pool.
         # An unknown key of a destination may be a macro for its jobs, but nothing comes after a job's own settings.
         job._add([settings], "", lenient, unused=not lenient)
         job._log("", self.mistakes)
@@ -264,14 +293,22 @@ class Destination:
             self._check()
         except ValueError as error:
             raise ConfigurationError(f"{source}{error}") from None
-        self.pool = Pool(
+        #: The HTCondor configuration of every pool that does not name its own.
+        self.config: str = self["htcondor_config"] or ambient_config()
+        #: The schedds that jobs can go to, and the first of them.
+        self.pools = tuple(dict.fromkeys(pool for one in self["htcondor_pools"] or [{}] for pool in self._pools(one)))
+        self.pool = self.pools[0]
+
+    def _pools(self, entry: Mapping[str, str]) -> list[Pool]:
+        pool = Pool(
             client=self["htcondor_client"],
-            config=self["htcondor_config"] or ambient_config(),
-            collector=self["htcondor_collector"],
-            schedd=self["htcondor_schedd"],
+            config=entry.get("htcondor_config", self.config),
+            collector=entry.get("htcondor_collector", self["htcondor_collector"]),
             timeout=self["htcondor_timeout"],
             transfer_timeout=self["transfer_timeout"],
         )
+        schedds = entry.get("htcondor_schedd", self["htcondor_schedd"])
+        return [pool._replace(schedd=name) for name in schedds.split(",")] if schedds else [pool]
 
     def _set(self, name: str, value: object, spellings: dict[str, str]) -> None:
         """Store one value. `spellings` has the case in which each name is stored, since HTCondor ignores case."""
@@ -327,6 +364,11 @@ class Destination:
         return {key: with_units(key, value) for key, value in self.commands.items()}
 
     @property
+    def patience(self) -> float:
+        """For how many seconds a submit is tried again while its schedd gives no answer."""
+        return math.inf if self["outage_grace"] == NEVER else float(self["outage_grace"])
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         return tuple(self.mistakes.values())
 
@@ -342,10 +384,20 @@ class Destination:
         """What a ledger keeps with a job, so that any process can follow it: its pool, its limits and the policy."""
         terms = {key: value for key, value in self._values.items() if key in SETTINGS or key in _COMMANDS_IN_TERMS}
         terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self._is_on(key)})
-        return json.dumps(dict(terms, htcondor_config=self.pool.config), sort_keys=True, separators=(",", ":"))
+        terms.pop("metrics", None)
+        return terms_on(json.dumps(terms), self.pool)
 
     def _is_on(self, command: str) -> bool:
         return str(self[command] or "false").lower() != "false"
+
+
+@functools.lru_cache(maxsize=1024)
+def terms_on(terms: str, pool: Pool) -> str:
+    """Return a job's terms with this one pool in place of those that they name."""
+    values = {**json.loads(terms), "htcondor_pools": None}
+    values.update(htcondor_config=pool.config, htcondor_collector=pool.collector, htcondor_schedd=pool.schedd)
+    kept = {key: value for key, value in values.items() if value is not None}
+    return json.dumps(kept, sort_keys=True, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import weakref
@@ -115,7 +116,7 @@ class ScriptEngine(Engine):
             return bool(self.reopen({script.job_id: outcome}))
 
     def start(self, script: Script, settings: Mapping[str, Any]) -> JobStatus:
-        """Submit the script, or adopt it. It stays `submitting` only if the engine is shut down meanwhile."""
+        """Submit the script, or adopt it. It stays `submitting` with `outage_grace: never`, or after a shutdown."""
         job_id, job = script.job_id, self._job(script)
         self._live[job_id] = job
         spec = JobSpec(
@@ -130,7 +131,8 @@ class ScriptEngine(Engine):
             earlier = self._attempt(script).status
             if earlier.interrupted:
                 self.reopen({job_id: earlier})
-            self.launch({job_id: spec})
+            waits_for_ever = self.destination_for(settings).patience == math.inf
+            self.launch_later({job_id: spec}) if waits_for_ever else self.launch({job_id: spec})
         except (ScheddError, ConfigurationError) as error:
             if not self._stop.is_set():
                 self.abandon([job_id], f"The job could not be submitted. {error}")

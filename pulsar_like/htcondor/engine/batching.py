@@ -21,6 +21,8 @@ class Member(NamedTuple):
     """One job, described and ready to go into a cluster."""
 
     destination: Destination
+    #: What the ledger keeps of its destination.
+    terms: str
     #: The commands that its destination and its program give it, and those that come from the rest of its spec.
     shared: Mapping[str, str]
     own: Mapping[str, str]
@@ -28,8 +30,6 @@ class Member(NamedTuple):
     log: str
     #: Jobs with the same key can share a cluster.
     key: Hashable
-    #: What the ledger keeps of its destination.
-    terms: str
 
 
 class Batcher:
@@ -59,13 +59,13 @@ class Batcher:
         # One unreadable file fails the spooling of its whole cluster.
         unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
         alone = job_id if unsendable or SEPARATOR in "".join((*own.values(), log)) else None
-        return Member(destination, shared, own, log, (kind, tuple(own), alone), describer.terms(own))
+        return Member(destination, describer.terms(own), shared, own, log, (kind, tuple(own), alone))
 
     def _with_barrier(self, commands: Mapping[str, str], destination: Destination) -> tuple[dict[str, str], int]:
         if id(commands) not in self._shared:
             shared = with_barrier(commands, destination["spool"])
             fixed = [(key, None if _is_per_proc(key, value) else value) for key, value in sorted(shared.items())]
-            kind = self._keys.setdefault((destination.pool, destination["spool"], *fixed), len(self._keys))
+            kind = self._keys.setdefault((destination.pools, destination["spool"], *fixed), len(self._keys))
             self._shared[id(commands)] = (commands, shared, kind)
         _, shared, kind = self._shared[id(commands)]
         return shared, kind

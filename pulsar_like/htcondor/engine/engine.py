@@ -5,26 +5,39 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import os
 import threading
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, ScheddError
-from ..core.retrying import SYSTEM_TIMER, Timer
+from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
-from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, JobStatus
-from ..ledger.base import Ledger, Notes, give_up, load, load_readable, reopen, update
+from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
+from ..ledger.base import Ledger, MemoryLedger, Notes, give_up, load, load_readable, reopen, update
+from ..schedd.base import ScheddClient
 from ..schedd.clients import Clients
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup
-from .launch import Launch
+from .deferred import DeferredLaunches
+from .launch import Launch, Surroundings
 from .monitor import Monitor
+from .observer import ObservedClient, ObservedLedger, Observer, notify
+from .placement import Placement
 from .removals import RemovalQueue
 from .submit_once import SubmitOnce, by_pool, is_ours, pool_of
 
 log = logging.getLogger(__name__)
+_LONGEST_REOPEN_WAIT = 3600.0
+
+
+class Census(NamedTuple):
+    #: The number of unfinished jobs that the engine follows or waits to send, by state.
+    jobs: dict[str, int]
+    #: The number of ended jobs that may still be in a queue.
+    pending_removals: int
 
 
 class Engine:
@@ -33,6 +46,7 @@ class Engine:
     The ledger is all the state there is, so any engine on the same ledger, in any process, can carry on with a job.
     Each job's own settings are laid over `destination`, and `lenient` is as for Destination. A job whose spec names no
     event log gets one in `log_directory`. `clock` and `timer` replace the real time in tests.
+    Warnings begin with `name`.
 
     A job whose record is damaged is reported as `lost`, with the reason. StoreError is raised only if none of the jobs
     of a call can be read.
@@ -48,27 +62,72 @@ class Engine:
         clock: Callable[[], float] | None = None,
         clients: Clients | None = None,
         timer: Timer = SYSTEM_TIMER,
+        name: str = "",
     ) -> None:
         self.ledger = ledger
         self.destination = destination or Destination()
+        self._name = name or self.destination.source
         self._lenient = lenient
-        self._log_directory = log_directory and os.path.abspath(log_directory)
         self._clock, self._timer = clock or (lambda: timer.now()), timer
         self._clients = clients or Clients()
         self._stop = threading.Event()
-        self._removals = RemovalQueue(lambda pool: self._steps(pool).lookup, self._clock, timer)
-        self._monitor = Monitor(ledger, self._steps, self._removals, self._clock, timer)
+        self._ledger = ObservedLedger(ledger)
+        self._removals = RemovalQueue(self._lookup, self._about, self._clock, timer)
+        # What an attempt may have left behind when it moved to another schedd. It cannot start, so nobody waits for it.
+        self._strays = RemovalQueue(self._lookup, self._about, self._clock, timer)
+        self._monitor = Monitor(self._ledger, self._steps, self._removals, self._about, self._clock, timer)
+        self._deferred = DeferredLaunches(self._send_deferred, self._about, self._clock, timer)
+        self._around = Surroundings(
+            ledger=self._ledger,
+            steps=self._steps,
+            destination_for=self.destination_for,
+            log_directory=log_directory and os.path.abspath(log_directory),
+            placement=Placement(lambda pool: self._lookup(pool).client, lambda pool: self._about(pool, ()), timer),
+            remove_strays=self._remove_strays,
+            about=self._about,
+            new_backoff=lambda patience: Backoff(patience, self._stop, timer),
+        )
+
+    @property
+    def observer(self) -> Observer | None:
+        """Set this to be told of outcomes, errors and times."""
+        return self._ledger.observer
+
+    @observer.setter
+    def observer(self, observer: Observer | None) -> None:
+        self._ledger.observer = observer
+
+    def census(self) -> Census:
+        """Count what this engine is at work on. It asks no one."""
+        waiting = {SUBMITTING: len(self._deferred)} if len(self._deferred) else {}
+        return Census({**waiting, **self._monitor.census()}, len(self._removals))
 
     def destination_for(self, settings: Mapping[str, Any]) -> Destination:
         """Return the destination of a job with these settings. Raises ConfigurationError."""
         return self.destination.for_job(settings, self._lenient)
 
+    def _about(self, pool: Pool, job_ids: Sequence[str]) -> str:
+        more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
+        jobs = f"job{'s' * (len(job_ids) > 1)} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
+        text = f"{self._name and self._name + ': '}{jobs}{pool.label}"
+        return text if self._name else text[0].upper() + text[1:]
+
+    def _lookup(self, pool: Pool) -> Lookup:
+        client, observer = self._clients[pool], self.observer
+        schedd = pool.name or pool.schedd or pool.collector or pool.config
+        return Lookup(cast(ScheddClient, ObservedClient(client, schedd, observer, self._timer)) if observer else client)
+
     def _steps(self, pool: Pool, patience: float = 0) -> SubmitOnce:
-        return SubmitOnce(self.ledger, Lookup(self._clients[pool]), patience, self._stop, self._timer)
+        about = functools.partial(self._about, pool)
+        return SubmitOnce(self._ledger, self._lookup(pool), patience, self._stop, self._timer, about)
+
+    def _remove_strays(self, given_up: Sequence[Attempt]) -> None:
+        if given_up:  # A ledger that does not have them takes the confirmation of their removal, and stores nothing.
+            self._strays.add(MemoryLedger(), [attempt.closed(INTERRUPTED) for attempt in given_up])
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
         """Read the jobs that an engine can act on. It leaves out damaged records, and what a local manager runs."""
-        attempts, errors = load_readable(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
+        attempts, errors = load_readable(self._ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
         if errors and not attempts:
             raise next(iter(errors.values()))
         return list(filter(is_ours, attempts))
@@ -80,22 +139,58 @@ class Engine:
         schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
         launch them again, or `abandon` them.
         """
-        attempts = self._load(jobs)
+        statuses = self._launch(jobs, self._load(jobs), keep_going, math.inf)
+        return statuses if len(statuses) == len(jobs) else self.status(jobs)
+
+    def _launch(
+        self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
+    ) -> dict[str, JobStatus]:
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
-            steps = self._steps(pool, from_terms(group[0].terms)["outage_grace"])
-            steps.retry_schedd(functools.partial(_finish_step_4, steps, group))
-        launch = Launch(self.ledger, self._steps, self.destination_for, self._log_directory, self._clock(), keep_going)
+            steps = self._steps(pool, min(from_terms(group[0].terms).patience, most_patience))
+            if len(self.destination.pools) == 1:
+                steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
+            else:
+                self._try_step_4(pool, group)
+        launch = Launch(self._around, self._clock(), keep_going, most_patience)
         try:
             launch.run(jobs, attempts)
         finally:
             self._monitor.followed.note_opened(launch.opened)
             self._monitor.take([attempt for attempt in launch.attempts.values() if attempt.removal_owed])
-        statuses = {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
-        return statuses if len(statuses) == len(jobs) else self.status(jobs)
+        return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
+
+    def _try_step_4(self, pool: Pool, attempts: Sequence[Attempt]) -> None:
+        """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
+        with contextlib.suppress(ScheddError, ConfigurationError):
+            self._steps(pool).finish_step_4(attempts)
+
+    def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
+        """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
+
+        It returns within about a second, and the jobs may still be `submitting` then. Their specs are not stored, so
+        after a restart call this again for those that are. Raises ConfigurationError for unusable settings.
+        """
+        groups: dict[tuple[Pool, ...], dict[str, JobSpec]] = {}
+        for job_id, spec in jobs.items():
+            pinned = spec._replace(cwd=os.path.abspath(spec.cwd or "."))
+            groups.setdefault(self.destination_for(spec.settings).pools, {})[job_id] = pinned
+        update(self._ledger, self._load(jobs), _waiting)
+        for pools, group in groups.items():
+            self._deferred.add(pools, group)
+        return self.status(jobs)
+
+    def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> None:
+        # A job whose record is gone has been deleted by its host.
+        self._launch(jobs, [attempt for attempt in self._load(jobs) if attempt.revision], True, 0)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
-        return self._monitor.status(id_list(job_ids))
+        began, observer = self._timer.monotonic(), self.observer
+        self._deferred.resume()
+        statuses = self._monitor.status(id_list(job_ids))
+        if observer:
+            notify(observer.polled, self._timer.monotonic() - began)
+        return statuses
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
@@ -103,7 +198,7 @@ class Engine:
         left = job_ids
         while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
             seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
-            stored = update(self.ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
+            stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
             self._monitor.take(stored, wait=True)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
         return self.status(job_ids)
@@ -113,7 +208,7 @@ class Engine:
         job_ids = id_list(job_ids)
         unrecorded = [attempt for attempt in self._load(job_ids) if attempt.unrecorded]
         outcome = JobStatus(FAILED, FAILURE_SUBMIT, message=reason)
-        self._monitor.take(give_up(self.ledger, unrecorded, outcome), wait=True)
+        self._monitor.take(give_up(self._ledger, unrecorded, outcome), wait=True)
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
@@ -133,10 +228,8 @@ class Engine:
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
-            # The monitor opens a barrier that it finds closed, so an outage need not stop the recovery.
-            with contextlib.suppress(ScheddError, ConfigurationError):
-                _finish_step_4(self._steps(pool), group)
-        self._monitor.take(give_up(self.ledger, unsent, INTERRUPTED), wait=True)
+            self._try_step_4(pool, group)
+        self._monitor.take(give_up(self._ledger, unsent, INTERRUPTED), wait=True)
         if errors:
             raise errors[0]
         return self.status(job_ids)
@@ -150,10 +243,10 @@ class Engine:
         owing = [a for a in self._load(outcomes) if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
         if owing:
             self._monitor.take(owing)
-            patience = from_terms(owing[0].terms)["outage_grace"]
+            patience = min(from_terms(owing[0].terms).patience, _LONGEST_REOPEN_WAIT)
             wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in owing])
             self._steps(pool_of(owing[0]), patience).retry_schedd(wait)
-        attempts = reopen(self.ledger, outcomes, notes)
+        attempts = reopen(self._ledger, outcomes, notes)
         self._monitor.take(attempts)
         return [attempt.job_id for attempt in attempts]
 
@@ -167,8 +260,8 @@ class Engine:
             began = os.path.getmtime(log)
         adopted = Attempt(job_id).adopted(int(cluster), int(proc or 0), terms, os.path.abspath(log), began)
         update(
-            self.ledger,
-            load(self.ledger, [check_job_id(job_id)]),
+            self._ledger,
+            load(self._ledger, [check_job_id(job_id)]),
             lambda attempt: attempt if attempt.revision else adopted,
         )
 
@@ -182,8 +275,19 @@ class Engine:
         return reasons
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
-        """Remove from a destination's schedd this ledger's procs that no live job owns, and return their ids."""
-        return self._steps(self.destination_for(settings or {}).pool).sweep()
+        """Remove from a destination's schedds this ledger's procs that no live job owns, and return their ids.
+
+        If a schedd does not answer, the others are swept before ScheddError is raised.
+        """
+        removed, errors = [], []
+        for pool in self.destination_for(settings or {}).pools:
+            try:
+                removed += self._steps(pool).sweep()
+            except (ScheddError, ConfigurationError) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return removed
 
     def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:
         """Wait until the jobs that we failed or cancelled have left the queue. Raises ScheddError if some have not.
@@ -197,8 +301,9 @@ class Engine:
         if self._stop.is_set():
             return
         with contextlib.ExitStack() as closing:
-            for close in (self._clients.close, self._removals.stop, self._monitor.stop):
-                closing.callback(close)
+            closing.callback(self._clients.close)
+            for part in (self._removals, self._strays, self._monitor, self._deferred, self._around.placement):
+                closing.callback(part.stop)
             self._stop.set()
             try:
                 self.drain(timeout)
@@ -215,8 +320,6 @@ def _may_be_closed(attempt: Attempt) -> bool:
     return attempt.phase == LIVE and attempt.status.state == QUEUED and bool(attempt.tag)
 
 
-def _finish_step_4(steps: SubmitOnce, attempts: Sequence[Attempt]) -> None:
-    """Open the barriers that a submitter may have left closed when it died."""
-    steps.open_barriers(attempts)
-    # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
-    steps.remove_unspooled([attempt for attempt in attempts if from_terms(attempt.terms)["spool"]])
+def _waiting(attempt: Attempt) -> Attempt:
+    waiting = attempt.status._replace(message="The job is on record, and waits for a schedd to take it.")
+    return attempt._replace(status=waiting) if attempt.unrecorded else attempt

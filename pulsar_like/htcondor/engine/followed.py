@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Iterable
+from typing import Iterable, Iterator
 
 from ..core.attempt import LIVE, Attempt
 from ..core.destination import Pool, from_terms
@@ -29,6 +29,9 @@ class Followed:
 
     def __contains__(self, watch: Watch) -> bool:
         return self._watches.get(watch.attempt.job_id) is watch
+
+    def __iter__(self) -> Iterator[Watch]:
+        return iter(self._watches.values())
 
     def has_dropped(self, watch: Watch) -> bool:
         """Whether a watch is no longer followed although its job is live, in another attempt than it began with."""

@@ -4,46 +4,70 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import math
 import os
-from typing import Callable, Hashable, Mapping, Sequence
+from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
-from ..core.attempt import INTENDED, NOT_SUBMITTED, Attempt
-from ..core.destination import Destination, Pool, from_terms
-from ..core.errors import ConfigurationError, DescriptionRejected, ScheddError, SubmitRejected
+from ..core.attempt import INTENDED, LIVE, NOT_SUBMITTED, Attempt
+from ..core.destination import Destination, Pool, from_terms, terms_on
+from ..core.errors import (
+    ConfigurationError,
+    DescriptionRejected,
+    ScheddError,
+    ScheddFull,
+    ScheddUnreachable,
+    SubmitRejected,
+)
+from ..core.retrying import Backoff
 from ..core.spec import JobSpec, current_directory, normalized
 from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
-from ..ledger.base import Ledger, give_up, update
+from ..ledger.base import Ledger, give_up, load, update
 from ..submitfile.barrier import needs_hold
 from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
-from .submit_once import Submission, SubmitOnce, by_pool, new_tag
+from .placement import Placement
+from .submit_once import About, Submission, SubmitOnce, by_pool, new_tag, pool_of
+
+log = logging.getLogger(__name__)
 
 #: Larger clusters save nothing more, and hold the schedd up for longer.
 BATCH_SIZE = 1000
+# Where other schedds wait for their batches, a recorded cluster's schedd gets only this many seconds to come back.
+_OPENING_PATIENCE = 5.0
+
+
+class Surroundings(NamedTuple):
+    """What every launch of one engine works with."""
+
+    ledger: Ledger
+    #: Returns the steps of the protocol for a schedd, with so many seconds of patience.
+    steps: Callable[[Pool, float], SubmitOnce]
+    destination_for: Callable[[Mapping[str, object]], Destination]
+    log_directory: str | None
+    placement: Placement
+    #: Takes attempts that have been given up for new ones, and removes what they may have left in their queues.
+    remove_strays: Callable[[Sequence[Attempt]], None]
+    about: About
+    new_backoff: Callable[[float], Backoff]
 
 
 class Launch:
     """Takes the jobs of one call from their specs to recorded clusters. `attempts` always has their latest state.
 
-    Without `keep_going`, the jobs after the first one that is refused fail as not submitted.
+    Without `keep_going`, the jobs after the first one that is refused fail as not submitted. An outage is waited out
+    for the destination's `outage_grace`, but no longer than `most_patience` seconds.
     """
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        steps: Callable[[Pool, float], SubmitOnce],
-        destination_for: Callable[[Mapping[str, object]], Destination],
-        log_directory: str | None,
-        now: float,
-        keep_going: bool,
-    ) -> None:
+    def __init__(self, around: Surroundings, now: float, keep_going: bool, most_patience: float = math.inf) -> None:
         self.attempts: dict[str, Attempt] = {}
         #: The tags of the clusters that this launch has taken through all four steps.
         self.opened: list[str] = []
-        self._ledger, self._steps, self._log_directory, self._now = ledger, steps, log_directory, now
-        self._batcher = Batcher(destination_for, log_directory)
+        self._around, self._ledger, self._now = around, around.ledger, now
+        self._batcher = Batcher(around.destination_for, around.log_directory)
         self._members: dict[str, Member] = {}
-        self._keep_going = keep_going
+        self._keep_going, self._most_patience = keep_going, most_patience
+        self._refused_tags: set[str] = set()
         self._stopped = False
 
     def _keep(self, attempts: Sequence[Attempt]) -> Sequence[Attempt]:
@@ -70,7 +94,7 @@ class Launch:
             batches.setdefault((key, run), []).append(attempt)
         for batch in batches.values():
             for start in range(0, len(batch), BATCH_SIZE):
-                self._send(batch[start : start + BATCH_SIZE], new=not batch[0].tag)
+                self._send(batch[start : start + BATCH_SIZE])
         for outcome, group in refused.items():
             self._fail(group, outcome)
         if self._stopped:
@@ -79,77 +103,150 @@ class Launch:
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
         for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            steps = self._steps(pool, from_terms(group[0].terms)["outage_grace"])
-            self._keep(steps.retry_schedd(functools.partial(steps.resolve, group)))
+            steps = self._around.steps(pool, min(from_terms(group[0].terms).patience, self._most_patience))
+            self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
         self._give_up([self.attempts[attempt.job_id] for attempt in attempts], outcome)
 
     def _give_up(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         self._keep(give_up(self._ledger, [attempt for attempt in attempts if attempt.unrecorded], outcome))
         self._stopped = not self._keep_going
 
-    def _intend(self, attempts: Sequence[Attempt], tag: str) -> Sequence[Attempt]:
-        """Step 1. Replacing the tag of a batch gives up whatever was sent under the old one, in the same write."""
-        old_tag, members = attempts[0].tag, self._members
-        schedd = ""
-        # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
+    def _send(self, batch: Sequence[Attempt]) -> None:
+        """Send a batch, in halves if it is refused, and to another schedd if its own fails to take it."""
+        destination = self._members[batch[0].job_id].destination
+        patience, several = min(destination.patience, self._most_patience), len(destination.pools) > 1
+        backoff = self._around.new_backoff(patience)
+        # A batch that is intended for a schedd which has since been taken off the list goes to one that is on it.
+        drained = bool(batch[0].schedd) and not any(map(pool_of(batch[0]).is_reached_like, destination.pools))
+        if drained:
+            batch = self._adopt_if_possible(batch)
+        # Each entry is a part of the batch, and whether it needs a new tag.
+        pending = [(batch, drained or not batch[0].tag)] if batch else []
+        while pending and not self._stopped:
+            part, new = pending.pop()
+            pool = destination.pool if new else pool_of(part[0])._replace(name=None)
+            try:
+                if several and new:
+                    pool = self._choose(destination, part)
+                halves = self._send_part(part, pool if new else None, 0 if several else patience)
+                pending += [(half, True) for half in reversed(halves)]
+                backoff.renew()
+            except (ScheddError, ConfigurationError) as error:
+                if not several:
+                    raise
+                left = self._after_failure(part, pool, error, destination, backoff)
+                pending += [(left, True)] if left else []
+
+    def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
         with contextlib.suppress(ScheddError, ConfigurationError):
-            schedd = self._steps(members[attempts[0].job_id].destination.pool, 0).lookup.client.name()
+            self._keep(self._around.steps(pool_of(batch[0]), 0).resolve(batch))
+        return [attempt for attempt in self._latest(batch) if attempt.unrecorded]
+
+    def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        return [self.attempts[attempt.job_id] for attempt in attempts]
+
+    def _choose(self, destination: Destination, part: Sequence[Attempt]) -> Pool:
+        try:
+            return self._around.placement.choose(destination.pools, len(part))
+        except ScheddError as error:
+            # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
+            self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.pool, "")
+            raise _NoSchedd(str(error)) from None
+
+    def _after_failure(
+        self, part: Sequence[Attempt], pool: Pool, error: Exception, destination: Destination, backoff: Backoff
+    ) -> list[Attempt]:
+        """Return the jobs of a part that can go to another schedd, once one is worth trying, or raise `error`."""
+        around = self._around
+        stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
+        # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
+        for recorded_on, group in by_pool(attempt for attempt in stored if attempt.phase == LIVE).items():
+            steps = around.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
+        left = [attempt for attempt in stored if attempt.unrecorded]
+        if isinstance(error, _NoSchedd):
+            another = False
+        else:
+            another = around.placement.pass_over(destination.pools, pool)
+            if another and left:
+                about = around.about(pool, [attempt.job_id for attempt in left])
+                log.warning("%s will go to another schedd. %s", about, error)
+        if left and not another:
+            with contextlib.suppress(ScheddError):
+                if isinstance(error, ScheddFull) and self._most_patience and around.steps(pool, 0).is_draining():
+                    backoff.renew()
+            if not backoff.pause():
+                raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
+        return left
+
+    def _send_part(self, part: Sequence[Attempt], pool: Pool | None, patience: float) -> list[Sequence[Attempt]]:
+        """Send jobs to `pool` under a new tag, or else as they are intended. Return the halves of what is refused."""
+        tag, halves = new_tag(), []
+        if pool is not None:
+            schedd = ""
+            # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                schedd = self._around.steps(pool, 0).lookup.client.name()
+            self._intend(part, tag, pool, schedd)
+        self._name_schedd(self._latest(part), patience)
+        # Where another submitter came first, the jobs have its tags.
+        by_tag: dict[tuple[str, str], list[Attempt]] = {}
+        for attempt in (attempt for attempt in self._latest(part) if attempt.phase == INTENDED):
+            by_tag.setdefault((attempt.tag, attempt.schedd), []).append(attempt)
+        for batch in by_tag.values():
+            halves += self._send_intended(batch, batch[0].tag == tag, patience)
+        return halves
+
+    def _intend(self, attempts: Sequence[Attempt], tag: str, pool: Pool, schedd: str) -> None:
+        """Step 1. Replacing an attempt's tag gives up whatever was sent under the old one, in the same write."""
+        before = {attempt.job_id: attempt for attempt in attempts}
         log_of = functools.lru_cache(maxsize=None)(lambda log: self._log_path(log, tag))
 
         def change(attempt: Attempt) -> Attempt:
-            if attempt.tag != old_tag:
+            if attempt.tag != before[attempt.job_id].tag:
                 return attempt
-            member = members[attempt.job_id]
-            return attempt.intended(tag, schedd, member.terms, log_of(member.log), self._now)
+            member = self._members[attempt.job_id]
+            return attempt.intended(tag, schedd, terms_on(member.terms, pool), log_of(member.log), self._now)
 
-        return self._keep(update(self._ledger, attempts, change))
+        moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
+        self._around.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
 
     def _log_path(self, log: str, tag: str) -> str:
-        if log == self._log_directory:
+        directory = self._around.log_directory
+        if log == directory:
             with contextlib.suppress(OSError):  # HTCondor then says why. Schedds before 25 do not make the directory.
                 os.makedirs(log, exist_ok=True)
-        return os.path.join(log, f"{tag}.log") if log == self._log_directory or os.path.isdir(log) else log
+        return os.path.join(log, f"{tag}.log") if log == directory or os.path.isdir(log) else log
 
-    def _name_schedd(self, attempts: Sequence[Attempt]) -> Sequence[Attempt]:
+    def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
         unnamed = (attempt for attempt in attempts if attempt.phase == INTENDED and not attempt.schedd)
         for pool, group in by_pool(unnamed).items():
-            steps = self._steps(pool, from_terms(group[0].terms)["outage_grace"])
-            name, tags = steps.retry_schedd(steps.lookup.client.name), {attempt.tag for attempt in group}
+            steps = self._around.steps(pool, patience)
+            name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
+            self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
-            def change(attempt: Attempt, name: str = name, tags: set[str] = tags) -> Attempt:
-                if attempt.schedd or attempt.tag not in tags:
-                    return attempt
-                return attempt.intended(attempt.tag, name, attempt.terms, attempt.log, attempt.began)
-
-            self._keep(update(self._ledger, group, change))
-        return [self.attempts[attempt.job_id] for attempt in attempts]
-
-    def _send(self, attempts: Sequence[Attempt], new: bool) -> None:
-        """Send a batch: under a `new` tag, or else under the one that it has."""
-        if self._stopped:
-            return
-        tag = new_tag()
-        attempts = self._name_schedd(self._intend(attempts, tag) if new else attempts)
-        # Where another submitter came first, the jobs have its tags.
-        for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            by_tag: dict[str, list[Attempt]] = {}
-            for attempt in group:
-                by_tag.setdefault(attempt.tag, []).append(attempt)
-            for stored_tag, batch in by_tag.items():
-                self._send_intended(pool, batch, fresh=stored_tag == tag)
-
-    def _send_intended(self, pool: Pool, batch: Sequence[Attempt], fresh: bool) -> None:
-        terms = from_terms(batch[0].terms)
+    def _send_intended(self, batch: Sequence[Attempt], fresh: bool, patience: float) -> list[Sequence[Attempt]]:
         describe = functools.partial(describe_batch, members=self._members, owner=self._ledger.owner)
-        submission = Submission(describe, terms["spool"], needs_hold(self._members[batch[0].job_id].shared))
+        spool, held = from_terms(batch[0].terms)["spool"], needs_hold(self._members[batch[0].job_id].shared)
         try:
-            self._keep(self._steps(pool, terms["outage_grace"]).send(batch, submission, fresh))
+            steps = self._around.steps(pool_of(batch[0]), patience)
+            self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
             self.opened += [batch[0].tag] * fresh
         except SubmitRejected as error:
-            if len(batch) == 1 or isinstance(error, DescriptionRejected):
-                outcome = JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}")
-                self._give_up(batch, outcome)
-            else:  # HTCondor does not say which job it was.
-                self._send(batch[: len(batch) // 2], new=True)
-                self._send(batch[len(batch) // 2 :], new=True)
+            if len(batch) > 1 and not isinstance(error, DescriptionRejected):  # HTCondor does not say which job it was.
+                self._refused_tags.add(batch[0].tag)
+                return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+            self._give_up(batch, JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}"))
+        return []
+
+
+class _NoSchedd(ScheddError):
+    """None of a destination's schedds has answered, so none has been tried."""
+
+
+def _named(schedd: str, tags: set[str], attempt: Attempt) -> Attempt:
+    if attempt.schedd or attempt.tag not in tags:
+        return attempt
+    return attempt.intended(attempt.tag, schedd, attempt.terms, attempt.log, attempt.began)

@@ -7,6 +7,7 @@ schedd or to the ledger.
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 import math
@@ -27,7 +28,7 @@ from .followed import Followed
 from .poller import ScheddPoller
 from .questions import Answers, ask
 from .removals import RemovalQueue
-from .submit_once import SubmitOnce, awaits_input, label, pool_of
+from .submit_once import About, SubmitOnce, awaits_input, pool_of
 from .watch import Watch
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,12 @@ class Monitor:
         ledger: Ledger,
         steps: Callable[[Pool], SubmitOnce],
         removals: RemovalQueue,
+        about: About,
         clock: Callable[[], float],
         timer: Timer,
     ) -> None:
         self._ledger, self._steps, self._removals, self._clock, self._timer = ledger, steps, removals, clock, timer
+        self._about = about
         self._lock = threading.RLock()
         self.followed = Followed()
         self.pollers: dict[Pool, ScheddPoller] = {}
@@ -188,9 +191,18 @@ class Monitor:
     def _poller(self, pool: Pool) -> ScheddPoller:
         with self._lock:
             if pool not in self.pollers:
-                name, work = f"questions to {label(pool)}", functools.partial(self._ask, pool)
-                self.pollers[pool] = ScheddPoller(name, work, lambda: False, self._clock, self._timer)
+                about, work = functools.partial(self._unanswered, pool), functools.partial(self._ask, pool)
+                self.pollers[pool] = ScheddPoller(about, work, lambda: False, self._clock, self._timer)
             return self.pollers[pool]
+
+    def _unanswered(self, pool: Pool) -> str:
+        with self._lock:
+            job_ids = [watch.attempt.job_id for watch in self.followed.of_pool(pool)]
+        return f"{self._about(pool, job_ids)} will be followed by the event log alone for now"
+
+    def census(self) -> collections.Counter[str]:
+        with self._lock:
+            return collections.Counter(watch.status.state for watch in self.followed)
 
     def _ask(self, pool: Pool) -> None:
         """Run one round of questions to a schedd, on its poller's thread."""
@@ -258,5 +270,5 @@ def _slack(watch: Watch) -> float:
 def _lacks_input_for_good(attempt: Attempt, answers: Answers, now: float) -> bool:
     """Whether a spooled job has no input files, although its submitter has had all the time that it could take."""
     destination = from_terms(attempt.terms)
-    waited = now > attempt.began + 2 * (destination["transfer_timeout"] + min(destination["outage_grace"], 3600))
+    waited = now > attempt.began + 2 * (destination["transfer_timeout"] + min(destination.patience, 3600))
     return waited and any(awaits_input(attempt, ad) for ad in answers.ads.get(attempt.job_id, ()))

@@ -32,11 +32,14 @@ TRANSITIONS = {
 
 
 class ScheddPoller:
-    """Runs `work` in rounds. A round fails if `work` raises. `has_more` says whether to go on without a request."""
+    """Runs `work` in rounds. `has_more` says whether to go on without a request.
+
+    A round fails if `work` raises. The warning then begins with `about()`, which names the jobs and the schedd.
+    """
 
     def __init__(
         self,
-        name: str,
+        about: Callable[[], str],
         work: Callable[[], None],
         has_more: Callable[[], bool],
         clock: Callable[[], float],
@@ -45,7 +48,7 @@ class ScheddPoller:
         self.state = IDLE
         #: Why the last round failed, if it did.
         self.error: PulsarLikeError | None = None
-        self._name, self._work, self._has_more, self._clock, self._timer = name, work, has_more, clock, timer
+        self._about, self._work, self._has_more, self._clock, self._timer = about, work, has_more, clock, timer
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._warnings = LogOnce(log)
@@ -72,7 +75,7 @@ class ScheddPoller:
             self._unrequested_rounds = 0
             self._apply("request")
             if self._timer.threads and not self._thread:
-                thread = threading.Thread(target=self._run, name=f"pulsar_like {self._name}", daemon=True)
+                thread = threading.Thread(target=self._run, name="pulsar_like poller", daemon=True)
                 thread.start()
                 self._thread = thread
         if not self._timer.threads:
@@ -141,8 +144,7 @@ class ScheddPoller:
         if not error:
             self._warnings.clear()
         elif self.state != STOPPED:
-            message = f"{str(error).rstrip('.')}. The jobs keep their states, and this is tried again ({self._name})."
-            self._warnings.warning(message, unexpected)
+            self._warnings.warning(f"{self._about()}. {str(error).rstrip('.')}. This is tried again.", unexpected)
         with self._changed:
             self.error, self._rounds = error, self._rounds + 1
             self._retry_at = self._clock() + backoff_delay(self._failures_in_a_row, 1, 30) if error else -math.inf

@@ -14,7 +14,7 @@ from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
 from .poller import ScheddPoller
-from .submit_once import label, pool_of
+from .submit_once import About, pool_of
 
 # The ledger that records a removal as owed, and the job's id in it.
 _Key = Tuple[Ledger, str]
@@ -26,13 +26,16 @@ class RemovalQueue:
     The queue itself is not durable. Each attempt says in its ledger that a removal is owed, until it is confirmed here.
     """
 
-    def __init__(self, lookup: Callable[[Pool], Lookup], clock: Callable[[], float], timer: Timer) -> None:
-        self._lookup, self._clock, self._timer = lookup, clock, timer
+    def __init__(self, lookup: Callable[[Pool], Lookup], about: About, clock: Callable[[], float], timer: Timer):
+        self._lookup, self._about, self._clock, self._timer = lookup, about, clock, timer
         self._lock = threading.Lock()
         self._pending: dict[Pool, dict[_Key, Attempt]] = {}
         self._pollers: dict[Pool, ScheddPoller] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.
         self.on_confirmed: Callable[[Ledger], None] = lambda _: None
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self._pending.values())))
 
     def add(self, ledger: Ledger, attempts: Iterable[Attempt]) -> list[tuple[ScheddPoller, int]]:
         """Take those of the attempts that owe a removal. Return the rounds that this starts, to wait for."""
@@ -51,8 +54,13 @@ class RemovalQueue:
 
     def _add_pool(self, pool: Pool) -> None:
         pending = self._pending[pool] = {}
-        name, work = f"removals from {label(pool)}", functools.partial(self._remove, pool)
-        self._pollers[pool] = ScheddPoller(name, work, lambda: bool(pending), self._clock, self._timer)
+        self._pollers[pool] = ScheddPoller(
+            lambda: f"{self._about(pool, [job_id for _, job_id in list(pending)])} may still be in the queue",
+            functools.partial(self._remove, pool),
+            lambda: bool(pending),
+            self._clock,
+            self._timer,
+        )
 
     def discard(self, ledger: Ledger, attempts: Sequence[Attempt]) -> None:
         """Forget the removals that these later revisions of their attempts no longer owe."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import os
 import threading
 from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
@@ -31,6 +32,9 @@ from ..submitfile.transfers import SPOOLED_INPUTS, SPOOLED_WITH_PATHS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+#: A function that names a manager, one of its schedds and some jobs there, to begin a warning with.
+About = Callable[[Pool, Sequence[str]], str]
 
 _INPUT_NOT_SENT = "isUndefined(StageInFinish)"
 
@@ -54,12 +58,6 @@ def by_pool(attempts: Iterable[Attempt]) -> dict[Pool, list[Attempt]]:
     for attempt in attempts:
         groups.setdefault(pool_of(attempt), []).append(attempt)
     return groups
-
-
-def label(pool: Pool) -> str:
-    """How a message names a schedd."""
-    name = pool.name or pool.schedd
-    return f"the schedd {name}" if name else "the schedd"
 
 
 def is_ours(attempt: Attempt) -> bool:
@@ -95,13 +93,15 @@ class SubmitOnce:
         patience: float = 60.0,
         stop: threading.Event | None = None,
         timer: Timer = SYSTEM_TIMER,
+        about: Callable[[Sequence[str]], str] = lambda job_ids: f"Job {', '.join(job_ids[:3])}",
     ) -> None:
         self.ledger = ledger
         self.lookup = lookup
         self._patience = patience
+        self._about = about
         self._new_backoff = functools.partial(Backoff, patience, stop, timer)
 
-    def retry_schedd(self, call: Callable[[], T]) -> T:
+    def retry_schedd(self, call: Callable[[], T], attempts: Sequence[Attempt] = ()) -> T:
         """Repeat a call through a passing outage of the schedd, and for as long as our jobs drain its full queue."""
         backoff = self._new_backoff()
         warned = denied = False
@@ -117,15 +117,18 @@ class SubmitOnce:
                     continue
                 full = isinstance(error, QueueFull)
                 if not warned and self._patience:
-                    until = "as our jobs leave it" if full else f"for up to {self._patience:g} s"
-                    log.warning("%s. Trying again %s.", str(error).rstrip("."), until)
+                    limit = f"for up to {self._patience:g} s" if self._patience < math.inf else "until it answers"
+                    about = f"{self._about([attempt.job_id for attempt in attempts])}: " if attempts else ""
+                    until = "as our jobs leave it" if full else limit
+                    log.warning("%s%s. Trying again %s.", about, str(error).rstrip("."), until)
                     warned = True
-                if full and self._patience and self._is_draining():
+                if full and self._patience and self.is_draining():
                     backoff.renew()
                 if not backoff.pause():
                     raise ScheddFull(str(error)) if full else error from None
 
-    def _is_draining(self) -> bool:
+    def is_draining(self) -> bool:
+        """Whether any job of this ledger is running, and so will make room in the queue."""
         running = f'{barrier.OWNER_ATTRIBUTE} =?= "{self.ledger.owner}" && JobStatus == 2'
         return bool(self.lookup.client.query(running, ["ClusterId"]))
 
@@ -150,7 +153,7 @@ class SubmitOnce:
             batch = waiting()
             return batch, self._submit(batch, submission) if batch else 0
 
-        batch, cluster = self.retry_schedd(submit)
+        batch, cluster = self.retry_schedd(submit, attempts)
         whole = self.lookup.tagging.job is None
         found = {attempt.job_id: (cluster, None if whole else proc) for proc, attempt in enumerate(batch)}
         winners, losers = [], []
@@ -168,7 +171,7 @@ class SubmitOnce:
             if winners and "\npreserve_relative_paths = " in f"\n{submission.describe(winners[:1])}":
                 nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
                 self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
-        self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()))
+        self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()), winners)
         if tries > 1:
             self.retry_schedd(lambda: self.remove_strays(list(current.values())))
         return list(current.values())
@@ -227,6 +230,12 @@ class SubmitOnce:
             closed += [attempt] * any(map(is_closed, waiting))
             held += [attempt] * any(map(barrier.is_on_barrier_hold, waiting))
         self._open(closed, held)
+
+    def finish_step_4(self, attempts: Sequence[Attempt]) -> None:
+        """Open the barriers that a submitter may have left closed when it died."""
+        self.open_barriers(attempts)
+        # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
+        self.remove_unspooled([attempt for attempt in attempts if from_terms(attempt.terms)["spool"]])
 
     def wants_id(self, attempt: Attempt) -> bool:
         """Whether a cluster can still be recorded for this attempt."""

@@ -1,0 +1,45 @@
+"""Three real schedds behind one manager: python -m benchmarks.several faults [SUBJOBS] | stalled"""
+
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from support import pools, several
+
+from pulsar_like.htcondor import Destination, Engine, FileLedger, JobSpec
+
+
+def submit_times(directory: Path, rounds: int = 3, submits: int = 100) -> tuple[list[float], list[float]]:
+    """Time single launches with one of three schedds stopped, and with none, in turns."""
+    times: dict[bool, list[float]] = {True: [], False: []}
+    with several.three_schedds(*pools.NO_STARTD) as sandboxes:
+        destination = Destination(several.settings_for(sandboxes, htcondor_timeout=10))
+        engine = Engine(FileLedger(directory), destination, log_directory=str(directory / ".logs"))
+        for number in range(2 * rounds):
+            stalled = number % 2 == 1
+            with pools.paused(sandboxes[number // 2 % 3].pid("schedd")) if stalled else contextlib.nullcontext():
+                for index in range(submits):
+                    began = time.perf_counter()
+                    [status] = engine.launch({f"{number}-{index}": JobSpec(["/bin/true"])}).values()
+                    times[stalled].append(time.perf_counter() - began)
+                    assert status.state == "queued", status
+        engine.shutdown()
+    return times[True], times[False]
+
+
+def main(which: str = "faults", subjobs: str = "1000") -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        if which == "faults":
+            faults, placed, reruns = several.trial(Path(directory), int(subjobs))
+            print(f"Each of {subjobs} subjobs was let into a queue once, and completed. Faults: {dict(faults)}.")
+            print(f"Subjobs by schedd: {sorted(placed.values())}. Runs that HTCondor itself repeated: {reruns}.")
+        else:
+            for name, seconds in zip(("One stalled", "None stalled"), submit_times(Path(directory)), strict=True):
+                print(f"{name}: median {statistics.median(seconds) * 1000:.1f} ms, longest {max(seconds):.2f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,109 @@
+"""Choosing a schedd for each batch, where a destination has several."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from typing import Callable, Sequence
+
+from ..core.destination import Pool
+from ..core.errors import PulsarLikeError, ScheddUnreachable
+from ..core.retrying import Timer
+from ..schedd.base import ScheddClient
+from .poller import ScheddPoller
+
+#: A schedd is asked again how many jobs it has when its last answer is this many seconds old.
+FRESH_SECONDS = 2.0
+#: Once one schedd has answered, the others get this long before they are passed over.
+STRAGGLER_SECONDS = 0.25
+#: A schedd that has failed to take a batch gets none for this long, unless no other will do.
+REST_SECONDS = 30.0
+
+
+class _Schedd:
+    """What is known of one schedd."""
+
+    poller: ScheddPoller
+
+    def __init__(self) -> None:
+        self.jobs = 0
+        self.asked_at = self.rests_until = -math.inf
+        #: Whether the latest question has been answered, or has failed.
+        self.replied = True
+        self.error: PulsarLikeError | None = None
+
+
+class Placement:
+    """Picks the schedd with the fewest jobs in its queue, among those that answer.
+
+    Each schedd is asked on a thread of its own, so one that is stalled delays nothing but the first choice after that.
+    """
+
+    def __init__(self, client: Callable[[Pool], ScheddClient], about: Callable[[Pool], str], timer: Timer) -> None:
+        self._client, self._about, self._timer = client, about, timer
+        self._changed = threading.Condition()
+        self._schedds: dict[Pool, _Schedd] = {}
+
+    def choose(self, pools: Sequence[Pool], jobs: int) -> Pool:
+        """Return the pool for a batch of so many jobs. Raises ScheddUnreachable if no schedd answers."""
+        now = self._timer.monotonic()
+        with self._changed:
+            schedds = [self._schedd(pool) for pool in pools]
+            due = [one for one in schedds if one.replied and now - one.asked_at >= FRESH_SECONDS]
+            for schedd in due:
+                schedd.asked_at, schedd.replied = now, False
+        for schedd in due:
+            schedd.poller.request(urgent=True)
+
+        def usable(schedd: _Schedd) -> bool:
+            return schedd.replied and not schedd.error
+
+        def worth_waiting_for(schedd: _Schedd) -> bool:
+            return not schedd.replied and not schedd.error and now - schedd.asked_at < STRAGGLER_SECONDS
+
+        with self._changed:
+            if self._timer.threads:
+                self._changed.wait_for(lambda: any(map(usable, schedds)) or all(one.replied for one in schedds))
+                self._changed.wait_for(lambda: not any(map(worth_waiting_for, schedds)), STRAGGLER_SECONDS)
+            candidates = [(pool, schedd) for pool, schedd in zip(pools, schedds) if usable(schedd)]
+            if not candidates:
+                reasons = (f"{pool.label}: {schedd.error}" for pool, schedd in zip(pools, schedds))
+                raise ScheddUnreachable(f"None of the {len(pools)} schedds answers. {' '.join(reasons)}")
+            pool, schedd = min(candidates, key=lambda one: (max(now, one[1].rests_until), one[1].jobs))
+            schedd.jobs += jobs
+            return pool
+
+    def pass_over(self, pools: Sequence[Pool], failed: Pool) -> bool:
+        """Rest a schedd that has failed to take a batch. Return whether another one is worth trying at once."""
+        now = self._timer.monotonic()
+        with self._changed:
+            self._schedd(failed).rests_until = now + REST_SECONDS
+            return any(self._schedd(pool).rests_until <= now and not self._schedd(pool).error for pool in pools)
+
+    def stop(self) -> None:
+        with self._changed:
+            for schedd in self._schedds.values():
+                schedd.poller.stop()
+                schedd.replied, schedd.asked_at = True, math.inf
+                schedd.error = ScheddUnreachable("The connection to the pool has been shut down.")
+            self._changed.notify_all()
+
+    def _schedd(self, pool: Pool) -> _Schedd:
+        if pool not in self._schedds:
+            schedd = self._schedds[pool] = _Schedd()
+            work, about = functools.partial(self._ask, pool, schedd), f"{self._about(pool)} is passed over"
+            schedd.poller = ScheddPoller(lambda: about, work, lambda: False, self._timer.now, self._timer)
+        return self._schedds[pool]
+
+    def _ask(self, pool: Pool, schedd: _Schedd) -> None:
+        jobs, error = 0, None
+        try:
+            jobs = self._client(pool).job_count()
+        except Exception as caught:
+            error = caught if isinstance(caught, PulsarLikeError) else ScheddUnreachable(repr(caught))
+            raise
+        finally:
+            with self._changed:
+                schedd.jobs, schedd.error, schedd.replied = jobs, error, True
+                self._changed.notify_all()
