@@ -122,3 +122,13 @@ def test_how_pools_are_listed():
     for wrong in ("a", ["a"], [{}], [{"request_memory": 1}], [{"htcondor_schedd": "a b"}]):
         with pytest.raises(ConfigurationError, match="htcondor_pools"):
             Destination({"htcondor_pools": wrong})
+
+
+def test_two_schedds_that_write_the_same_id_into_one_log_are_not_confused(schedds, engine_with, tmp_path):
+    engine = engine_with()
+    for name in ("first", "second"):
+        engine.launch({name: JobSpec(["/bin/true"], log=str(tmp_path / "shared.log"))})
+    schedds[0].job("first").finish(3), schedds[1].job("second").finish()
+    engine.status(["first", "second"]), schedds[0].timer.sleep(61)
+    ended = engine.status(["first", "second"]).values()
+    assert [(status.external_id, status.exit_code) for status in ended] == [("1.0", 3), ("1.0", 0)]

@@ -55,7 +55,7 @@ class Watch:
             return False
         self.version = log.version
         summary = None if log.error else log.summaries.get((attempt.cluster or 0, attempt.proc or 0))
-        if summary is not None and summary.tag and summary.tag != attempt.tag:
+        if summary is not None and (summary.ambiguous or summary.tag not in (None, attempt.tag)):
             summary = None  # This is an older job with the same id.
         if summary is self.log_summary and (summary is None or summary.event_count == self.event_count):
             return log.suspect or summary is None

@@ -46,7 +46,7 @@ class EventLogSummary:
 
     __slots__ = (
         *("cluster", "proc", "phase", "exit_code", "signal", "exit_unknown", "hold", "holds", "memory_at_holds"),
-        *("remove_reason", "untouched", "tag", "in_scratch", "event_count", "host", "cpu_seconds"),
+        *("remove_reason", "untouched", "tag", "ambiguous", "in_scratch", "event_count", "host", "cpu_seconds"),
         *("peak_memory_mib", "requested_memory_mib", "provisioned_memory_mib"),
         *("peak_disk_kib", "requested_disk_kib", "provisioned_disk_kib", "_started", "_stopped", "_inputs_sent"),
     )
@@ -65,6 +65,8 @@ class EventLogSummary:
         self.untouched = False
         #: The tag of the job's submission, if the log has it.
         self.tag: str | None = None
+        #: Another job with this id, from another schedd, may be writing to the same log.
+        self.ambiguous = False
         self.event_count = 0
         self._inputs_sent = False
         self._begin_run(None, None, None, None)
@@ -277,8 +279,10 @@ def fold(events: Iterable[ev.Event], summaries: dict[tuple[int, int], EventLogSu
         if number in _SUMMARIZED and proc >= 0 and cluster > 0:
             summary = summaries.get((cluster, proc))
             if summary is None or number == ev.SUBMIT:
-                if summary is not None:
-                    displaced.append(summary)
-                summary = summaries[cluster, proc] = EventLogSummary(cluster, proc)
+                earlier, summary = summary, EventLogSummary(cluster, proc)
+                summaries[cluster, proc] = summary
+                if earlier is not None:
+                    displaced.append(earlier)
+                    summary.ambiguous = earlier.ambiguous or not earlier.ended
             summary.add(number, when, details)
     return displaced
