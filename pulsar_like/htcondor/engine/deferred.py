@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from typing import Callable, Mapping, Tuple
+from typing import Callable, Iterable, Mapping, Tuple
 
 from ..core.destination import Pool
 from ..core.errors import PulsarLikeError
@@ -55,6 +56,11 @@ class DeferredLaunches:
         poller = self._pollers[pools]
         poller.wait(poller.request(), WAIT_SECONDS)
 
+    def discard(self, job_ids: Iterable[str]) -> None:
+        with self._lock:
+            for waiting, job_id in itertools.product(filter(None, self._waiting.values()), job_ids):
+                waiting.pop(job_id, None)
+
     def resume(self) -> None:
         """Have a round run wherever jobs wait and one is due. A poller that has a thread needs no such reminder."""
         for pools, poller in list(self._pollers.items()):
@@ -72,8 +78,8 @@ class DeferredLaunches:
             self._send(jobs)
         except PulsarLikeError:
             with self._lock:  # The first job goes last next time, so that trouble of its own holds up no other.
-                first = next(iter(waiting))
-                waiting[first] = waiting.pop(first)
+                for first in list(waiting)[:1]:
+                    waiting[first] = waiting.pop(first)
             raise
         with self._lock:
             for job_id in (job_id for job_id, spec in jobs.items() if waiting.get(job_id) is spec):

@@ -99,6 +99,8 @@ class Engine:
 
     def census(self) -> Census:
         """Count what this engine is at work on. It asks no one."""
+        if self._stop.is_set():
+            return Census({}, 0)
         waiting = {SUBMITTING: len(self._deferred)} if len(self._deferred) else {}
         return Census({**waiting, **self._monitor.census()}, len(self._removals))
 
@@ -130,6 +132,8 @@ class Engine:
         attempts, errors = load_readable(self._ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
         if errors and not attempts:
             raise next(iter(errors.values()))
+        # Whatever this engine reports of an outcome that another process has recorded, it must go on reporting.
+        self._monitor.take([attempt for attempt in attempts if attempt.status.final and is_ours(attempt)])
         return list(filter(is_ours, attempts))
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
@@ -156,7 +160,7 @@ class Engine:
             launch.run(jobs, attempts)
         finally:
             self._monitor.followed.note_opened(launch.opened)
-            self._monitor.take([attempt for attempt in launch.attempts.values() if attempt.removal_owed])
+            self._monitor.take([attempt for attempt in launch.attempts.values() if attempt.status.final])
         return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
 
     def _try_step_4(self, pool: Pool, attempts: Sequence[Attempt]) -> None:
@@ -199,6 +203,7 @@ class Engine:
         while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
             seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
             stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
+            self._deferred.discard(left)
             self._monitor.take(stored, wait=True)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
         return self.status(job_ids)
