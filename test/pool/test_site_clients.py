@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from support import pools, wait_for
 from support.credentials import credd_config, producer, tickets
-from support.driving import collector_of, is_running, python
+from support.driving import HTCONDOR_TYPES, collector_of, is_running, manager_of, outcomes, python, shell
 
 from pulsar_like.htcondor import ScheddError, ScheddUnreachable, SubmitRejected
 from pulsar_like.htcondor.core.destination import Pool
@@ -16,8 +16,9 @@ from pulsar_like.htcondor.core.errors import DescriptionRejected, HistoryIncompl
 from pulsar_like.htcondor.schedd.base import REMOVE
 from pulsar_like.htcondor.schedd.bindings import BindingsClient
 from pulsar_like.htcondor.schedd.clients import connect
-from pulsar_like.htcondor.schedd.helper import import_bindings
+from pulsar_like.htcondor.schedd.helper import HelperClient, import_bindings
 from pulsar_like.htcondor.schedd.messages import submit_warnings
+from pulsar_like.htcondor.schedd.tools import ToolsClient
 from pulsar_like.sandbox import Sandbox
 
 pytestmark = pytest.mark.core
@@ -219,16 +220,14 @@ def test_a_refusal_says_whether_it_could_be_about_one_job(user, first):
     assert not pools.queue(first)
 
 
-def test_a_disabled_user_is_refused_and_not_kept_waiting(user, first):
-    client = user.leads_to(first).client()
-    client.submit(JOB + "queue\n")
-    [ad] = pools.queue(first, "true", "User")
-    first.run("condor_qusers", "-disable", ad["User"], "-reason", "see the help desk")
-    try:
+def test_a_disabled_user_is_refused_and_not_kept_waiting(user):
+    with Sandbox(config=pools.NO_STARTD) as strict:
+        client = user.leads_to(strict).client()
+        client.submit(JOB + "queue\n")
+        [ad] = pools.queue(strict, "true", "User")
+        strict.run("condor_qusers", "-disable", ad["User"], "-reason", "see the help desk")
         with pytest.raises(DescriptionRejected, match="disabled"):
             client.submit(JOB + "queue\n")
-    finally:
-        first.run("condor_qusers", "-enable", ad["User"])
 
 
 def five_that_left(sandbox, client):
@@ -288,3 +287,60 @@ def test_a_forked_child_does_not_keep_its_dead_parents_helper_alive(first):
         helper = int(host.stdout.readline())
         host.send_signal(signal.SIGKILL)
         wait_for(lambda: not is_running(helper), 10)
+
+
+@pytest.fixture(params=HTCONDOR_TYPES)
+def session(request, first, second, tmp_path, monkeypatch):
+    """Gives the user's configuration, and a function that builds a manager as a new process of that user would."""
+    home = Home(request.param, tmp_path / "condor_config", None)
+    monkeypatch.setenv("PATH", first.environ["PATH"])
+    monkeypatch.setenv("CONDOR_CONFIG", str(home.path))
+    yield home, lambda **settings: manager_of(request.param, tmp_path / "state", **settings)
+    pools.empty(first)
+    pools.empty(second)
+
+
+def test_a_second_access_point_neither_loses_a_job_nor_pretends_to_cancel_it(session, first, second, tmp_path, caplog):
+    home, new_manager = session
+    hasty = dict.fromkeys(("missing_log_grace", "status_error_grace", "forgotten_job_grace", "outage_grace"), 0)
+    jobs = {name: shell("true", tmp_path) for name in ("idle", "cancelled")}
+    home.leads_to(first)
+    with new_manager(silence_interval=0.1, **hasty) as manager:
+        manager.launch(jobs)
+    home.leads_to(second)
+    with new_manager() as manager:
+        wait_for(lambda: manager.status(jobs) and "first@localhost" in caplog.text, 30, "a question to the schedd")
+        manager.kill(["cancelled"])
+        with pytest.raises(ScheddError, match="first@localhost.*second@localhost"):
+            manager.drain(5)
+        assert outcomes(manager.status(["idle"])) == {"idle": "queued"} and len(pools.queue(first)) == 2
+    home.leads_to(second, f"COLLECTOR_HOST = {collector_of(first)}")
+    with new_manager() as manager:
+        assert outcomes(manager.recover(jobs)) == {"idle": "queued", "cancelled": "cancelled"}
+        manager.drain()
+    assert [ad["PulsarLikeJob"] for ad in pools.queue(first, "true", "PulsarLikeJob")] == ["idle"]
+
+
+def test_a_producer_that_fails_is_run_once_and_fails_the_jobs_with_its_words(session, first, tmp_path):
+    home, new_manager = session
+    home.leads_to(first, producer(tmp_path / "producer", f"echo >> {tmp_path}/runs; echo no ticket cache >&2; exit 1"))
+    with new_manager() as manager:
+        ended = manager.launch({f"j{number}": shell("true", tmp_path) for number in range(8)})
+    assert all(status.failure == "submit" and "no ticket cache" in status.message for status in ended.values())
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+def test_a_submit_is_sent_again_although_the_schedd_answers_no_history_query(session, first, second, tmp_path):
+    home, new_manager = session
+    home.leads_to(first)
+    client_class, failures = ToolsClient if home.kind == "queued_condor" else HelperClient, [ScheddError("No answer")]
+
+    def submit(*arguments, real=client_class.submit):
+        if failures:
+            raise failures.pop()
+        return real(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, new_manager(htcondor_collector=collector_of(second)) as manager:
+        patch.setattr(client_class, "submit", submit)
+        assert outcomes(manager.launch({"job": shell("true", tmp_path)})) == {"job": "queued"}
+    assert len(pools.queue(second)) == 1 and not failures

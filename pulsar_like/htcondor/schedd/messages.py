@@ -27,7 +27,7 @@ _QUOTED_COMMAND = re.compile(r"(?:^|[\s'])([A-Za-z][\w.]*) ?=(?![=?!])")
 _SUBMITTER_REFUSED = re.compile(r"Failed to create new cluster.\s*SCHEDD:\d+:\s*\S|User (\S+ )?is disabled")
 _ALWAYS_SHARED = re.compile(
     r"(?i)^(I don't know about the '.*' universe|Notification must be|unable to read proxy|proxy (has expired|lifetime)"
-    r"|parse_up_to_q_line|on Line \d+ of <stdin>)"
+    r"|parse_up_to_q_line|on Line \d+ of (<stdin>|submit file))"
 )
 
 
@@ -49,7 +49,7 @@ def submit_error(text: str, sent: bool = True, description: str = "") -> Excepti
     """
     if _FULL.search(text):
         return QueueFull("The schedd's queue is full (MAX_JOBS_PER_OWNER or MAX_JOBS_SUBMITTED); see max_in_flight.")
-    if _SUBMITTER_REFUSED.search(text) and not _REJECTED.search(text):
+    if _SUBMITTER_REFUSED.search(text):
         return DescriptionRejected(" ".join(re.sub(_NOISE, " ", text).split()))
     if _REJECTED.search(text) or not (sent or _UNSENT.search(text)):
         reason = " ".join(re.sub(_NOISE, "", text).split())
