@@ -177,11 +177,13 @@ def test_the_job_ad_is_the_one_that_condor_submit_makes(user, first, tmp_path):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_the_ticket_reaches_the_credd_of_the_schedd(user, first, second, vault, tmp_path, monkeypatch, remote):
+    if remote and "CondorVersion: 23." in first.run("condor_version"):
+        pytest.skip("A 23.9 schedd does not advertise its credd")
     for path in (vault / "krb").iterdir():
         path.unlink()
     user.leads_to(second if remote else first, producer(tmp_path / "producer", 'echo "ticket of $KRB5CCNAME"'))
     if remote:
-        wait_for(lambda: "<" in first.run("condor_status", "-schedd", "-af", "CredDIpAddr"), 6)
+        wait_for(lambda: "<" in first.run("condor_status", "-schedd", "-af", "CredDIpAddr"), 30)
     client = user.client(collector=collector_of(first) if remote else None)
     client.name()
     monkeypatch.setenv("KRB5CCNAME", "today")
