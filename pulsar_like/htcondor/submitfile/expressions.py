@@ -66,12 +66,12 @@ def _memory_steps(destination: Destination) -> tuple[str, str]:
     """
     sizes, rules = destination.memory_steps, destination.hold_rules
     first, last = sizes[0], sizes[-1]
-    following, same, by_count = str(last), str(first), f"{{{', '.join(map(str, sizes))}}}"
+    following, same, by_count = str(last), str(first), str(first)
     for size in reversed(sizes[1:-1]):
         following = f"ifThenElse(MemoryProvisioned < {size}, {size}, {following})"
-    for size in sizes[1:]:
+    for holds, size in enumerate(sizes[1:], 1):
         same = f"ifThenElse(MemoryProvisioned >= {size}, {size}, {same})"
-    by_count += f"[min({{{_MACHINE_HOLDS}, {len(sizes) - 1}}})]"
+        by_count = f"ifThenElse({_MACHINE_HOLDS} >= {holds}, {size}, {by_count})"
     stepped = f"ifThenElse(JobStatus == 1 && LastJobStatus =?= 5, {following}, max({{{same}, {by_count}}}))"
     rerun = f"ifThenElse({memory_hold_expression('LastHoldReason', rules)}, {stepped}, {same})"
     can_grow = f"(MemoryProvisioned < {last}) =?= true && {_MACHINE_HOLDS} < {RUNS_PER_MEMORY_SIZE * len(sizes)}"
