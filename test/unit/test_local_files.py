@@ -1,6 +1,7 @@
 """A local job's files, where they go beyond what the generated layouts compare with a pool."""
 
 import pytest
+from support.commands import cli
 from support.driving import finish, manager_of, outcomes, shell
 from support.layouts import tree
 
@@ -123,3 +124,11 @@ def test_the_exit_code_decides_before_a_missing_output_does(work):
         ended = finish(manager, manager.launch(jobs))
     assert list(outcomes(ended).values()) == ["exit_code", "complete", "exit_code", "files"]
     assert "absent" in ended["exit0-missing"].message and not manager.unhonoured
+
+
+def test_a_sweep_with_one_output_gets_a_notice(tmp_path):
+    (tmp_path / "local.yml").write_text("manager: {type: local}\n")
+    for output, told in (("r", True), ("r{}", False)):
+        (tmp_path / "each").write_text("1\n2\n")
+        arguments = ("run", "-c", "local.yml", "--each", "each", "--output", output, "--", "touch", "r", "r{}")
+        assert ("Subjobs 0 and 1 both write" in cli(*arguments, cwd=tmp_path)[1]) == told
