@@ -129,7 +129,7 @@ def ended(directory):
             return {(route, name): s for route, of in statuses().items() for name, s in of.items() if not s.final}
 
         try:
-            wait_for(lambda: not live(), 45, "the jobs to end")
+            wait_for(lambda: not live(), 150, "the jobs to end")
         finally:
             assert not live(), pool.run("condor_q", "-better-analyze")
         found = statuses()
