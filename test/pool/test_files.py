@@ -51,7 +51,10 @@ def run_everywhere(tmp_path, jobs_for, names=tuple(MANAGERS)):
 def test_generated_layouts_leave_the_same_tree_everywhere(unshared, tmp_path):
     cases = {f"case{index}": case for index, case in enumerate(layouts.generate(SEED, COUNT))}
     expected = {
-        name: {key: layouts.Expectation(case, tmp_path / name / key, name != "local") for key, case in cases.items()}
+        name: {
+            key: layouts.Expectation(case, tmp_path / name / key, name != "local", name == "spool")
+            for key, case in cases.items()
+        }
         for name in MANAGERS
     }
     first, last = run_everywhere(tmp_path, lambda name: {key: each.spec for key, each in expected[name].items()})
@@ -64,11 +67,11 @@ def test_generated_layouts_leave_the_same_tree_everywhere(unshared, tmp_path):
                 wrong.append(f"{name} {key} {case}: expected {model.failure}, got {status.failure}: {status.message}")
             elif trees[name] != model.tree:
                 wrong.append(f"{name} {key} {case}: {sorted(trees[name].items() ^ model.tree.items())}")
-            elif not case.local_only and trees[name] != trees["local"]:
+            elif model.failure == expected["local"][key].failure and trees[name] != trees["local"]:
                 wrong.append(f"{name} {key} {case}: differs from local")
     assert not wrong, "\n".join(wrong)
     refused = sum(bool(each.failure) for each in expected["local"].values())
-    assert 0 < refused < COUNT / 2
+    assert 0 < refused < len(cases) / 2
 
 
 def write(path, text="#!/bin/sh\necho ran\n", mode=0o755):

@@ -41,7 +41,15 @@ class Case(NamedTuple):
     local_only: tuple | None = None
 
 
+#: Longer runs have found these.
+KNOWN = [
+    Case("sh", ["file://@/away/k"], ["r"], "out", "err", ("inputs", "../away/k")),
+    Case("sh", ["@/away/b/"], ["b/out"], "out", "err"),
+]
+
+
 def generate(seed, count):
+    yield from KNOWN
     rng = random.Random(seed)
     for _ in range(count):
         stdout = rng.choice(STREAMS)
@@ -74,7 +82,7 @@ def populate(root):
 class Expectation:
     """Builds a case's files under `root`. `failure` is how the job is refused, and `tree` what is there at its end."""
 
-    def __init__(self, case, root, on_pool):
+    def __init__(self, case, root, on_pool, spooled):
         populate(root)
         self.tree, self.failure, cwd = tree(root), None, root / "cwd"
 
@@ -109,6 +117,9 @@ class Expectation:
         if case.local_only:
             (inputs if case.local_only[0] == "inputs" else outputs).append(case.local_only[1])
             self.failure = self.failure or ("submit" if on_pool else None)
+        foreign = {INPUTS[given] for given in case.inputs if given[0] == "@"}
+        if spooled and any(given.partition("/")[0] in foreign for given in case.outputs if "/" in given):
+            self.failure = "submit"
         if program == "bin/plain" and not inputs and not outputs:
             outputs = ["top"]  # Only a program that is transferred gets its exec bit.
         writes = [f"mkdir -p ./{os.path.dirname(name)}; echo made {name} > {name}" for name in written]

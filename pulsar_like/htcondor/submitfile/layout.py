@@ -179,6 +179,9 @@ class Layouts:
                 _check_not_overwritten(item.source, spec)
         if self.may_transfer:
             copy = [Input(spec.command[0], program.path, program.name)] if program.way == COPIED else []
+            if not self._destination["preserve_relative_paths"]:
+                # Only a local job runs with a ../ among its inputs, and it reads that file in place.
+                inputs = [item for item in inputs if not _is_above(item) or item not in layout.inputs]
             check_collisions([*copy, *inputs])
 
     def _is_shared(self, path: str) -> bool:
@@ -204,6 +207,10 @@ class Layouts:
                     " preserve_relative_paths is false."
                 )
         return list(by_landing.values())
+
+
+def _is_above(item: Input) -> bool:
+    return item.given[0] != "/" and not is_url(item.given) and leaves_directory(item.given)
 
 
 def _check_not_overwritten(source: str, spec: JobSpec) -> None:

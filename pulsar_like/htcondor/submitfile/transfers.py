@@ -33,6 +33,8 @@ class Transfers:
         for name in (*(item.name for item in layout.inputs), *layout.outputs):
             if name in _STREAM_NAMES:
                 raise ConfigurationError(f"The file {name!r} has the name that HTCondor gives to a stream. Rename it.")
+        if destination["spool"]:
+            _check_fetch(layout)
         for key, paths, what in (
             ("transfer_input_files", inputs, "The input file"),
             ("transfer_output_files", outputs, "The output file"),
@@ -87,6 +89,17 @@ class Transfers:
         if item.source not in self._without_links:
             for directory, names, _ in os.walk(item.source):
                 yield from (os.path.join(directory, name) for name in names)
+
+
+def _check_fetch(layout: Layout) -> None:
+    """Refuse a spooled job whose outputs would bring a directory from elsewhere into the job's own."""
+    tops = {path.partition("/")[0] for path in layout.outputs if "/" in path} - set(layout.outputs)
+    for item in layout.inputs:
+        if item.given[0] == "/" and item.name in tops:
+            raise ConfigurationError(
+                f"The input {item.given!r} cannot be spooled with an output inside {item.name!r}: HTCondor would bring"
+                " all of it back into the job's directory. Write the output to another directory."
+            )
 
 
 def _output(path: str) -> str:
