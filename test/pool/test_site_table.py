@@ -48,7 +48,7 @@ SITES = {
         (("request_memory", "1G"), ("request_disk", "1M")),
     ),
     # There is no credmon to renew the ticket for a machine, so the job is kept from asking for it there.
-    "kerberos": Site(transform("RENAME SendCredential HadCredential"), "HadCredential"),
+    "kerberos": Site(transform("EVALSET HadCredential SendCredential", "SET SendCredential false"), "HadCredential"),
     "no-history-queries": Site(("HISTORY_HELPER_MAX_CONCURRENCY = 0",)),
     "short-history": Site(("HISTORY_HELPER_MAX_HISTORY = 2",)),
     "no-history": Site(("HISTORY =",)),
@@ -145,11 +145,13 @@ def run_scenarios(pool, kind, network, directory, site):
 
 
 @pytest.mark.parametrize("name", SITES)
-def test_the_core_scenarios(name, tmp_path, monkeypatch):
+def test_the_core_scenarios(name, tmp_path, monkeypatch, request):
     site = SITES[name]
     credentials = [*credd_config(tmp_path), producer(tmp_path / "producer")] if name == "kerberos" else []
     networks = [FaultyNetwork(client_class, monkeypatch) for client_class in (HelperClient, ToolsClient)]
     with Sandbox(config=["NUM_CPUS = 12", *credentials, *site.config]) as pool, ThreadPoolExecutor() as threads:
+        if name == "replaced-requirements" and "CondorVersion: 23." in pool.run("condor_version"):
+            request.applymarker(pytest.mark.xfail(reason="This schedd crashes on a closed barrier's $$() substitution"))
         for variable, value in pool.environ.items():
             monkeypatch.setenv(variable, value)
         runs = [
