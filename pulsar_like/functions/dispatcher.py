@@ -22,8 +22,8 @@ from ..htcondor import (
     RUNNING,
     JobStatus,
     PulsarLikeError,
+    ScheddFull,
 )
-from ..htcondor.core.errors import ScheddFull
 from .calls import CallFiles, read_result
 from .errors import JobFailed
 from .workspace import Workspace

@@ -59,7 +59,7 @@ def durable_map(
         if isinstance(error, JobExists):
             raise JobExists(f"{error} For a map, the function and the items have to be the same too.") from None
         raise
-    claim = _claim(Path(files.directory), Path(job.status([0]).subjobs[0].stdout).parent)
+    claim = _claim(Path(files.directory), Path(job.directory))
     if failed:
         job.retry(failed)
     return _values(job, claim)

@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from ..htcondor import ConfigurationError
-from ..htcondor.core.destination import overlaid
+from ..htcondor import ConfigurationError, overlaid
 from ..managers import Config, load_config
 from ..managers.config import ConfigSource, manager_config
 from .calls import CallFiles, in_chunks

@@ -7,12 +7,13 @@ Applications may keep a copy of this package under any name. MIT licence: see LI
 """
 
 from .core.attempt import Attempt
-from .core.destination import Destination
+from .core.destination import Destination, overlaid
 from .core.errors import (
     AccessDenied,
     ConfigurationError,
     PulsarLikeError,
     ScheddError,
+    ScheddFull,
     ScheddUnreachable,
     StoreError,
     StoreUnavailable,
@@ -106,11 +107,13 @@ __all__ = [
     "Observer",
     "PulsarLikeError",
     "ScheddError",
+    "ScheddFull",
     "ScheddUnreachable",
     "StoreError",
     "StoreUnavailable",
     "SubmitRejected",
     "Usage",
     "explain",
+    "overlaid",
     "summarize",
 ]

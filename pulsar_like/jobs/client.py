@@ -4,8 +4,8 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..htcondor import ConfigurationError
 from ..htcondor.engine.launch import BATCH_SIZE
@@ -29,6 +29,7 @@ from .specs import Request, Subjob, chunks_of, pool_settings
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_T = TypeVar("_T")
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 
@@ -157,6 +158,18 @@ class Client:
         if detach and job.record.submitter:
             self._coordinator.driver.ensure_running(job)
         return handle
+
+    def map(
+        self, function: Callable[..., _T], *iterables: Iterable[Any], name: str | None = None, **options: Any
+    ) -> Iterator[_T]:
+        """Call `function` on each item in a job, and yield the values in order. It needs the extra `functions`.
+
+        The same call under the same `name` runs only what has no value yet. The options are `manager`, `chunksize`,
+        `max_in_flight`, `python` and `settings`.
+        """
+        from ..functions.durable_map import durable_map
+
+        return durable_map(self, self._context.home, function, iterables, name=name, **options)
 
     def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
         """Check `after`, and return its names."""
