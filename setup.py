@@ -14,7 +14,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    packages=find_packages(include=["pulsar_like", "pulsar_like.*"]),
+    packages=find_packages(include=["pulsar_like", "pulsar_like.*", "snakemake_executor_plugin_pulsar_like"]),
     package_data={"pulsar_like": ["py.typed"], "pulsar_like.htcondor": ["LICENSE"]},
     python_requires=">=3.10",
     install_requires=["PyYAML>=5.4", "typing-extensions>=4.0", "click>=8.0", "rich>=12.0"],
@@ -22,6 +22,7 @@ setup(
         "htcondor": ['htcondor>=23.10,!=24.0.*; sys_platform == "linux"'],
         "functions": ["cloudpickle>=3.0"],
         "mongo": ["pymongo>=4.6"],
+        "snakemake": ["snakemake>=9,<10"],
         "test": [
             "pytest>=8",
             "pytest-timeout>=2.3",

@@ -10,6 +10,17 @@ import pytest
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 CHECKOUT = Path(__file__).parents[2]
+# Without the bindings, the job reaches the pool through HTCondor's tools.
+WITHOUT_EXTRAS = """
+from pulsar_like import *
+
+with Client() as client:
+    print(client.submit(["sh", "-c", "test $_CONDOR_SLOT"]).wait().state)
+try:
+    Executor()
+except ModuleNotFoundError as error:
+    print("The extra is named:", "extra `functions`" in str(error))
+"""
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -27,6 +38,9 @@ def test_a_job_runs_from_an_install(pool, tmp_path, way):
     if way == "wheel":
         run("venv/bin/pip", "wheel", "--no-deps", source)
         source = next(tmp_path.glob("*.whl"))
+        run("venv/bin/pip", "install", source)
+        assert run("venv/bin/python", "-c", WITHOUT_EXTRAS) == "complete\nThe extra is named: True\n"
+        assert list(tmp_path.glob("venv/lib/*/site-packages/snakemake_executor_plugin_pulsar_like/__init__.py"))
     run("venv/bin/pip", "install", source, "htcondor")
     assert run("venv/bin/pulsar-like", "run", "--", "sh", "-c", "echo ${_CONDOR_SLOT:+on the pool}") == "on the pool\n"
     [installed] = tmp_path.glob("venv/lib/*/site-packages/pulsar_like")

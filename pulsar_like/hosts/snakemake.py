@@ -1,0 +1,271 @@
+"""Runs Snakemake's jobs through a manager: `snakemake --executor pulsar-like`.
+
+Each run keeps its ledgers in a directory of its own, and holds a lock there. A directory whose lock is free belongs to
+a run that was killed, and the next run removes its jobs before it starts any.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Optional
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
+from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase, SharedFSUsage
+
+from ..htcondor import (
+    COMPLETE,
+    FAILURE_EXIT_CODE,
+    QUEUED,
+    RUNNING,
+    FileLedger,
+    JobSpec,
+    JobStatus,
+    PulsarLikeError,
+    ScheddFull,
+    overlaid,
+)
+from ..managers import ManagerConfig, ManagerInterface, load_config
+
+__all__ = ["Executor", "ExecutorSettings", "common_settings"]
+
+#: For each of Snakemake's resources, the setting that it becomes and its unit.
+_RESOURCES = {
+    "mem_mib": ("request_memory", "M"),
+    "disk_mib": ("request_disk", "M"),
+    "runtime": ("request_walltime", "m"),
+    "gpu": ("request_gpus", ""),
+    "gpus": ("request_gpus", ""),
+}
+_POLL_SECONDS, _IDLE_SECONDS, _REMOVAL_SECONDS, _LOG_TAIL_BYTES = 0.25, 30.0, 120.0, 20_000
+_NEEDS_SHARING = "The executor pulsar-like needs a filesystem that this machine and the execute machines share"
+# The arguments are the job script, the file of variables, and the seconds for which a new file may be out of sight.
+_START = """waited=0; until [ -e "$0" ]; do [ $waited -lt "$2" ] || { echo "$0 is not on $(uname -n)"; exit 78; }; \
+waited=$((waited + 1)); sleep 1; done; . "$1"; exec "$0" """
+_NOT_SHARED_EXIT_CODE = 78
+
+
+@dataclass
+class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
+    # Snakemake makes its options from the annotations, in which it does not understand `str | None`.
+    config: Optional[str] = field(default=None, metadata={"help": "A YAML file of managers."})  # noqa: UP045
+    manager: Optional[str] = field(default=None, metadata={"help": "Which of its managers to use."})  # noqa: UP045
+    set: list[str] | None = field(
+        default=None,
+        metadata={"help": "Settings and submit commands that beat the manager's.", "nargs": "+", "metavar": "KEY=VALUE"}
+        | {"parse_func": list, "unparse_func": list},
+    )
+
+
+common_settings = CommonSettings(
+    non_local_exec=True,
+    implies_no_shared_fs=False,
+    job_deploy_sources=False,
+    pass_envvar_declarations_to_cmd=False,
+    auto_deploy_default_storage_provider=False,
+)
+
+
+@contextlib.contextmanager
+def _as_workflow_error(context: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (PulsarLikeError, OSError) as error:
+        raise WorkflowError(f"{context}{error}") from None
+
+
+def _build(config: ManagerConfig, directory: Path) -> ManagerInterface:
+    """One journal holds all of a manager's jobs, so that a batch is one write."""
+    return config.build(FileLedger(directory, lambda _: str(directory / "ledger")), directory)
+
+
+def _remove_jobs(manager: ManagerInterface) -> int:
+    """Cancel the jobs that have not ended, wait until they have left the queue, and return their number."""
+    job_ids = manager.ledger.unsettled()
+    manager.kill(job_ids)
+    manager.drain(_REMOVAL_SECONDS)
+    return len(job_ids)
+
+
+def _exports(variables: dict[str, str]) -> str:
+    """Return a script that sets the variables which the job has not been given by the pool or the destination."""
+    names = filter(re.compile(r"(?!PATH$)[A-Za-z_][A-Za-z0-9_]*").fullmatch, variables)
+    lines = [f'[ "${{{name}+set}}" ] || export {name}={shlex.quote(variables[name])}\n' for name in names]
+    return "".join(lines) + f'export PATH={shlex.quote(variables.get("PATH", os.defpath))}:"$PATH"\n'
+
+
+def _cause(status: JobStatus, log: str) -> str:
+    """Say why a job failed. A job is a second Snakemake, which exits with 1 and logs what its rule did."""
+    if status.failure != FAILURE_EXIT_CODE:
+        return status.message
+    try:
+        with open(log, "rb") as file:
+            file.seek(max(0, os.path.getsize(log) - _LOG_TAIL_BYTES))
+            text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", file.read().decode(errors="replace"))
+    except OSError:
+        text = ""
+    if status.exit_code == _NOT_SHARED_EXIT_CODE:
+        return f"{_NEEDS_SHARING}: {text.strip()}."
+    if codes := re.findall(r"returned non-zero exit status (\d+)", text):
+        return f"The rule's command exited with code {codes[0]}."
+    raised = re.findall(r"(?m)^(?!RuleException:)\w+(?:Error|Exception)\b.*\n.*", text)
+    return " ".join([status.message, *raised[0].split()]) if raised else status.message
+
+
+class Executor(RemoteExecutor):  # type: ignore[misc]
+    """Snakemake submits on its main thread, and checks the jobs on another."""
+
+    def __post_init__(self) -> None:
+        if self.workflow.remote_execution_settings.immediate_submit:
+            raise WorkflowError("The executor pulsar-like cannot honour --immediate-submit: it has to watch its jobs.")
+        needed = {SharedFSUsage.INPUT_OUTPUT, SharedFSUsage.PERSISTENCE, SharedFSUsage.SOURCES}
+        if not needed <= set(self.workflow.storage_settings.shared_fs_usage):
+            raise WorkflowError(f"{_NEEDS_SHARING}: --shared-fs-usage must have input-output, persistence and sources.")
+        options = self.executor_settings
+        for item in options.set or ():
+            if "=" not in item:
+                raise WorkflowError(f"--pulsar-like-set {item!r}: expected KEY=VALUE")
+        self._settings = dict(item.split("=", 1) for item in options.set or ())
+        self._managers: dict[str, ManagerInterface] = {}
+        self._idle_since, self._patience = time.monotonic(), _IDLE_SECONDS
+        self.next_seconds_between_status_checks = _POLL_SECONDS
+        root = Path(".snakemake/pulsar-like").absolute()
+        with _as_workflow_error():
+            self._config = load_config(options.config and os.path.join(self.workflow.workdir_init, options.config))
+            (root / "runs").mkdir(parents=True, exist_ok=True)
+            for run in list(root.glob("runs/*")):
+                self._clear_if_killed(run)
+            self._run = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%dT%H%M%S."), dir=root / "runs"))
+            self._lock_file = open(self._run / "lock", "wb")
+            with contextlib.suppress(OSError):  # The filesystem may have no locks.
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+            self._logs = root / "logs" / self._run.name
+            self._logs.mkdir(parents=True)
+            (self._run / "variables").write_bytes(os.fsencode(_exports({**os.environ, **self.envvars()})))
+            self._manager(options.manager)
+
+    def _clear_if_killed(self, run: Path) -> None:
+        # A run that has recorded no manager has no jobs, and may be just about to take its lock.
+        described = list(run.glob("managers/*.json"))
+        trouble = f"The jobs of an earlier run may still be running. If you know that they are not, delete {run}. "
+        with _as_workflow_error(trouble), contextlib.suppress(FileNotFoundError, BlockingIOError):
+            with open(run / "lock", "r+b") as lock:
+                if not described:
+                    return
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for path in described:
+                    with _build(ManagerConfig(*json.loads(path.read_text())), path.with_suffix("")) as manager:
+                        if count := _remove_jobs(manager):
+                            self.logger.warning(f"Cancelled {count} job(s) that a killed run of Snakemake had left.")
+            shutil.rmtree(run, ignore_errors=True)
+
+    def _manager(self, name: str | None) -> ManagerInterface:
+        config = self._config.manager(name)
+        if config.name not in self._managers:
+            config = config._replace(settings=overlaid(config.settings, self._settings)).resolved()
+            directory = self._run / "managers" / str(len(self._managers))
+            manager = self._managers[config.name] = _build(config, directory)
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / "draft").write_text(json.dumps([config.name, config.type, manager.settings], default=str))
+            (directory / "draft").rename(directory.with_suffix(".json"))
+        return self._managers[config.name]
+
+    def get_job_exec_prefix(self, job: Any) -> str:
+        return f"cd {shlex.quote(self.workflow.workdir_init)}"
+
+    def _spec(self, job: Any, job_id: str) -> JobSpec:
+        resources = dict(job.resources.items())
+        settings = {"request_cpus": max(1, job.threads)}
+        settings |= {key: f"{resources[name]}{unit}" for name, (key, unit) in _RESOURCES.items() if resources.get(name)}
+        settings |= {name: value for name, value in resources.items() if name.startswith("submit_")}
+        script, log = self.get_jobscript(job), str(self._logs / f"{job_id}.log")
+        self.write_jobscript(job, script)
+        patience = str(int(self.workflow.execution_settings.latency_wait))
+        command = ["/bin/sh", "-c", _START, script, str(self._run / "variables"), patience]
+        return JobSpec(command, settings=settings, stdout=log, stderr=log)
+
+    def run_job(self, job: Any) -> None:
+        self.run_jobs([job])
+
+    def run_jobs(self, jobs: list[Any]) -> None:
+        batches: dict[ManagerInterface, dict[str, SubmittedJobInfo]] = {}
+        for job in jobs:
+            self.run_job_pre(job)
+            job_id = f"{re.sub(r'[^A-Za-z0-9_]', '_', job.name)[:100]}-{job.jobid}-{job.attempt}"
+            with _as_workflow_error(f"{job.name}: "):
+                manager = self._manager(job.resources.get("pulsar_like_manager") or self.executor_settings.manager)
+            info = SubmittedJobInfo(job, aux={"manager": manager, "id": job_id, "spec": self._spec(job, job_id)})
+            batches.setdefault(manager, {})[job_id] = info
+            # This marks the outputs as incomplete, which has to come before a job can write to them.
+            self.report_job_submission(info)
+        for manager, batch in batches.items():
+            self._launch(manager, batch)
+
+    def _launch(self, manager: ManagerInterface, batch: dict[str, SubmittedJobInfo]) -> None:
+        while True:
+            try:
+                statuses = manager.launch({job_id: info.aux["spec"] for job_id, info in batch.items()})
+                break
+            except ScheddFull as error:
+                self.logger.warning(f"Jobs are waiting. {error}")
+            except PulsarLikeError as error:
+                for info in batch.values():
+                    info.aux["cause"] = f"The job could not be submitted: {error}."
+                with _as_workflow_error():
+                    manager.kill(batch)
+                return
+        for job_id, status in statuses.items():
+            if status.external_id:
+                self.logger.info(f"Job {batch[job_id].job.jobid} is HTCondor's job {status.external_id}.")
+
+    async def check_active_jobs(self, active_jobs: list[SubmittedJobInfo]) -> AsyncIterator[SubmittedJobInfo]:
+        for manager in {info.aux["manager"] for info in active_jobs}:
+            batch = {info.aux["id"]: info for info in active_jobs if info.aux["manager"] is manager}
+            statuses = manager.status(batch)
+            self._explain_waiting(manager, statuses)
+            for job_id, status in statuses.items():
+                info = batch[job_id]
+                info.external_jobid = status.external_id
+                if not status.final:
+                    yield info
+                elif status.state == COMPLETE:
+                    self.report_job_success(info)
+                else:
+                    log = info.aux["spec"].stdout
+                    cause = info.aux.get("cause") or _cause(status, log)
+                    if info.job.is_group():  # Snakemake drops the message of a group's error.
+                        self.logger.error(f"The group job {info.job.name} failed. {cause}")
+                    self.report_job_error(info, msg=f"{cause} ", aux_logs=[log] if os.path.exists(log) else [])
+
+    def _explain_waiting(self, manager: ManagerInterface, statuses: dict[str, JobStatus]) -> None:
+        if any(status.final or status.state == RUNNING for status in statuses.values()):
+            self._idle_since, self._patience = time.monotonic(), _IDLE_SECONDS
+        elif time.monotonic() - self._idle_since > self._patience:
+            self._patience *= 2
+            held = [status.message for status in statuses.values() if status.state != QUEUED and status.message]
+            with contextlib.suppress(PulsarLikeError):
+                for reason in list(dict.fromkeys([*held, *manager.why_idle(statuses).values()]))[:3]:
+                    self.logger.warning(f"Jobs are waiting. {reason}")
+
+    def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
+        """Leave the work to `shutdown`, which comes next. Snakemake's list lacks the jobs that are being checked."""
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        with _as_workflow_error("The next run removes the jobs that are left. "), contextlib.ExitStack() as closing:
+            for manager in self._managers.values():
+                closing.enter_context(manager)
+                closing.callback(_remove_jobs, manager)
+            self._managers = {}
+        self._lock_file.close()
+        shutil.rmtree(self._run, ignore_errors=True)
