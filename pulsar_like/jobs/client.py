@@ -18,6 +18,7 @@ from ..stores.records import JobRecord
 from . import pipelines, recovery, updates
 from .context import Context
 from .coordinator import Coordinator
+from .environment import environment_to_keep
 from .errors import JobExists, NoSuchJob
 from .job import Job, remove_directory
 from .leases import NOBODY, with_work_to_send
@@ -139,6 +140,7 @@ class Client:
             after=parents or (),
             waiting_for=parents or (),
             detached=bool(detach),
+            environment=environment_to_keep(described["settings"], request.rows) if detach else None,
         )
         new = context.open_job(record, request.rows)  # It is open before anyone else can know of it and write to it.
         context.leases.heartbeat()
@@ -196,6 +198,7 @@ class Client:
         def with_options(record: JobRecord) -> JobRecord:
             new = record._replace(keep_going=asked.keep_going, max_in_flight=asked.max_in_flight)
             new = new._replace(batch_size=asked.batch_size, detached=record.detached or asked.detached)
+            new = new._replace(environment=asked.environment or record.environment)
             if parents is not None and set(parents) != set(record.after):
                 new = new._replace(after=parents, waiting_for=parents)
             if asked.detached and (job.table.unsent or job.table.interrupted):

@@ -12,6 +12,7 @@ from ..htcondor.core.destination import canonical_key, overlaid
 from ..htcondor.ledger.base import load
 from ..managers import ManagerInterface
 from ..stores.records import JobRecord
+from .environment import picked_variables
 from .pipelines import Upstream
 from .results import WAITING, Requested, Result, ordered
 from .sender import Sender
@@ -51,6 +52,7 @@ class OpenJob:
         self.confirmed = 0
         self._manager: ManagerInterface | None = None
         self._requested: dict[str, Requested] = {}
+        self._variables: dict[str, Mapping[str, str]] = {}
         self._applying = threading.Lock()
 
     def _load(self, record: JobRecord, rows: Sequence[str] | None) -> tuple[JobRecord, StoredSpecs, SubjobTable]:
@@ -73,7 +75,7 @@ class OpenJob:
             with self.context.cache.changed:
                 if table is not self.table:
                     self.confirmed, self._manager, self._requested = 0, None, {}
-                self.record, self.specs, self.table = record, specs, table
+                self.record, self.specs, self.table, self._variables = record, specs, table, {}
                 self.context.cache.changed.notify_all()
 
     def reload(self) -> JobRecord:
@@ -179,7 +181,16 @@ class OpenJob:
         row = self.specs.row(index)
         fields = {"log": self.record.directory, **{name: row[name] for name in row.keys() & JobSpec._fields}}
         fields["stdout"], fields["stderr"] = self._streams(row, index, attempt.status.attempt)
-        return JobSpec(**{**fields, "settings": settings_of(row, attempt)})
+        settings = fields["settings"] = settings_of(row, attempt)
+        if self.record.environment:
+            fields["env"] = {**self._variables_for(settings), **fields.get("env", {})}
+        return JobSpec(**fields)
+
+    def _variables_for(self, settings: Mapping[str, Any]) -> Mapping[str, str]:
+        key, record = repr(settings), self.record
+        if key not in self._variables:
+            self._variables[key] = picked_variables(record.manager["settings"], settings, record.environment or {})
+        return self._variables[key]
 
     def with_batch_name(self, specs: dict[str, JobSpec]) -> dict[str, JobSpec]:
         """Have condor_q show these subjobs under the job's name, unless their settings give another."""

@@ -41,6 +41,8 @@ class JobRecord(NamedTuple):
     waiting_for: Sequence[str] = ()
     #: Whether the store's driver is to send it.
     detached: bool = False
+    #: The variables that `getenv` picked in the process that detached it, since the driver has others.
+    environment: Mapping[str, str] | None = None
     #: Each update stores the specs anew, under a new generation. The first submission's is empty.
     generation: str = ""
     #: The earlier generations, oldest first, whose replaced subjobs may not have been cancelled yet.

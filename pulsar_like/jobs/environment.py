@@ -1,0 +1,49 @@
+"""Gives a detached job the variables that `getenv` asks for from the process that detached it, not the driver's."""
+
+import fnmatch
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..htcondor import ConfigurationError
+from ..htcondor.core.commands import command_value
+from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.quoting import quote_environment
+
+
+def _text(settings: Mapping[str, Any], command: str) -> str:
+    values = [value for key, value in settings.items() if canonical_key(key) == command and value is not None]
+    return command_value(command, values[-1]) if values else ""
+
+
+def picked_variables(manager: Mapping[str, Any], own: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that `getenv` picks in these settings, less those that their `environment` sets."""
+    settings = overlaid(manager, own)
+    patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text := _text(settings, "getenv"), text).lower())
+    wanted = [pattern for pattern in patterns if pattern[0] != "!"] or ["*"] * bool(patterns)
+    unwanted = [pattern[1:] for pattern in patterns if pattern[0] == "!"]
+    given = re.findall(r"""(?:^|[\s;"'])(\w+)=""", _text(settings, "environment"))
+
+    def matches(name: str, among: list[str]) -> bool:
+        return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in among)
+
+    picked = (name for name in variables if matches(name, wanted) and not matches(name, unwanted))
+    return {name: variables[name] for name in picked if name not in given}
+
+
+def environment_to_keep(manager: Mapping[str, Any], rows: Iterable[str]) -> dict[str, str]:
+    """Return the variables of this process that any of a job's rows is to get, and that HTCondor can carry."""
+    own = (json.loads(row).get("settings", {}) for row in rows if "getenv" in row.lower())
+    kept: dict[str, str] = {}
+    for settings in {repr(settings): settings for settings in ({}, *own)}.values():
+        kept.update(picked_variables(manager, settings, os.environ))
+    return {name: value for name, value in kept.items() if _can_be_carried(name, value)}
+
+
+def _can_be_carried(name: str, value: str) -> bool:
+    try:
+        return bool(quote_environment({name: value}))
+    except ConfigurationError:
+        return False
