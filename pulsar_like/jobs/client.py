@@ -156,7 +156,7 @@ class Client:
             if detach:
                 self._coordinator.driver.check_possible(job.manager)
             handle.changes = self._submit_again(job, record, request, parents, update)
-            handle.ran_nothing = not (job.table.unfinished or handle.changes and any(_runs(handle.changes)))
+            handle.ran_nothing = not (job.table.unfinished or (handle.changes and handle.changes.to_run))
         if detach and job.record.submitter:
             self._coordinator.driver.ensure_running(job)
         return handle
@@ -205,10 +205,11 @@ class Client:
                 new = with_work_to_send(new)
             return record if new == record else new
 
-        def with_new_work(record: JobRecord) -> JobRecord:
+        def with_new_work(record: JobRecord, changes: Changes) -> JobRecord:
             record = with_options(record)
-            # The jobs before it may be running again too, so it waits for those that still exist.
-            record = record._replace(waiting_for=tuple({*record.waiting_for, *filter(self._exists, record.after)}))
+            if changes.to_run:  # The jobs before it may be running again too, so it waits for those that still exist.
+                waiting_for = (name for name in record.after if name in record.waiting_for or self._exists(name))
+                record = record._replace(waiting_for=tuple(waiting_for))
             old_pool = pool_settings(record.manager["settings"])
             moved = old_pool != pool_settings(asked.manager["settings"]) and job.manager.durable
             return record._replace(manager=asked.manager, pools=[*record.pools, *[old_pool] * moved])
@@ -299,10 +300,6 @@ class Client:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.close(wait=kind is None)
-
-
-def _runs(changes: Changes) -> tuple[int, int, int]:
-    return changes.new, changes.changed, changes.failed
 
 
 def _check_same_job(

@@ -49,7 +49,7 @@ class Coordinator:
             self.callbacks.listen(job, has_lease=True)
         if job.record.submitter == self.context.leases.me:
             job.raise_interest(Interest.SEND)
-            job.sender.start()
+            job.sender.start(new=True)
             self.watcher.follow(job)
         elif not job.record.detached:
             self.see_through(job, Interest.SEND)

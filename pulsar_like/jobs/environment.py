@@ -18,7 +18,9 @@ def _text(settings: Mapping[str, Any], command: str) -> str:
     return command_value(command, values[-1]) if values else ""
 
 
-def picked_variables(manager: Mapping[str, Any], own: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, str]:
+def picked_variables(
+    manager: Mapping[str, Any], own: Mapping[str, Any], variables: Mapping[str, str]
+) -> dict[str, str]:
     """Return the variables that `getenv` picks in these settings, less those that their `environment` sets."""
     settings = overlaid(manager, own)
     patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text := _text(settings, "getenv"), text).lower())
@@ -37,7 +39,7 @@ def environment_to_keep(manager: Mapping[str, Any], rows: Iterable[str]) -> dict
     """Return the variables of this process that any of a job's rows is to get, and that HTCondor can carry."""
     own = (json.loads(row).get("settings", {}) for row in rows if "getenv" in row.lower())
     kept: dict[str, str] = {}
-    for settings in {repr(settings): settings for settings in ({}, *own)}.values():
+    for settings in {"": {}, **{repr(settings): settings for settings in own}}.values():
         kept.update(picked_variables(manager, settings, os.environ))
     return {name: value for name, value in kept.items() if _can_be_carried(name, value)}
 

@@ -40,6 +40,10 @@ class Changes(NamedTuple):
     removed: int = 0
     kept: int = 0
 
+    @property
+    def to_run(self) -> int:
+        return self.new + self.changed + self.failed
+
 
 class Result(NamedTuple):
     """A subjob's JobStatus, and where its output is. Read it by field name: later releases may add fields."""

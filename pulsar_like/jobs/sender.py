@@ -71,13 +71,16 @@ class Sender:
     def running(self) -> bool:
         return self.state in (State.SENDING, State.AGAIN)
 
-    def start(self, inherited: bool = False) -> None:
-        """Make a pass in the background. Subjobs `inherited` from a dead submitter are recovered first."""
+    def start(self, inherited: bool = False, new: bool = False) -> None:
+        """Make a pass in the background. Subjobs `inherited` from a dead submitter are recovered first.
+
+        A `new` job has just been recorded by this client, so its first batch is sent without reading anything back.
+        """
         with self._context.cache.changed:
             self._context.check_open()
             if not self.running:
                 name = f"pulsar_like sender of {self._job.name}"
-                thread = threading.Thread(target=self._run, args=(inherited,), name=name, daemon=False)
+                thread = threading.Thread(target=self._run, args=(inherited, new), name=name, daemon=False)
                 thread.start()
                 self.thread = thread
             self.state, self.error, self.error_reported = TRANSITIONS[self.state]["start"], None, False
@@ -97,14 +100,14 @@ class Sender:
         """Take over from a submitter that has died, or try again after an error. The watcher calls this often."""
         job = self._job
         due = time.monotonic() >= self._resume_at and (not job.waiting or job.record.superseded)
-        if due and not self.running and job.has_work:
+        if due and not self.running and job.has_work and (job.wanted or not job.record.detached):
             self._resume_at = time.monotonic() + CHECK_SECONDS
             self.take_over()
 
-    def _run(self, inherited: bool) -> None:
+    def _run(self, inherited: bool, new: bool) -> None:
         changed = self._context.cache.changed
         while True:
-            error = self._make_pass(inherited)
+            error, new = self._make_pass(inherited, new), False
             with changed:
                 self.state = TRANSITIONS[self.state]["error" if error else "done"]
                 if not self.running:
@@ -113,8 +116,10 @@ class Sender:
                     changed.notify_all()
                     return
 
-    def _make_pass(self, inherited: bool) -> Exception | None:
+    def _make_pass(self, inherited: bool, new: bool) -> Exception | None:
         try:
+            if new:
+                self._send_batch(self._job.record)
             if self._job.wanted:
                 self._send(inherited)
             else:

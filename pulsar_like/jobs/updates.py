@@ -73,7 +73,7 @@ class _Generation:
         return made or self.name in (stored.generation, *stored.superseded)
 
 
-def update_job(job: "OpenJob", request: Request, change_record: Callable[[JobRecord], JobRecord]) -> Changes:
+def update_job(job: "OpenJob", request: Request, change_record: Callable[[JobRecord, Changes], JobRecord]) -> Changes:
     """Give a job the requested work. New, changed and failed rows are to run, and the others keep their subjobs."""
     while True:
         generation, counts = _Generation(job), Counter[str]()
@@ -84,7 +84,7 @@ def update_job(job: "OpenJob", request: Request, change_record: Callable[[JobRec
         if changes.kept == record.size and record.digest == request.digest:
             return changes
         pools = list({repr(pool): pool for pool in (*record.pools, *request.pools)}.values())
-        if generation.commit(job, change_record(record._replace(digest=request.digest, pools=pools))):
+        if generation.commit(job, change_record(record._replace(digest=request.digest, pools=pools), changes)):
             return changes
 
 

@@ -156,9 +156,11 @@ def test_closing_delivers_what_has_ended_after_a_step_down(mongod, mongo_url, mo
     with Client(LOCAL, store=url, on_outcome=on_outcome) as client:
         job = client.submit([["true"]] * 12)
         wait_for(lambda: job.state == "complete")
-        failing = {"failCommands": ["find"], "errorCode": 10107}
+        # The search for other clients' jobs is to meet a server that is not yet the primary again, too.
+        jobs = f"{mongo_url.partition('?')[0].rpartition('/')[2]}.pulsar_like_jobs"
+        failing = {"failCommands": ["find"], "errorCode": 10107, "namespace": jobs}
         mongod.admin("replSetStepDown", 1, force=True)
-        mongod.admin("configureFailPoint", "failCommand", mode={"times": 6}, data=failing)
+        mongod.admin("configureFailPoint", "failCommand", mode={"times": 2}, data=failing)
         may_go_on.set()
     mongod.admin("configureFailPoint", "failCommand", mode="off")
     assert sorted(seen) == list(range(12))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -157,13 +158,17 @@ def test_a_pipeline_finishes_unattended_through_kills_and_after_one_retry(pool, 
             os.kill(pid, signal.SIGKILL)
     wait_for(lambda: len(ran()) >= 20, 120)
     pools.assert_empty(pool)
-    assert "'fan', which has failed" in cli("wait", "merge", "--json", code=1)[0]
+    assert "'fan', which has failed" in cli("status", "merge", "--json")[0]
     Path("mended").touch()
     cli("retry", "fan")
     wait_for(lambda: "merge" in ran(), 120)
     pools.assert_empty(pool)
     first, *middle, last = ran()
-    assert (first, sorted(map(int, middle)), last) == ("prepare", list(range(20)), "merge")
+    assert (first, set(map(int, middle)), last) == ("prepare", set(range(20)), "merge")
+    # We queue each subjob once, and the one that failed twice. If a schedd dies under a job, HTCondor may run it anew.
+    logs = "".join(path.read_text() for path in home.glob("jobs/*/*.log"))
+    started = re.findall(r"(?m)^001 \((.*?)\)", logs)
+    assert len(set(started)) == 23 and len(middle) - 20 <= len(started) - 23
     wait_for(lambda: not drivers(home) and not list(home.glob("driver/*/private.json")))
 
 

@@ -48,7 +48,8 @@ def test_a_forked_childs_own_client_is_safe(tmp_path):
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     to_child.recv(), parent.close(), to_child.send("closed"), to_child.recv()
-    subprocess.run([sys.executable, "-m", "pulsar_like.cli", "run", "--name", "second", "sh", "-c", "echo second >> ran"])
+    command = ["run", "--name", "second", "sh", "-c", "echo second >> ran"]
+    subprocess.run([sys.executable, "-m", "pulsar_like.cli", *command])
     to_child.send("done"), process.join()
     """
     finish(script(tmp_path, text))

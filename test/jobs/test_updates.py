@@ -1,6 +1,7 @@
 """Labels, updates and forced retries, in both stores."""
 
 import itertools
+import json
 import random
 import signal
 import sys
@@ -90,7 +91,9 @@ def test_clients_that_make_the_same_update_at_once_run_each_row_once(store):
 def test_random_updates_agree_with_a_model(client):
     chance, done, runs = random.Random(1), {}, []
     for _ in range(15):
-        words = {label: chance.choice(("1", "1", "2", "bad")) for label in chance.sample("abcdef", chance.randint(1, 6))}
+        words = {
+            label: chance.choice(("1", "1", "2", "bad")) for label in chance.sample("abcdef", chance.randint(1, 6))
+        }
         report = client.submit(rows(**words), name="job", update=True).wait()
         runs += [f"{label}={word}" for label, word in words.items() if word == "bad" or done.get(label) != word]
         done = words
@@ -99,8 +102,8 @@ def test_random_updates_agree_with_a_model(client):
 
 
 KILLED_UPDATE = """
-import itertools, os, pickle, sys
-from pulsar_like import Client
+import itertools, json, os, sys
+from pulsar_like import Client, JobSpec
 from pulsar_like.stores.sqlite import SQLiteStore
 steps = itertools.count(1)
 def dying(method):
@@ -113,16 +116,14 @@ def dying(method):
 for name in ("write", "update_job", "delete_specs"):
     setattr(SQLiteStore, name, dying(getattr(SQLiteStore, name)))
 with Client(store="store") as client:
-    client.submit(pickle.load(open("work", "rb")), name="job", update=True)
+    client.submit([JobSpec(*fields) for fields in json.load(open("work"))], name="job", update=True)
 """
 
 
 def test_an_update_survives_a_kill_after_any_of_its_writes(pool, tmp_path):
-    import pickle
-
     def work(directory, **words):
         never = {"requirements": "false"}
-        return [s._replace(cwd=directory, settings=never if "never" in s.command else {}) for s in rows(**words)]
+        return [s._replace(cwd=str(directory), settings=never if "never" in s.command else {}) for s in rows(**words)]
 
     jobs = []
     for step in itertools.count(1):
@@ -130,7 +131,7 @@ def test_an_update_survives_a_kill_after_any_of_its_writes(pool, tmp_path):
         directory.mkdir()
         with Client(store=directory / "store") as client:
             client.submit(work(directory, a="never", b="never"), name="job")
-        (directory / "work").write_bytes(pickle.dumps(work(directory, c="1", a="1")))
+        (directory / "work").write_text(json.dumps(work(directory, c="1", a="1"), default=dict))
         process = start(KILLED_UPDATE, step, program=[sys.executable, "-c"], cwd=directory)
         finish(process, None)
         client = Client(store=directory / "store")

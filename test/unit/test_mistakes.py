@@ -230,6 +230,9 @@ def test_a_timedelta_of_days_runs():
     with Client({"manager": {"type": "local"}}) as client:
         job = client.submit(JobSpec(["false"], settings={"request_walltime": timedelta(days=2)}))
         assert job.wait().subjobs[0].exit_code == 1
+        job.retry(walltime=timedelta(days=3))
+        (result,) = job.wait().subjobs
+        assert (result.attempt, result.requested.walltime_seconds) == (2, 3 * 86400)
 
 
 def test_running_a_finished_name_says_that_nothing_ran(tmp_path):
