@@ -1,0 +1,197 @@
+"""Sample sheets as people save them, and the braces of a command."""
+
+import csv
+import io
+import random
+
+import pytest
+
+from pulsar_like import ConfigurationError, JobSpec
+from pulsar_like.inputs import from_lines, from_table
+
+ROWS = [["007", "a b.fq", "café, noir"], ["SEPT2", "1e5", 'say "hi"; $(HOME) {sample}']]
+PLAIN = 'sample,fastq,note\n007,a b.fq,"café, noir"\nSEPT2,1e5,"say ""hi""; $(HOME) {sample}"\n'
+HEADER, FIRST, SECOND = PLAIN.splitlines(keepends=True)
+ECHO = ["echo", "{sample}", "{fastq}", "{note}"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, template=ECHO, key="sample"):
+        (tmp_path / "sheet").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return from_table(tmp_path / "sheet", template, key=key, source="sheet")
+
+    return read
+
+
+def saved(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows(rows)
+    return out.getvalue()
+
+
+FORMS = {
+    "plain": PLAIN,
+    **{f"delimiter {d!r}": saved([HEADER.strip().split(","), *ROWS], delimiter=d) for d in ";\t|"},
+    **{encoding: PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "old Mac": PLAIN.replace("\n", "\r"),
+    "no last line end": PLAIN.rstrip(),
+    "empty rows": f"\n,,\n{HEADER}\n{FIRST} , ,\n{SECOND},,\n\n",
+    "title": f"Run 12\n{PLAIN}",
+    "padded title": f"Run 12,,\n,,\n{PLAIN}",
+    "title with other delimiters": f"Samples; run 12, lane 3, March, 2024\n{PLAIN}",
+    "title with quotes": f'"Big" run\n{PLAIN}',
+    "title that is a column's name": f"Sample\n{PLAIN}",
+    "sections": f"[Header]\nDate,2024-03-01\n[Data]\n{PLAIN}",
+    "Excel's hint": f"sep=,\n{PLAIN}",
+    "comments": f"# one, two, three, four\n#{HEADER}{FIRST}# later\n{SECOND}",
+    "upper case": HEADER.upper() + FIRST + SECOND,
+    "spaces": f'sample , fastq, note\n 007 , a b.fq, "café, noir" \n{SECOND}',
+    "delimiters at the end": PLAIN.replace("\n", ",,\n"),
+    "row names": f'"",{HEADER}1,{FIRST}2,{SECOND}',
+    "two files joined": f"\ufeff{HEADER}{FIRST}\ufeff{HEADER}{SECOND}",
+    "line break in another column": f'x,{HEADER}"a\nb",{FIRST},{SECOND}',
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_rows(read, form, caplog):
+    assert [(spec.label, spec.command[1:]) for spec in read(FORMS[form])] == [(row[0], row) for row in ROWS]
+    assert not caplog.records
+
+
+def test_whatever_the_csv_module_writes_is_read_back(read):
+    chance = random.Random(1)
+    for _ in range(300):
+        quoting = chance.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        texts = ["".join(chance.choices("ab0 ,;\t|\"'\\{}$é", k=chance.randrange(6))) for _ in range(8)]
+        texts = texts if quoting == csv.QUOTE_ALL else [text.strip() for text in texts]
+        rows = [[f"s{n}", *texts[2 * n : 2 * n + 2]] for n in range(4)]
+        text = saved([["sample", "fastq", "note"], *rows], delimiter=chance.choice(",;\t"), quoting=quoting)
+        assert [spec.command[1:] for spec in read(text)] == rows, text
+
+
+@pytest.mark.parametrize("text", ["sample\n007\nb c\n", "My samples\n\nsample\n007\nb c\n"])
+def test_one_column(read, text):
+    assert [spec.label for spec in read(text, ["echo", "{sample}"])] == ["007", "b c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (PLAIN.replace("fastq", "fasta"), "no column 'fastq'. Did you mean fasta?"),
+        (PLAIN.replace("sample,", "id,"), "no column 'sample'"),
+        (PLAIN + FIRST, "line 4: the key '007' in 'sample' is also on line 2"),
+        (PLAIN + ",a,b\n", "line 4: the key column 'sample' is empty"),
+        (f"Title\n{PLAIN}\nx,y\n", "line 6: the row 'x' has 2 cells, but the header on line 2 has 3"),
+        (PLAIN + "x,y,Smith, J.\n", "line 4: the row 'x' has 4 cells"),
+        (PLAIN.replace("\n", ",\n") + "x,y,Smith, J.,\n", "line 4: the row 'x' has 5 cells"),
+        (f'{HEADER}x,y,"open\n{FIRST}', "line 2: cell 3 starts with a double quote"),
+        (f'{HEADER}x,y,"two\nlines"\n', "line 2: the cell in the column 'note' holds a line break"),
+        ("sample,fastq,note,note\na,b,c,d\n", "line 1: two columns have the name 'note'"),
+        (PLAIN + "Total,12,\n", "line 4: the row 'Total' looks like a total"),
+        (HEADER, "no rows below its header"),
+        ("\n,,\n", "sheet"),
+        ("", "is empty"),
+        (b"PK\x03\x04\0\0", "save the sheet as CSV"),
+    ],
+)
+def test_a_faulty_sheet_is_refused_by_name(read, text, words):
+    with pytest.raises(ConfigurationError) as error:
+        read(text)
+    assert words in str(error.value)
+
+
+def test_a_cell_that_spells_a_missing_column_is_no_header(read):
+    with pytest.raises(ConfigurationError, match="no column 'sample'.* line 1, has 'id', 'kind'"):
+        read("id,kind\na,control\nb,sample\nc,control\n", ["echo", "{sample}"], key=None)
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *("{print $1}", "{print}", "NR>1{next}", "{ s += $2 } END { print s }", "{if (x) {exit}}", "{{print $1}}"),
+        *("${HOME}", "${x:-y}", "a{1..3}", "{a,b}.txt", "[0-9]{3}", "{}", "{ echo a; }", "{", "}{"),
+        *('{"a": {"b": 1}}', "{sample: .name}"),
+    ],
+)
+def test_other_braces_stay(read, word):
+    assert read(PLAIN, ["echo", word, "{sample}"])[0].command == ["echo", word, "007"]
+
+
+@pytest.mark.parametrize(
+    ("word", "filled"),
+    [
+        ("{sample}{sample}.txt", "007007.txt"),
+        ("{{sample}} {{other}}", "{sample} {other}"),
+        ("{{{sample}}}", "{007}"),
+        ('{"n":{sample}}', '{"n":007}'),
+        ('{print "{sample}", $1}', '{print "007", $1}'),
+        ("{read 1}", "r"),
+    ],
+)
+def test_placeholders(read, word, filled):
+    assert read("sample,read 1\n007,r\n", ["echo", word])[0].command == ["echo", filled]
+
+
+@pytest.mark.parametrize("name", ["smaple", "other", "read 2", "read_1", "sample:3"])
+def test_a_misspelt_column_is_refused_wherever_it_is(read, name):
+    word = f"{{{name}}}"
+    for fields in ({"env": {"A": word}}, {"inputs": [word]}, {"stderr": word}, {"settings": {"request_cpus": word}}):
+        with pytest.raises(ConfigurationError, match=f"no column '{name}'"):
+            read("sample,read 1\n007,r\n", JobSpec(["true"], **fields))
+
+
+def test_every_field_is_filled_and_an_empty_cell_asks_for_nothing(read, tmp_path):
+    template = JobSpec(
+        ["run", tmp_path, 3],
+        env={"S": "{sample}"},
+        inputs=["{extra}"],
+        outputs=["{sample}.bam"],
+        stdout="{sample}.out",
+        stderr=tmp_path / "{sample}.err",
+        settings={"request_memory": "{memory}", "priority": 5},
+    )
+    full, empty = read("sample,memory,extra\na,2G,x.txt\nb,,\n", template)
+    assert full == JobSpec(
+        ["run", str(tmp_path), "3"],
+        env={"S": "a"},
+        inputs=["x.txt"],
+        outputs=["a.bam"],
+        stdout="a.out",
+        stderr=f"{tmp_path}/a.err",
+        settings={"request_memory": "2G", "priority": 5},
+        label="a",
+    )
+    assert (empty.inputs, empty.settings["request_memory"]) == ([], "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cell", "words"),
+    [({"request_memory": "{x}"}, "lots", "request_memory = 'lots'"), ({"+A": '"{x}"'}, "$$(B)", "as plain text")],
+)
+def test_an_unusable_setting_is_refused_with_its_line(read, settings, cell, words):
+    with pytest.raises(ConfigurationError, match=f"line 3: .*{words}"):
+        read(f"sample,x\na,1\nb,{cell}\n", JobSpec(["true"], settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("text", "template", "words"),
+    [
+        (PLAIN, ["sh", "-c", "echo ${note} {sample}"], "${note} is left to the shell"),
+        (PLAIN, ["true"], "all its subjobs do the same"),
+        (PLAIN + "x,,y\n", ECHO, "line 4: the column 'fastq' is empty"),
+        (PLAIN + "#x,y,z\n", ECHO, "line 4 starts with #"),
+        (PLAIN + "Printed in March,,\n", ["echo", "{sample}"], "line 4 may be a total or a note"),
+    ],
+)
+def test_a_likely_mistake_gets_a_warning(read, caplog, text, template, words):
+    read(text, template)
+    assert words in caplog.text
+
+
+def test_lines(tmp_path):
+    (tmp_path / "list").write_text("a\n\n{}\n")
+    sweep = from_lines(tmp_path / "list", JobSpec(["echo", "{}"], stdout="{}.out"))
+    assert [(spec.command[1], spec.stdout) for spec in sweep] == [("a", "a.out"), ("{}", "{}.out")]
+    assert len(sweep) == 2 and list(sweep[1:]) == [sweep[-1]]
