@@ -9,17 +9,28 @@ from typing import Any
 
 import click
 
-from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError, StoreError, __version__
-from .output import NoticeHandler, notice
+from ..htcondor import PulsarLikeError, __version__
+from .output import NoticeHandler, exit_status, notice
 
 __all__ = ["main"]
 
 #: Maps each command, in the order of the help, to its module. Only the module of the command that runs is imported.
 _MODULES = {
     **dict.fromkeys(("run", "submit"), "submitting"),
-    **dict.fromkeys(("status", "wait", "cancel", "retry", "reconcile", "forget"), "following"),
+    **dict.fromkeys(("status", "logs", "usage"), "seeing"),
+    **dict.fromkeys(("wait", "cancel", "retry", "reconcile", "forget"), "following"),
     **{name: name for name in ("explain", "check", "vendor", "plug", "sandbox")},
 }
+
+
+def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) -> None:
+    if verbose:
+        logging.getLogger("pulsar_like").setLevel(logging.INFO)
+
+
+_verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Say what the library is doing."
+)
 
 
 class _Commands(click.Group):
@@ -27,15 +38,17 @@ class _Commands(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return getattr(import_module(f".{_MODULES[name]}", __name__), name) if name in _MODULES else None
+        if name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f".{_MODULES[name]}", __name__), name)
+        return command if any(option.name == "verbose" for option in command.params) else _verbose_option(command)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except PulsarLikeError as error:
             notice(f"Error: {error}")
-            unreachable = isinstance(error, ScheddError | StoreError)
-            ctx.exit(2 if isinstance(error, ConfigurationError) else 3 if unreachable else 1)
+            ctx.exit(exit_status(error))
         except BrokenPipeError:  # Piped into `head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)
@@ -53,14 +66,15 @@ class _Commands(click.Group):
 
 @click.group("pulsar-like", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="pulsar-like")
+@_verbose_option
 def main() -> None:
     """Run jobs on HTCondor, and learn what really happened to them.
 
     Exit status: 0 done; 1 a job failed or was cancelled, or a check found a fault; 2 wrong usage or configuration;
-    3 the pool or the store cannot be reached.
+    3 the pool or the store cannot be reached; 124 `wait --timeout` gave up.
     """
     gc.set_threshold(20_000)  # A large job is very many small objects, and hardly any cycles.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed by the shell.
             setattr(sys, name, open(os.devnull, "w"))
-    logging.getLogger("pulsar_like").handlers[:] = [NoticeHandler(logging.WARNING)]
+    logging.getLogger("pulsar_like").handlers[:] = [NoticeHandler(logging.INFO)]

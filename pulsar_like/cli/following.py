@@ -1,68 +1,56 @@
-"""The commands for jobs that exist: status, wait, cancel, retry, reconcile and forget."""
+"""The commands that act on jobs that exist: wait, cancel, retry, reconcile and forget."""
 
 import logging
+import re
+import sys
 import time
+from typing import Any
 
 import click
 
 from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError
-from ..jobs import Job, Report
-from .options import Common, common_options, index_option, memory_option, walltime_option
-from .output import notice, show, show_json
-from .reports import counts_text, headline, status_lines
-from .waiting import print_and_exit, wait_with_progress
+from ..htcondor.core.values import parse_duration
+from ..jobs import Client, JobNotFinished, NoSuchJob
+from .options import Common, common_options, pairs, request_options
+from .output import exit_status, notice, show, show_json
+from .picking import index_option, picked
+from .reports import headline
+from .waiting import finish_dependents, print_and_exit, print_outcome, wait_with_progress
 
-Indices = list[int] | None
+TIMED_OUT = 124
 
 
-def _explained(job: Job, indices: Indices) -> Report:
-    """Return a job's status, in which each queued subjob's message says why it waits."""
-    report = job.status(indices)
+def _duration(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
     try:
-        reasons = job.why_idle(indices) if "queued" in report.counts else {}
-    except PulsarLikeError as error:
-        notice(f"This is what the logs say. The pool could not be asked why subjobs are queued: {error}")
-        return report
-    subjobs = [s._replace(message=reasons.get(s.index, "")) if s.state == "queued" else s for s in report.subjobs]
-    return report._replace(subjobs=subjobs)
+        return None if value is None else parse_duration(value)
+    except ValueError as error:
+        raise click.BadParameter(f"{value!r}: {error}") from None
 
 
-@click.command()
-@click.argument("name", required=False)
-@index_option
-@common_options
-def status(name: str | None, indices: Indices, common: Common) -> None:
-    """Show where a job stands and why it waits, or list all jobs."""
-    if name is None and indices:
-        raise ConfigurationError("--index needs the NAME of a job")
-    with common.client() as client:
-        if name is not None:
-            report = _explained(client.job(name), indices)
-            if common.as_json:
-                show_json(report.as_dict())
-            else:
-                show("\n".join(status_lines(report, common, every_subjob=bool(indices))))
-        elif common.as_json:
-            show_json([client.job(name).status().as_dict() for name in client.names()])
-        else:
-            names = client.names()
-            for job in map(client.job, names):
-                report, width = job.status(), min(max(map(len, names)), 40)
-                created = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created))
-                show(f"{job.name:<{width}}  {created}  {report.state:<10}  {counts_text(report.counts)}")
-            if not names:
-                notice("There are no jobs.")
+def _age(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    if value is not None and re.fullmatch(r"[\d.\s]*[1-9][\d.\s]*", value):  # Somebody who writes 30 means days.
+        raise click.BadParameter(f"{value!r} needs a unit, such as {value.strip()}d for days")
+    return _duration(context, option, value)
 
 
 @click.command()
 @click.argument("name")
 @index_option
+@click.option("--timeout", metavar="TIME", callback=_duration, help="Give up after this long, and exit with 124.")
 @common_options
-def wait(name: str, indices: Indices, common: Common) -> None:
+def wait(name: str, picks: tuple[str, ...], timeout: float | None, common: Common) -> None:
     """Wait for a job to end. An interrupted submission is finished first."""
+    common = common._replace(picked=bool(picks))
     with common.client(recover=False) as client:
         job = client.job(name)
-        report = wait_with_progress(job, common, lambda: job.wait(indices))
+        indices = picked(job, picks)
+        try:
+            report = wait_with_progress(job, common, lambda: job.wait(indices, timeout), timeout)
+        except TimeoutError:
+            print_outcome(job.status(indices), common)
+            then = "What this command had started locally is cancelled" if job.runs_here else "The job goes on"
+            notice(f"The time is up. {then}.")
+            sys.exit(TIMED_OUT)
     print_and_exit(report, common)
 
 
@@ -70,10 +58,11 @@ def wait(name: str, indices: Indices, common: Common) -> None:
 @click.argument("name")
 @index_option
 @common_options
-def cancel(name: str, indices: Indices, common: Common) -> None:
+def cancel(name: str, picks: tuple[str, ...], common: Common) -> None:
     """Cancel the subjobs that have not ended. Returns once they have left the queue."""
     with common.client(recover=False) as client:
-        report = client.job(name).cancel(indices)
+        job = client.job(name)
+        report = job.cancel(picked(job, picks))
     if common.as_json:
         show_json(report.as_dict())
     notice(headline(name, report.state, report.counts))
@@ -82,24 +71,28 @@ def cancel(name: str, indices: Indices, common: Common) -> None:
 @click.command()
 @click.argument("name")
 @index_option
-@memory_option
-@walltime_option
+@request_options
+@click.option("--force", is_flag=True, help="Also replace the subjobs that are queued, held or not yet sent.")
 @common_options
-def retry(name: str, indices: Indices, memory: str | None, walltime: str | None, common: Common) -> None:
+def retry(name: str, picks: tuple[str, ...], settings: tuple[str, ...], common: Common, **options: Any) -> None:
     """Send a job's failed subjobs again, as new attempts. --index can pick cancelled ones too."""
     with common.client() as client:
         job = client.job(name)
-        again = job.retry(indices, memory=memory, walltime=walltime)
+        again = job.retry(picked(job, picks), settings=pairs("--set", settings), **options)
         if again:
             notice(f"Running {len(again):,} subjob{'s' * (len(again) > 1)} of {name} again.")
         else:
-            notice("No subjob has failed." + " Pick cancelled ones with --index." * ("cancelled" in job.counts))
-        report = wait_with_progress(job, common, job.wait_submitted)
+            cancelled, queued = "cancelled" in job.counts, bool(job.counts.keys() & {"queued", "held"})
+            hints = " Pick cancelled ones with --index." * cancelled + " Replace queued ones with --force." * queued
+            notice(f"No subjob{' that was picked' * bool(picks)} has failed.{hints}")
+        report = wait_with_progress(job, common, job.status if job.detached else job.wait_submitted)
+        if again and finish_dependents(job, common):
+            report = job.status()
     if common.as_json:
         show_json(report.as_dict())
     failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]
     if failed:
-        print_and_exit(report._replace(subjobs=failed), common._replace(as_json=False))
+        print_and_exit(report._replace(subjobs=failed), common._replace(as_json=False, picked=bool(picks)))
     notice(headline(name, report.state, report.counts))
 
 
@@ -120,13 +113,42 @@ def reconcile(common: Common) -> None:
 
 
 @click.command()
-@click.argument("name")
-@click.option("--force", is_flag=True, help="Even if its pool cannot confirm that nothing of it is left in the queue.")
+@click.argument("names", nargs=-1, metavar="[NAME...]")
+@click.option(
+    "--older-than", metavar="AGE", callback=_age, help="Every finished job submitted longer ago, such as 30d."
+)
+@click.option("--force", is_flag=True, help="Even if it is damaged or waited for, or its pool cannot be asked.")
 @common_options
-def forget(name: str, force: bool, common: Common) -> None:
-    """Drop a finished job and its directory of output and logs."""
+def forget(names: tuple[str, ...], older_than: float | None, force: bool, common: Common) -> None:
+    """Drop finished jobs and their directories of output and logs."""
+    if bool(names) == (older_than is not None):
+        raise ConfigurationError("Give either the names of jobs or --older-than")
+    forgotten: dict[str, bool] = {}
+    status = 0
     with common.client() as client:
-        client.job(name).forget(force)
+        # Later jobs go first, because they may be waiting for earlier ones.
+        for name in dict.fromkeys(names or reversed(client.names())):
+            try:
+                if older_than is None or _is_older(client, name, older_than):
+                    forgotten[name] = False
+                    client.forget(name, force)
+                    forgotten[name] = True
+                    notice(f"Forgot {name}.")
+            except PulsarLikeError as error:
+                if not names and isinstance(error, JobNotFinished | NoSuchJob):
+                    notice(f"Kept {name}. {error}")
+                elif len(names) == 1:
+                    raise
+                else:
+                    notice(f"Error: {error}")
+                    status = max(status, exit_status(error))
     if common.as_json:
-        show_json({"name": name, "forgotten": True})
-    notice(f"Forgot {name}.")
+        documents = [{"name": name, "forgotten": done} for name, done in forgotten.items()]
+        show_json(documents[0] if len(names) == 1 else documents)
+    if not forgotten and not status:
+        notice("No job is that old.")
+    sys.exit(status)
+
+
+def _is_older(client: Client, name: str, seconds: float) -> bool:
+    return client.job(name).created < time.time() - seconds

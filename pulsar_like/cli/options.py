@@ -1,16 +1,15 @@
 """Options that several commands take."""
 
 import functools
-import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import click
 
+from ..htcondor import ConfigurationError
 from ..htcondor.core.errors import redact
 from ..jobs import Client
-from ..jobs.specs import MAX_SUBJOBS
 from .output import json_option
 
 Command = Callable[..., None]
@@ -21,6 +20,8 @@ class Common(NamedTuple):
     store: str | None
     as_json: bool
     can_retry: bool = True
+    #: Whether --index has left some subjobs out, so that a remedy has to name the ones that it is for.
+    picked: bool = False
 
     def client(self, recover: bool = True) -> Client:
         return Client(self.config, store=self.store, recover=recover)
@@ -31,31 +32,40 @@ class Common(NamedTuple):
         return shlex.join(["pulsar-like", command, *where, *options, *["--"] * name.startswith("-"), name])
 
 
-def common_options(command: Command) -> Command:
-    """Add --config, --store and --json to a command, which gets them as its `common` argument."""
+def store_options(command: Command) -> Command:
+    """Add --config and --store to a command, which gets them as its `common` argument."""
 
     @click.option("-c", "--config", metavar="FILE", help="The YAML configuration.")
     @click.option("--store", metavar="URL", help="mongodb://... or a SQLite file, instead of the default store.")
-    @json_option
     @functools.wraps(command)
-    def with_common(config: str | None, store: str | None, as_json: bool, **arguments: Any) -> None:
+    def with_common(config: str | None, store: str | None, as_json: bool = False, **arguments: Any) -> None:
         command(common=Common(config, store, as_json), **arguments)
 
     return with_common
 
 
-def _indices(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
-    indices: set[int] = set()
-    for part in ",".join(values).split(",") if values else ():
-        found = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
-        if not found or not int(found[1]) <= int(found[2] or found[1]) < MAX_SUBJOBS:
-            raise click.BadParameter(f"{part!r} is not an index such as 3, or a range such as 5-9")
-        indices.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(indices) or None
+def common_options(command: Command) -> Command:
+    """Add --json as well as the store's options."""
+    return store_options(json_option(command))
 
 
-index_option = click.option(
-    "--index", "indices", multiple=True, metavar="N", callback=_indices, help="Only these subjobs, such as 0,5-9."
-)
-memory_option = click.option("--memory", metavar="SIZE", help="Memory for each subjob, such as 4G.")
-walltime_option = click.option("--walltime", metavar="TIME", help="The time limit for each subjob, such as 2h.")
+def request_options(command: Command) -> Command:
+    """Add the options that say what each subjob asks of the pool."""
+    for option in (
+        click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting or submit command."),
+        click.option("--walltime", metavar="TIME", help="The time limit for each subjob, such as 2h."),
+        click.option("--memory", metavar="SIZE", help="Memory for each subjob, such as 4G."),
+        click.option("--cpus", metavar="N", help="CPUs for each subjob."),
+    ):
+        command = option(command)
+    return command
+
+
+def pairs(option: str, given: tuple[str, ...], bare: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Parse the KEY=VALUE values of an option. A key that stands alone takes its value from `bare`."""
+    found, bare = {}, bare or {}
+    for key, equals, value in (text.partition("=") for text in given):
+        if not key.strip() or not (equals or key in bare):
+            raise ConfigurationError(f"{option} {key}{equals}: expected KEY=VALUE")
+        found[key.strip()] = value if equals else bare[key]
+    return found

@@ -11,9 +11,10 @@ from typing import Any
 
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.status import FINAL_STATES
-from ..jobs import Job
+from ..jobs import WAITING, Job
+from .options import Common
 from .output import notice, safe
-from .reports import headline
+from .reports import headline, replace_line
 
 _LINE_SECONDS = 5.0
 #: Once a job has only waited for this long, the pool is asked why. It is asked again each time the wait doubles.
@@ -46,33 +47,38 @@ def _bar(job: Job) -> Any:
     return Live(console=Console(stderr=True), get_renderable=picture, transient=True, redirect_stdout=False)
 
 
-def _narrate(job: Job, over: threading.Event, lines: bool) -> None:
+def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> None:
     shown, shown_at, reasons = None, -math.inf, set()
     idle, idle_since, patience = job.counts, time.monotonic(), _IDLE_SECONDS
     while not over.wait(0.25):
         counts, state, now = job.counts, job.state, time.monotonic()
         due = job.size == 1 or now - shown_at >= _LINE_SECONDS
-        if lines and due and counts != shown and state not in FINAL_STATES:
+        if lines and due and counts != shown and state not in (*FINAL_STATES, WAITING):
             notice(headline(job.name, state, counts))
             shown, shown_at = counts, now
+        if state == WAITING and (first := job[0].message) and first not in reasons:
+            reasons.add(first)
+            notice(f"{job.name}: {first}")
         if counts != idle or "running" in counts or not counts.keys() & {"queued", "held"}:
             idle, idle_since, patience = counts, now, _IDLE_SECONDS
         elif now - idle_since > patience:
             patience *= 2
             with contextlib.suppress(PulsarLikeError):
-                held = [result.message for result in job.status().subjobs if result.state == "held"]
-                for reason in list(dict.fromkeys([*held, *job.why_idle().values()]))[:3]:
+                stuck = {result.index: result.message for result in job.status().subjobs if result.state == "held"}
+                stuck.update(job.why_idle())
+                for reason in list(dict.fromkeys(stuck.values()))[:3]:
                     if reason not in reasons and not over.is_set():
                         reasons.add(reason)
-                        notice(f"{job.name} is waiting. {reason}")
+                        group = [job[index] for index in sorted(stuck) if stuck[index] == reason]
+                        notice("\n".join((f"{job.name} is waiting. {reason}", *replace_line(group, reason, common))))
 
 
 @contextlib.contextmanager
-def progress(job: Job) -> Iterator[None]:
+def progress(job: Job, common: Common) -> Iterator[None]:
     terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     over = threading.Event()
     with _bar(job) if terminal else contextlib.nullcontext():
-        threading.Thread(target=_narrate, args=(job, over, not terminal), daemon=True).start()
+        threading.Thread(target=_narrate, args=(job, common, over, not terminal), daemon=True).start()
         try:
             yield
         finally:

@@ -2,30 +2,40 @@
 
 import itertools
 import os
+import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
-from ..jobs import Report, Result
+from ..jobs import WAITING, Report, Result
+from ..jobs.output import last_line
 from .options import Common
-from .output import state_of
+from .output import one_line, state_of
+from .picking import index_arguments, which
+
+Key = TypeVar("Key", bound=Hashable)
 
 _MOST_LISTED = 20
+_MOST_LAST_LINES = 5
+_WIDEST_LABEL = 30
 #: For each failure, what to do before a retry, and the retry's options.
 _REMEDIES: dict[str | None, tuple[str, tuple[str, ...]]] = {
-    "exit_code": ("Read its stderr and fix the cause, then", ()),
     "killed": ("If it ran out of memory, give it more", ("--memory", "SIZE")),
     "memory": ("Give it more memory", ("--memory", "SIZE")),
     "walltime": ("Give it more time", ("--walltime", "TIME")),
-    "disk": ("Submit it under a new name with --set request_disk=SIZE, or make it write less, then", ()),
+    "disk": ("Give it more disk", ("--set", "request_disk=SIZE")),
     "files": ("Put the file or directory right, then", ()),
     "executable": ("Make the program runnable on the execute machines, then", ()),
     "hold": ("Ask the pool's administrator about the hold, then", ()),
     "removed": ("Find out why it was removed, then", ()),
-    "submit": ("If its settings are at fault, submit it under a new name. Otherwise", ()),
+    "submit": ("Fix the cause, adding --set KEY=VALUE if it is a setting, then", ()),
     "unknown": ("See from its output whether it did its work. If not", ()),
 }
+_POOLS_LIMIT = re.compile("The pool lowered|than the pool allows")
+#: These failures can come from a mistake in the command or the sheet, which a retry would repeat.
+_MENDED_BY_UPDATE = frozenset(("exit_code", "files", "executable", "submit"))
 
 
 def counts_text(counts: Mapping[str, int]) -> str:
@@ -36,65 +46,114 @@ def headline(name: str, state: str, counts: Mapping[str, int]) -> str:
     return f"{name}: {state}" + (f" ({counts_text(counts)})" if sum(counts.values()) > 1 else "")
 
 
+def output_line(report: Report) -> str:
+    return f"Output: {one_line(os.path.commonpath({os.path.dirname(result.stdout) for result in report.subjobs}))}"
+
+
 def _indented(message: str) -> str:
     width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else sys.maxsize
     return textwrap.indent(textwrap.fill(message, width, break_long_words=False, break_on_hyphens=False), "  ")
 
 
-def _ranges(results: Iterable[Result]) -> list[str]:
-    runs = itertools.groupby(enumerate(result.index for result in results), lambda pair: pair[1] - pair[0])
-    spans = ([index for _, index in run] for _, run in runs)
-    return [str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans]
+def _grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> list[tuple[Key, list[Result]]]:
+    """Group subjobs by a key, with the largest group first."""
+    groups: dict[Key, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return sorted(groups.items(), key=lambda item: -len(item[1]))
 
 
-def _which(results: list[Result]) -> str:
-    ranges = _ranges(results)
-    return f"subjob{'s' * (len(results) > 1)} {','.join(ranges[:8])}{',...' * (len(ranges) > 8)}"
+def failure_lines(report: Report, common: Common, every_last_line: bool = False) -> Iterator[str]:
+    """Yield the lines that list the failures by cause and by the last line of stderr, each cause with its remedy.
 
-
-def failure_lines(report: Report, common: Common) -> Iterator[str]:
-    """Yield the lines that list the failures by cause, each with its remedy."""
-    causes: dict[tuple[str | None, bool], list[Result]] = {}
-    for result in report.subjobs:
-        if result.state == "failed":
-            causes.setdefault((result.failure, result.interrupted), []).append(result)
-    for (failure, interrupted), group in sorted(causes.items(), key=lambda item: -len(item[1])):
+    The notes on complete subjobs come first.
+    """
+    noted = (result for result in report.subjobs if result.state == "complete" and result.message)
+    for message, group in _grouped(noted, lambda result: result.message)[:_MOST_LAST_LINES]:
+        yield from ("", f"{len(group):,} complete, with a note: {which(group)}", _indented(message))
+    failed = [result for result in report.subjobs if result.state == "failed"]
+    causes = _grouped(failed, lambda result: (result.failure, result.interrupted))
+    for (_, interrupted), group in causes:
         yield ""
-        yield f"{len(group):,} failed ({failure}): {_which(group)}"
+        yield f"{len(group):,} failed ({group[0].failure}): {which(group)}"
         messages = list(dict.fromkeys(result.message for result in group))
         yield from map(_indented, messages[:2])
         if len(messages) > 2:
-            yield f"  ... and {len(messages) - 2:,} more, in: {common.line('status', report.name, '--json')}"
-        stderr = group[0].stderr
-        if os.path.isfile(stderr) and os.path.getsize(stderr):
-            yield f"  stderr of subjob {group[0].index}: {stderr}"
-        advice, options = _REMEDIES.get(failure, ("Fix the cause, then", ()))
-        ranges = _ranges(group)
-        if len(causes) > 1 and len(ranges) <= 8:
-            options = (*options, "--index", ",".join(ranges))
+            yield f"  ... and {len(messages) - 2:,} more, in: {common.line('status', report.name, '--failed', '--csv')}"
         if interrupted:
             yield f"  To finish submitting: {common.line('wait', report.name)}"
-        elif common.can_retry:
-            yield f"  {advice}: {common.line('retry', report.name, *options)}"
         else:
-            yield f"  {advice}: run it again{''.join(f' with {flag}' for flag in options[:1] if flag != '--index')}."
+            yield from _stderr_lines(group, common, None if every_last_line else _MOST_LAST_LINES)
+            yield _remedy(group, common, pick=len(causes) > 1 or common.picked)
+    if common.can_retry and any(r.failure in _MENDED_BY_UPDATE and not r.interrupted for r in failed):
+        yield ""
+        yield "If you mend the command or its sheet instead, give the same --name and add --update."
+
+
+def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iterator[str]:
+    endings = [item for item in _grouped(group, lambda result: last_line(result.stderr)) if item[0]]
+    for line, alike in endings[:most]:
+        yield f"  stderr ends with this in {len(alike):,}: {which(alike)}"
+        yield f"    {one_line(line, 300)}"
+    if most and len(endings) > most:
+        command = common.line("status", group[0].job, "--failed")
+        yield f"  ... and {len(endings) - most:,} other last lines, in: {command}"
+    for _, alike in endings[:1]:
+        yield f"  To read it all: {common.line('logs', alike[0].job, '--stderr', *index_arguments(alike[:1]))}"
+
+
+def _remedy(group: list[Result], common: Common, pick: bool) -> str:
+    advice, options = _REMEDIES.get(group[0].failure, ("Fix the cause, then", ()))
+    if options and all(_POOLS_LIMIT.search(result.message) for result in group):
+        advice, options = "A larger request will not help. Make it need less, or ask the pool's administrator, then", ()
+    if not common.can_retry:
+        return f"  {advice}: run it again{' with ' * bool(options)}{' '.join(options)}."
+    return f"  {advice}: {common.line('retry', group[0].job, *options, *(index_arguments(group) if pick else ()))}"
+
+
+def waiting_lines(report: Report, common: Common) -> Iterator[str]:
+    """Yield the lines that say why the subjobs that have not started are waiting."""
+    unfinished = (result for result in report.subjobs if result.message and not result.final)
+    groups = _grouped(unfinished, lambda result: (result.state, result.message))
+    for (state, message), group in itertools.islice(groups, _MOST_LISTED):
+        yield from ("", f"{len(group):,} {state}" + f": {which(group)}" * (state != WAITING), _indented(message))
+        yield from replace_line(group, message, common)
+
+
+def replace_line(group: list[Result], reason: str, common: Common) -> Iterator[str]:
+    """Yield the remedy for subjobs that are held, or that no machine can ever run."""
+    state = group[0].state
+    if common.can_retry and (state == "held" or state == "queued" and reason.startswith("No machine can ever")):
+        options = ("--force", *_request_to_change(reason), *index_arguments(group))
+        yield f"  To replace {'them' if len(group) > 1 else 'it'}: {common.line('retry', group[0].job, *options)}"
+
+
+def _request_to_change(reason: str) -> tuple[str, str]:
+    for word, option in (("memory", ("--memory", "SIZE")), ("cpu", ("--cpus", "N"))):
+        if word in reason.lower():
+            return option
+    return "--set", "KEY=VALUE"
 
 
 def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator[str]:
     yield headline(report.name, report.state, report.counts)
     if every_subjob or len(report.subjobs) <= _MOST_LISTED:
-        yield from (_subjob_line(result) for result in report.subjobs)
-    yield f"Output: {os.path.dirname(report.subjobs[0].stdout)}"
-    waiting: dict[tuple[str, str], list[Result]] = {}
-    for result in report.subjobs:
-        if result.message and not result.final:
-            waiting.setdefault((result.state, result.message), []).append(result)
-    for (state, message), group in itertools.islice(waiting.items(), _MOST_LISTED):
-        yield from ("", f"{len(group):,} {state}: {_which(group)}", _indented(message))
-    yield from failure_lines(report, common)
+        yield from subjob_lines(report.subjobs, _state_columns)
+    if report.subjobs:
+        yield output_line(report)
+    yield from waiting_lines(report, common)
+    yield from failure_lines(report, common, every_last_line=every_subjob)
 
 
-def _subjob_line(result: Result) -> str:
-    state = state_of(result.state, result.failure)
+def subjob_lines(results: Sequence[Result], columns: Callable[[Result], str]) -> Iterator[str]:
+    """Yield a line for each subjob, with its index, its label and these columns."""
+    labels = [one_line(result.label or "") for result in results]
+    width = min(max(map(len, labels), default=0), _WIDEST_LABEL)
+    for result, label in zip(results, labels, strict=True):
+        yield f"{result.index:>6}  {f'{label:<{width}}  ' * bool(width)}{columns(result)}".rstrip()
+
+
+def _state_columns(result: Result) -> str:
     notes = [result.usage.host, f"attempt {result.attempt}" if result.attempt > 1 else None]
-    return f"{result.index:>6}  {state:<20} {result.external_id or '':<10} {', '.join(filter(None, notes))}".rstrip()
+    state = state_of(result.state, result.failure)
+    return f"{state:<20} {result.external_id or '':<10} {one_line(', '.join(filter(None, notes)))}"

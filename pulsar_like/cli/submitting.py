@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,91 +12,103 @@ import click
 
 from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.core.destination import canonical_key, overlaid
-from ..jobs import Client, Job, NoSuchJob
+from ..inputs import from_lines, from_table
+from ..jobs import Client, Job, Report
+from ..jobs.output import file_pieces
 from ..managers import Config, ManagerConfig, load_config
 from ..managers.base import ReviewedSettings
 from ..managers.sandboxed import SANDBOXED
-from .each import read_lines
-from .options import Command, Common, common_options, memory_option, walltime_option
-from .output import notice, show
-from .waiting import print_and_exit, wait_with_progress
+from .options import Command, Common, common_options, pairs, request_options
+from .output import JobText, notice, show
+from .reports import output_line
+from .submit_files import refuse_submit_file
+from .waiting import finish_dependents, print_and_exit, wait_with_progress
 
 _OPTIONS = (
     click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARG...]"),
     click.option("-m", "--manager", help="A manager of the configuration."),
     click.option("--name", help="The same command under the same name is the same job, and never runs twice."),
+    click.option("--update", is_flag=True, help="Give the named job this work: what is new, changed or failed runs."),
+    click.option("--after", multiple=True, metavar="NAME...", help="Start only once these jobs are complete."),
     click.option("--each", metavar="FILE", help="A subjob for each line (- for stdin), which replaces {}."),
-    click.option("--cpus", metavar="N", help="CPUs for each subjob."),
-    memory_option,
-    walltime_option,
+    click.option("--table", metavar="FILE", help="A subjob for each row of a CSV or TSV. Its cells replace {column}."),
+    click.option("--key", metavar="COLUMN", help="The column of --table that labels a row."),
+    request_options,
     click.option("--env", multiple=True, metavar="K=V", help="An environment variable. K alone passes on its value."),
-    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting or submit command."),
     click.option("--input", "inputs", multiple=True, metavar="FILE", help="A file to send with the job."),
     click.option("--output", "outputs", multiple=True, metavar="FILE", help="A file to bring back."),
+    click.option("--stdout", metavar="PATH", help="Where stdout goes, instead of the job's own directory."),
+    click.option("--stderr", metavar="PATH", help="Where stderr goes."),
     click.option("--max-in-flight", type=click.IntRange(1), metavar="N", help="At most N subjobs in the queue."),
     click.option("--keep-going/--no-keep-going", default=True, help="Whether to go on after a subjob is refused."),
     common_options,
 )
 
 
+class _JobCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Read `--after a b -- COMMAND` as `--after a --after b -- COMMAND`, since click has no such options."""
+        options = [option for option in self.params if isinstance(option, click.Option) and not option.is_flag]
+        with_value = {name for option in options for name in option.opts}
+        words, position, previous = list(args), 0, ""
+        while "--" in words[position + 1 :] and words[position] != "--":
+            if not words[position].startswith("-"):
+                if previous != "--after":
+                    break
+                words.insert(position, previous)
+            previous = words[position].partition("=")[0]
+            position += 1 + (words[position] in with_value)
+        return super().parse_args(ctx, words)
+
+
 def _job_command(function: Command) -> click.Command:
     for option in reversed(_OPTIONS):
         function = option(function)
-    return click.command(context_settings={"allow_interspersed_args": False})(function)
+    return click.command(cls=_JobCommand, context_settings={"allow_interspersed_args": False})(function)
 
 
-def _pairs(option: str, given: tuple[str, ...], bare: dict[str, str]) -> dict[str, str]:
-    pairs = {}
-    for key, equals, value in (text.partition("=") for text in given):
-        if not key.strip() or not (equals or key in bare):
-            raise ConfigurationError(f"{option} {key}{equals}: expected KEY=VALUE")
-        pairs[key.strip()] = value if equals else bare[key]
-    return pairs
-
-
-def _specs(options: dict[str, Any]) -> Iterator[JobSpec]:
+def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
+    each, table = options["each"], options["table"]
+    refuse_submit_file(options["command"][0])
+    if each is not None and table is not None:
+        raise ConfigurationError("Give --each or --table, not both")
+    if options["key"] is not None and table is None:
+        raise ConfigurationError("--key names a column of --table, which was not given")
+    if options["update"] and options["name"] is None:
+        raise ConfigurationError("--update needs the --name of the job")
     requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
-    settings = overlaid(_pairs("--set", options["settings"], {}), requests)
-    env = _pairs("--env", options["env"], dict(os.environ))
-    command, inputs, outputs = options["command"], options["inputs"], options["outputs"]
-    lines = ["{}"] if options["each"] is None else read_lines(options["each"])
-    if options["each"] and not any("{}" in word for word in (*command, *inputs, *outputs, *env.values())):
-        notice("The command has no {}, so all its subjobs do the same.")
-    return (
-        JobSpec(
-            [word.replace("{}", line) for word in command],
-            env={name: value.replace("{}", line) for name, value in env.items()},
-            inputs=[path.replace("{}", line) for path in inputs],
-            outputs=[path.replace("{}", line) for path in outputs],
-            settings=settings,
-        )
-        for line in lines
+    template = JobSpec(
+        options["command"],
+        env=pairs("--env", options["env"], os.environ),
+        settings=overlaid(pairs("--set", options["settings"]), requests),
+        **{key: options[key] for key in ("inputs", "outputs", "stdout", "stderr")},
     )
+    if table is not None:
+        return from_table(table, template, key=options["key"], source=f"--table {table}")
+    return [template] if each is None else from_lines(each, template, source=f"--each {each}")
 
 
-def _earlier_run(client: Client, name: str | None, common: Common) -> str:
-    """If a job has this name already, say what submitting it again does. Otherwise return an empty string."""
-    if name is None:
-        return ""
-    try:
-        job = client.job(name)
-        ended = all(result.final and not result.interrupted for result in job.status().subjobs)
-    except NoSuchJob:
-        return ""
-    since = f"{name} was submitted on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(job.created))}"
-    if not ended:
+def _what_became_of_the_name(job: Job, common: Common) -> str:
+    """Say what submitting did to a job that had the name already."""
+    if job.changes:
+        words = ("new", "changed", "failed before", "removed", "kept")
+        counts = ", ".join(f"{count:,} {word}" for count, word in zip(job.changes, words, strict=True) if count)
+        return f"Updated {job.name}: {counts}." + " There was nothing to run." * job.ran_nothing
+    since = f"{job.name} was submitted on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(job.created))}"
+    if not job.ran_nothing:
         return f"{since}. This command carries on with it, and starts no subjob twice."
     return (
         f"{since} and has already finished, so nothing ran now: the result is the earlier one.\n"
-        f"  To run it again, choose another --name, or first: {common.line('forget', name)}"
+        f"  To run it again, choose another --name, or first: {common.line('forget', job.name)}"
     )
 
 
-def _submit(client: Client, specs: Iterator[JobSpec], options: dict[str, Any], common: Common) -> Job:
-    earlier = _earlier_run(client, options["name"], common)
-    job = client.submit(specs, **{key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight")})
-    if earlier:
-        notice(earlier)
+def _submit(client: Client, specs: Sequence[JobSpec], options: dict[str, Any], common: Common, detach: bool) -> Job:
+    began = time.time()
+    passed_on = {key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight", "update")}
+    job = client.submit(specs, after=options["after"] or None, detach=detach, **passed_on)
+    if job.changes or job.ran_nothing or job.created < began:
+        notice(_what_became_of_the_name(job, common))
     client.recover()  # Only now, so that this job's unsent subjobs are sent without first being failed.
     return job
 
@@ -128,20 +141,35 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
             config = stack.enter_context(_in_sandbox(config, options["manager"]))
             options["manager"], common = SANDBOXED, common._replace(can_retry=False)
         client = stack.enter_context(Client(config, store=common.store, recover=False))
-        job = _submit(client, specs, options, common)
+        job = _submit(client, specs, options, common, detach=False)
         report = wait_with_progress(job, common, job.wait)
-    print_and_exit(report, common, with_output=True)
+        if job.changes and report.state == "complete":
+            finish_dependents(job, common)
+    if len(report.subjobs) == 1 and not common.as_json:
+        _print_output(report, options)
+    print_and_exit(report, common, *[output_line(report)] * (len(report.subjobs) > 1 and report.state != "waiting"))
+
+
+def _print_output(report: Report, options: dict[str, Any]) -> None:
+    """Print those of a single subjob's streams that the user has not sent to a file."""
+    for name in ("stdout", "stderr"):
+        with JobText(getattr(sys, name)) as out:
+            for piece in () if options[name] else file_pieces(getattr(report.subjobs[0], name)):
+                out.write(piece)
 
 
 @_job_command
-def submit(common: Common, **options: Any) -> None:
-    """Submit a job and print its name. Returns once all of it is in the queue."""
-    specs = _specs(options)
+@click.option("--detach", is_flag=True, help="Return at once, and leave the sending to a driver on the access point.")
+def submit(common: Common, detach: bool, **options: Any) -> None:
+    """Submit a job and print its name. Returns once all of it is in the queue, or at once with --detach or --after."""
+    specs, detach = _specs(options), detach or bool(options["after"])
     with common.client(recover=False) as client:
         if not client.manager(options["manager"]).durable:
             raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")
-        job = _submit(client, specs, options, common)
-        report = wait_with_progress(job, common, job.wait_submitted)
+        job = _submit(client, specs, options, common, detach)
+        report = job.status() if detach else wait_with_progress(job, common, job.wait_submitted)
+        if job.changes and not job.ran_nothing:
+            finish_dependents(job, common)
     if not common.as_json:
         show(job.name)
-    print_and_exit(report, common)
+    print_and_exit(report, common, may_wait=True)

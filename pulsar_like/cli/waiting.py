@@ -1,28 +1,27 @@
 """Waits until a job is in the queue or has ended, and prints how it went."""
 
-import codecs
 import contextlib
-import os
 import sys
-from collections.abc import Callable, Iterator
-from typing import TextIO
+import time
+from collections.abc import Callable
 
 from ..htcondor import PulsarLikeError, ScheddError
 from ..htcondor.core.status import FINAL_STATES
-from ..jobs import Job, Report
+from ..jobs import WAITING, Job, Report
 from .options import Common
-from .output import notice, safe, show_json
+from .output import notice, show_json
 from .progress import progress
-from .reports import failure_lines, headline
+from .reports import failure_lines, headline, waiting_lines
 
 
-def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report]) -> Report:
+def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], timeout: float | None = None) -> Report:
     """Call `wait` while showing the job's progress. If that is interrupted, tell the user how to go on."""
+    began = time.monotonic()
     try:
-        with progress(job):
+        with progress(job, common):
             report = wait()
             if job.runs_here and job.state not in FINAL_STATES:  # Leaving would cancel the rest.
-                job.wait()
+                job.wait(timeout=None if timeout is None else max(0, began + timeout - time.monotonic()))
                 return job.status(result.index for result in report.subjobs)
             return report
     except KeyboardInterrupt:
@@ -41,38 +40,35 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report]) -> 
         raise
 
 
+def finish_dependents(job: Job, common: Common) -> bool:
+    """Stay for the jobs that wait for this one and that no driver will send. Return whether there were any."""
+    dependents = job.dependents()
+    for dependent in dependents:
+        if dependent.detached:
+            notice(f"{dependent.name} will follow by itself.")
+    attached = [dependent for dependent in dependents if not dependent.detached]
+    for dependent in attached:
+        notice(f"{dependent.name} waits for {job.name} and is not detached, so this command stays to run it.")
+        print_outcome(wait_with_progress(dependent, common, dependent.wait), common._replace(as_json=False))
+    return bool(attached)
+
+
 def _say_how_to_go_on(job: Job, common: Common) -> None:
     notice(f"  To attach, and submit the rest: {common.line('wait', job.name)}")
     notice(f"  To stop it:                     {common.line('cancel', job.name)}")
 
 
-def print_and_exit(report: Report, common: Common, with_output: bool = False) -> None:
-    """Print the outcome so far, and exit with 1 if any of it is bad."""
+def print_outcome(report: Report, common: Common, *more: str) -> None:
+    """Print the outcome so far. `more` are lines to put below the first."""
     if common.as_json:
         show_json(report.as_dict())
-    elif with_output and len(report.subjobs) == 1:
-        _copy(report.subjobs[0].stdout, sys.stdout)
-        _copy(report.subjobs[0].stderr, sys.stderr)
-    notice(headline(report.name, report.state, report.counts))
-    if with_output and len(report.subjobs) > 1:
-        notice(f"Output: {os.path.dirname(report.subjobs[0].stdout)}")
-    for line in failure_lines(report, common):
+    waits = report._replace(subjobs=[result for result in report.subjobs if result.state == WAITING])
+    title = headline(report.name, report.state, report.counts)
+    for line in (title, *more, *waiting_lines(waits, common), *failure_lines(report, common)):
         notice(line)
-    sys.exit(1 if report.counts.keys() & {"failed", "cancelled"} else 0)
 
 
-def _copy(path: str, stream: TextIO) -> None:
-    """Copy a file to a stream byte for byte. On a terminal, write control characters out as escapes."""
-    if os.path.isfile(path):
-        pieces = _pieces(path)
-        if stream.isatty():
-            texts = codecs.iterdecode(pieces, "utf-8", "backslashreplace")
-            pieces = (safe(text.replace("\r\n", "\n")).encode() for text in texts)
-        stream.buffer.writelines(pieces)
-        stream.flush()
-
-
-def _pieces(path: str) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 20):
-            yield piece
+def print_and_exit(report: Report, common: Common, *more: str, may_wait: bool = False) -> None:
+    """Print the outcome so far, and exit with 1 if any of it is bad. A wait ends in `waiting` only after a failure."""
+    print_outcome(report, common, *more)
+    sys.exit(1 if report.counts.keys() & {"failed", "cancelled", *[WAITING] * (not may_wait)} else 0)

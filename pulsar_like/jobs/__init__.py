@@ -3,8 +3,10 @@
 from .client import Client
 from .errors import DriverError, JobExists, JobNotFinished, NoSuchJob
 from .job import Job
+from .output import Output
 from .recovery import Reconciliation
 from .results import WAITING, Changes, Report, Requested, Result
+from .usage import ResourceUsage, UsageReport
 
 __all__ = [
     "WAITING",
@@ -15,8 +17,11 @@ __all__ = [
     "JobExists",
     "JobNotFinished",
     "NoSuchJob",
+    "Output",
     "Reconciliation",
     "Report",
     "Requested",
+    "ResourceUsage",
     "Result",
+    "UsageReport",
 ]

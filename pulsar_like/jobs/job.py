@@ -17,8 +17,10 @@ from .errors import JobNotFinished, NoSuchJob
 from .leases import expecting_outcomes
 from .open_job import Interest, OpenJob
 from .outcome_reader import OutcomeReader
+from .output import Output, read_output
 from .results import WAITING, Changes, Report, Result, job_state, ordered
 from .subjob_table import is_finished
+from .usage import UsageReport, usage_of
 
 _ASYNC_POLL_SECONDS = 0.05
 
@@ -165,6 +167,22 @@ class Job:
         queued = {attempt.job_id: index for index, attempt in attempts.items() if attempt.status.state == QUEUED}
         reasons = self._job.manager.why_idle(list(queued)) if queued else {}
         return {queued[job_id]: reason for job_id, reason in reasons.items()}
+
+    def logs(
+        self, indices: Iterable[int] | None = None, *, stderr: bool = False, follow: bool = False
+    ) -> Iterator[Output]:
+        """Give what the subjobs have printed so far, piece by piece. With `follow`, go on until they have ended."""
+        picked = self._checked(indices)
+
+        def look() -> list[tuple[Result, Attempt | None]]:
+            subjobs, attempts = self.status(picked).subjobs, self._attempts(picked)
+            return [(subjob, attempts.get(subjob.index)) for subjob in subjobs]
+
+        return read_output(look, stderr, follow)
+
+    def usage(self, indices: Iterable[int] | None = None) -> UsageReport:
+        """Compare what the subjobs requested with what they used, and suggest a request."""
+        return usage_of(self.status(indices))
 
     def dependents(self) -> list["Job"]:
         """Return the jobs that still wait for this one, directly or through others."""

@@ -53,7 +53,11 @@ def test_each_as_people_save_it(encoding):
         (["run", "--each", os.devnull, "true"], "has no lines"),
         (["run", "-c", "absent.yml", "true"], "absent.yml cannot be read"),
         (["status", "nothing"], "no job 'nothing'"),
-        (["cancel", "--index", "3-1", "job"], "not an index"),
+        (["run", "--table", "a", "--each", "b", "true"], "not both"),
+        (["run", "--key", "a", "true"], "--key names a column of --table"),
+        (["run", "--update", "true"], "--update needs the --name"),
+        (["forget", "--older-than", "30"], "needs a unit"),
+        (["forget"], "either the names of jobs or --older-than"),
         (["run"], "COMMAND"),
     ],
 )
@@ -69,6 +73,7 @@ def test_failures_are_grouped_by_cause_and_the_remedy_works():
     Path("go").touch()
     cli(*remedy.replace("TIME", "1h").split())
     assert [subjob["attempt"] for subjob in cli_json("status", "job")["subjobs"]] == [1, 1, 1, 2]
+    assert "not an index" in cli("cancel", "--index", "3-1", "job", code=2)[1]
     assert "has no subjob 4" in cli("status", "--index", "4", "job", code=2)[1]
     assert "another command" in cli("run", "--name", "job", "true", code=2)[1]
     cli("wait", "--index", "0,3", "job")

@@ -1,0 +1,191 @@
+"""The commands that show a job and start nothing: status, logs and usage."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import click
+
+from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
+from ..htcondor.core.values import format_duration, format_size
+from ..jobs import Client, Job, NoSuchJob, Report, ResourceUsage, Result, UsageReport
+from ..jobs.usage import cpus_used
+from .options import Common, common_options, store_options
+from .output import JobText, notice, show, show_json
+from .picking import index_option, name_of, picked
+from .reports import counts_text, headline, status_lines, subjob_lines, waiting_lines
+from .spreadsheet import show_csv
+
+
+def _explained(job: Job, indices: list[int] | None) -> Report:
+    """Return a job's status, in which each queued subjob's message says why it waits."""
+    report = job.status(indices)
+    try:
+        reasons = job.why_idle(indices) if "queued" in report.counts else {}
+    except PulsarLikeError as error:
+        notice(f"This is what the logs say. The pool could not be asked why subjobs are queued: {error}")
+        return report
+    subjobs = [s._replace(message=reasons.get(s.index, "")) if s.state == "queued" else s for s in report.subjobs]
+    return report._replace(subjobs=subjobs)
+
+
+def _only_failed(report: Report) -> Report:
+    return report._replace(subjobs=[result for result in report.subjobs if result.state == "failed"])
+
+
+@click.command()
+@click.argument("name", required=False)
+@index_option
+@click.option("--failed", is_flag=True, help="Only the subjobs that have failed, or the jobs that have such.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print a row for each subjob, for a spreadsheet.")
+@common_options
+def status(name: str | None, picks: tuple[str, ...], failed: bool, as_csv: bool, common: Common) -> None:
+    """Show where a job stands and why it waits, or list all jobs."""
+    if name is None and picks:
+        raise ConfigurationError("--index needs the NAME of a job")
+    if as_csv and common.as_json:
+        raise ConfigurationError("Give --csv or --json, not both")
+    with common.client() as client:
+        if name is None:
+            _list_jobs(client, failed, as_csv, common)
+            return
+        job = client.job(name)
+        indices = picked(job, picks)
+        report = _only_failed(job.status(indices)) if failed else _explained(job, indices)
+    if common.as_json:
+        show_json(report.as_dict())
+    elif as_csv:
+        show_csv(report.subjobs)
+    else:
+        show("\n".join(status_lines(report, common._replace(picked=bool(picks)), every_subjob=failed or bool(picks))))
+        if not report.subjobs:
+            notice("No subjob has failed.")
+
+
+def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> None:
+    """List every job that can be read, and then raise StoreError if some cannot."""
+    names, problems = client.names(), []
+
+    def reports() -> Iterator[tuple[Job, Report]]:
+        for name in names:
+            try:
+                job = client.job(name)
+                report = _only_failed(job.status()) if failed else job.status()
+            except NoSuchJob:  # Another process has just forgotten it.
+                continue
+            except PulsarLikeError as error:
+                problems.append(f"The job {name!r} is not listed: {error}")
+                continue
+            if report.subjobs:
+                yield job, report
+
+    if common.as_json:
+        show_json([report.as_dict() for _, report in reports()])
+    elif as_csv:
+        show_csv(result for _, report in reports() for result in report.subjobs)
+    else:
+        width, listed = min(max(map(len, names), default=0), 40), False
+        for job, report in reports():
+            created, listed = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), True
+            after = f", after {', '.join(job.after)}" * (report.state == "waiting")
+            show(f"{job.name:<{width}}  {created}  {report.state:<10}  {counts_text(report.counts)}{after}")
+        if not listed and not problems:
+            notice("No job has failed." if names else "There are no jobs.")
+    if problems:
+        raise StoreError("\n".join(problems))
+
+
+@click.command()
+@click.argument("name")
+@index_option
+@click.option("--stderr", is_flag=True, help="Print stderr instead of stdout.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the subjobs have ended.")
+@store_options
+def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: Common) -> None:
+    """Print what a job's subjobs have printed, also while they run."""
+    with common.client() as client:
+        job = client.job(name)
+        indices = picked(job, picks)
+        if follow:
+            for line in waiting_lines(job.status(indices), common):
+                notice(line)
+        several, shown = len(indices or job) > 1, None
+        with JobText(sys.stdout) as out:
+            for subjob, data in job.logs(indices, stderr=stderr, follow=follow):
+                if several and shown != subjob.index:
+                    out.heading(f"==> {name_of(subjob)} <==")
+                out.write(data)
+                shown = subjob.index
+        if shown is None:
+            report, stream = job.status(indices), "stderr" if stderr else "stdout"
+            notice(f"{headline(name, report.state, report.counts)}. There is nothing on {stream}.")
+
+
+@click.command()
+@click.argument("name")
+@index_option
+@common_options
+def usage(name: str, picks: tuple[str, ...], common: Common) -> None:
+    """Compare what a job requested with what it used, and suggest a request."""
+    with common.client() as client:
+        job = client.job(name)
+        report = job.usage(picked(job, picks))
+    if common.as_json:
+        show_json(report.as_dict())
+    else:
+        show("\n".join(_usage_lines(report, every_subjob=bool(picks))))
+
+
+def _cpus(amount: float) -> str:
+    return f"{amount:.3g}"
+
+
+def _usage_lines(report: UsageReport, every_subjob: bool) -> Iterator[str]:
+    resources: dict[str, tuple[ResourceUsage, Callable[[float], str]]] = {
+        "cpus": (report.cpus, _cpus),
+        "memory": (report.memory_mib, format_size),
+        "walltime": (report.walltime_seconds, format_duration),
+    }
+    measured = max(resource.measured for resource, _ in resources.values())
+    yield f"{report.name}: {measured:,} of {len(report.subjobs):,} subjobs measured"
+    yield f"{'':<10}{'requested':<12}{'median':<12}{'peak':<12}{'suggested':<12}peak in subjob"
+    by_index = {subjob.index: subjob for subjob in report.subjobs}
+    for word, (resource, text) in resources.items():
+        amounts = (resource.requested, resource.median, resource.peak, resource.suggested)
+        where = "" if resource.peak_index is None else name_of(by_index[resource.peak_index])
+        yield f"{word:<10}{''.join(f'{_amount(amount, text):<11} ' for amount in amounts)}{where}".rstrip()
+    if every_subjob:
+        yield ""
+        yield from subjob_lines(report.subjobs, _used_of_requested)
+    yield ""
+    for word, (resource, _) in resources.items():
+        if resource.at_limit:
+            yield f"{resource.at_limit:,} hit the {word} limit, so the suggestion is a guess: over twice that."
+    options = [f"--{word} {_option(word, r.suggested)}" for word, (r, _) in resources.items() if r.suggested]
+    yield f"Suggested: {' '.join(options)}" if options else "There is no suggestion until a subjob is complete."
+    if report.memory_mib.suggested and (report.walltime_seconds.peak or 0) < 300:
+        yield "A pool measures memory only every few minutes, so the peak of a short run can be higher than this."
+
+
+def _amount(amount: float | None, text: Callable[[float], str]) -> str:
+    return "-" if amount is None else text(amount)
+
+
+def _option(word: str, amount: int) -> str:
+    """Write a request as the value of its option."""
+    if word == "memory":
+        return f"{amount}M" if amount % 1024 else f"{amount // 1024}G"
+    return format_duration(amount).replace(" ", "") if word == "walltime" else str(amount)
+
+
+def _used_of_requested(subjob: Result) -> str:
+    used, requested = subjob.usage, subjob.requested
+    figures = (
+        ("cpus", cpus_used(subjob), requested.cpus, _cpus),
+        ("memory", used.peak_memory_mib or None, requested.memory_mib, format_size),
+        ("walltime", used.wall_seconds, requested.walltime_seconds, format_duration),
+    )
+    return ", ".join(
+        f"{word} {_amount(amount, text)}" + (f" of {text(limit)}" if limit else "")
+        for word, amount, limit, text in figures
+    )
