@@ -28,6 +28,7 @@ from .errors import JobFailed, RemoteTraceback
 
 _WORKER = "pulsar-like-worker"
 # The files are in the job's scratch directory if they were transferred, and otherwise where they were written.
+# This line is part of a stored map's work, so after a change to it the same map would no longer find its job.
 _START = f'[ -e {_WORKER} ] && exec /bin/sh "$PWD/{_WORKER}" "$@"; exec /bin/sh "$0" "$@"'
 # The worker file is this script followed by a zip, and Python skips whatever comes before a zip.
 _FIND_PYTHON = """\
@@ -136,6 +137,8 @@ def read_result(status: JobStatus, stdout: str, stderr: str, echo: bool = False)
     remote = pickle.load(pickles)
     try:
         value = pickle.load(pickles)
+        if remote and not isinstance(value, BaseException):
+            raise TypeError(f"it came back as a {type(value).__name__}")
     except BaseException as error:
         what = "exception" if remote else "value"
         value = pickle.UnpicklingError(f"The function's {what} cannot be unpickled here: {worker.describe(error)}")

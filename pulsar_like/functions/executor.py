@@ -112,7 +112,8 @@ def _at_exit() -> None:
     dispatchers = list(_dispatchers)
     for dispatcher in dispatchers:
         dispatcher.close()
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    # At a prompt, the last exception is not what ended the program.
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
         _terminate(dispatchers)
     _join(dispatchers)
 

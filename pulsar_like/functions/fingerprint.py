@@ -5,6 +5,7 @@ that cloudpickle gives classes, and in the file and line of each function. The f
 """
 
 import contextlib
+import dis
 import hashlib
 import types
 from typing import Any, TypeVar
@@ -14,9 +15,10 @@ from .pickling import cloudpickle, unpicklable
 _METHOD_TYPES = (types.FunctionType, staticmethod, classmethod, property)
 
 
-def _names(code: types.CodeType) -> set[str]:
+def _global_names(code: types.CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*map(_names, inner))
+    return own.union(*map(_global_names, inner))
 
 
 def _function_parts(function: types.FunctionType) -> object:
@@ -24,7 +26,7 @@ def _function_parts(function: types.FunctionType) -> object:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             cells.append(cell.cell_contents)
-    used = sorted(_names(function.__code__) & function.__globals__.keys() - {"__doc__", "__file__"})
+    used = sorted(_global_names(function.__code__) & function.__globals__.keys() - {"__doc__", "__file__"})
     values = [(name, function.__globals__[name]) for name in used]
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, values, vars(function)
 
@@ -62,8 +64,11 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
                 return None
             # The name stands in for a definition that refers to itself.
             self._definitions[id(obj)] = (obj, obj.__qualname__)
-            parts = _class_parts(obj) if isinstance(obj, type) else _function_parts(obj)
-            self._definitions[id(obj)] = (obj, self._hash(parts))
+            try:
+                digest = self._hash(_class_parts(obj) if isinstance(obj, type) else _function_parts(obj))
+            finally:
+                del self._definitions[id(obj)]
+            self._definitions[id(obj)] = (obj, digest)
         return self._definitions[id(obj)][1] if id(obj) in self._definitions else None
 
 

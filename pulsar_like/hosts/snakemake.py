@@ -6,6 +6,7 @@ a run that was killed, and the next run removes its jobs before it starts any.
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -137,37 +138,39 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
                 raise WorkflowError(f"--pulsar-like-set {item!r}: expected KEY=VALUE")
         self._settings = dict(item.split("=", 1) for item in options.set or ())
         self._managers: dict[str, ManagerInterface] = {}
+        self._numbers = itertools.count(1)
         self._idle_since, self._patience = time.monotonic(), _IDLE_SECONDS
         self.next_seconds_between_status_checks = _POLL_SECONDS
         root = Path(".snakemake/pulsar-like").absolute()
-        with _as_workflow_error():
+        with _as_workflow_error(), contextlib.ExitStack() as undo:
             self._config = load_config(options.config and os.path.join(self.workflow.workdir_init, options.config))
             (root / "runs").mkdir(parents=True, exist_ok=True)
             for run in list(root.glob("runs/*")):
                 self._clear_if_killed(run)
             self._run = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%dT%H%M%S."), dir=root / "runs"))
-            self._lock_file = open(self._run / "lock", "wb")
+            undo.callback(shutil.rmtree, self._run, ignore_errors=True)
+            self._lock_file = undo.enter_context(open(self._run / "lock", "wb"))
             with contextlib.suppress(OSError):  # The filesystem may have no locks.
                 fcntl.flock(self._lock_file, fcntl.LOCK_EX)
             self._logs = root / "logs" / self._run.name
             self._logs.mkdir(parents=True)
             (self._run / "variables").write_bytes(os.fsencode(_exports({**os.environ, **self.envvars()})))
             self._manager(options.manager)
+            undo.pop_all()
 
     def _clear_if_killed(self, run: Path) -> None:
-        # A run that has recorded no manager has no jobs, and may be just about to take its lock.
-        described = list(run.glob("managers/*.json"))
         trouble = f"The jobs of an earlier run may still be running. If you know that they are not, delete {run}. "
-        with _as_workflow_error(trouble), contextlib.suppress(FileNotFoundError, BlockingIOError):
-            with open(run / "lock", "r+b") as lock:
-                if not described:
-                    return
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for path in described:
-                    with _build(ManagerConfig(*json.loads(path.read_text())), path.with_suffix("")) as manager:
-                        if count := _remove_jobs(manager):
-                            self.logger.warning(f"Cancelled {count} job(s) that a killed run of Snakemake had left.")
-            shutil.rmtree(run, ignore_errors=True)
+        with _as_workflow_error(trouble), contextlib.ExitStack() as files:
+            try:
+                (run / "variables").stat()  # Until it has written these, a run may not have taken its lock.
+                fcntl.flock(files.enter_context(open(run / "lock", "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (FileNotFoundError, BlockingIOError, PermissionError):
+                return
+            for path in run.glob("managers/*.json"):
+                with _build(ManagerConfig(*json.loads(path.read_text())), path.with_suffix("")) as manager:
+                    if count := _remove_jobs(manager):
+                        self.logger.warning(f"Cancelled {count} job(s) that a killed run of Snakemake had left.")
+        shutil.rmtree(run, ignore_errors=True)
 
     def _manager(self, name: str | None) -> ManagerInterface:
         config = self._config.manager(name)
@@ -201,7 +204,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         batches: dict[ManagerInterface, dict[str, SubmittedJobInfo]] = {}
         for job in jobs:
             self.run_job_pre(job)
-            job_id = f"{re.sub(r'[^A-Za-z0-9_]', '_', job.name)[:100]}-{job.jobid}-{job.attempt}"
+            job_id = f"{re.sub(r'[^A-Za-z0-9_]', '_', job.name)[:100]}-{next(self._numbers)}"
             with _as_workflow_error(f"{job.name}: "):
                 manager = self._manager(job.resources.get("pulsar_like_manager") or self.executor_settings.manager)
             info = SubmittedJobInfo(job, aux={"manager": manager, "id": job_id, "spec": self._spec(job, job_id)})
@@ -229,6 +232,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
                 self.logger.info(f"Job {batch[job_id].job.jobid} is HTCondor's job {status.external_id}.")
 
     async def check_active_jobs(self, active_jobs: list[SubmittedJobInfo]) -> AsyncIterator[SubmittedJobInfo]:
+        if not active_jobs:
+            self._idle_since = time.monotonic()
         for manager in {info.aux["manager"] for info in active_jobs}:
             batch = {info.aux["id"]: info for info in active_jobs if info.aux["manager"] is manager}
             statuses = manager.status(batch)

@@ -51,6 +51,10 @@ def test_closures_and_awkward_exceptions(executor):
         def __reduce__(self):
             return int, ("not a number",)
 
+    class Impostor(Exception):
+        def __reduce__(self):
+            return str, ()
+
     def throw(make):
         raise make()
 
@@ -68,6 +72,7 @@ def test_closures_and_awkward_exceptions(executor):
         executor.submit(id, threading.Lock()): (pickle.PicklingError, "its arguments cannot be pickled.*lock"),
         executor.submit(threading.Lock): (pickle.PicklingError, "value, a lock, cannot be pickled"),
         executor.submit(functions.raise_generator): (pickle.PicklingError, "raised ValueError.*cannot be pickled"),
+        executor.submit(throw, Impostor): (pickle.UnpicklingError, "exception cannot be unpickled here.*str"),
         executor.submit(Unloadable): (pickle.UnpicklingError, "value cannot be unpickled here.*not a number"),
         executor.submit(id, Unloadable()): (pickle.UnpicklingError, "cannot be unpickled by the job.*not a number"),
     }
@@ -245,6 +250,12 @@ with pulsar_like.Executor(type="local") as executor:
 """
     out, err = commands.finish(commands.start("-c", script, program=[sys.executable]))
     assert out == "1\n" and "after a fork" in err
+
+
+def test_an_earlier_ctrl_c_at_the_prompt_removes_nothing_at_exit():
+    lines = "import pulsar_like\nraise KeyboardInterrupt\npulsar_like.Executor(type='local').submit(print, 'made')\n"
+    done = subprocess.run([sys.executable, "-i"], input=lines, capture_output=True, text=True, timeout=60)
+    assert "made" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -173,4 +173,5 @@ def test_a_fingerprint_changes_with_whatever_can_change_a_value():
     ]
     assert len(set(map(defined, sources))) == len(sources)
     assert list(map(defined, sources)) == [defined("\n\n" + source) for source in sources]
+    assert defined("name = 1\nx = lambda item: item.name") == defined("name = 2\nx = lambda item: item.name")
     assert defined("x = ['ab' * 50] * 2") == defined("x = ['ab' * 50, ''.join(['ab'] * 50)]")

@@ -97,7 +97,7 @@ class Workflow:
     def told(self, rule):
         """Return None while Snakemake has said nothing of the rule's end."""
         log = self.log()
-        if f"(Rule: {rule})" in log:
+        if f"(Rule: {rule})" in log or "Nothing to be done" in log:
             return Told(True, 0, "", (self.directory / f"{rule}.out").read_text())
         if error := re.search(rf"Error in rule {rule}:\n    message: ((?s:.*?))\n    jobid", log):
             code = re.search(r"(?i)(?:code|status) (\d+)", error[1])

@@ -163,3 +163,4 @@ def test_what_cannot_work_is_a_clear_error(tmp_path, arguments, words):
         (tmp_path / "down.conf").write_text(f"SCHEDD_ADDRESS_FILE = {tmp_path}/absent\nCOLLECTOR_HOST =\n")
         log = workflow.run(*arguments, "--", "a.out", code=1)
     assert words in log and "Traceback" not in log
+    assert not list(tmp_path.glob(".snakemake/pulsar-like/runs/*"))
