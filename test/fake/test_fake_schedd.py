@@ -70,6 +70,7 @@ def test_a_manager_sees_each_thing_that_a_test_does_to_a_job(schedd, tmp_path, k
 def test_a_script_engine_needs_nothing_more(schedd, tmp_path):
     script = Script("7", str(tmp_path), *(str(tmp_path / name) for name in ("job.sh", "out", "err", "log", "code")))
     Path(script.path).write_text("#!/bin/sh\n")
+    Path(script.path).chmod(0o755)
     engine = ScriptEngine(str(tmp_path / "root"), {})
     engine.start(script, {})
     Path(script.exit_code_file).write_text("4")

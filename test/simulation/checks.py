@@ -20,9 +20,9 @@ class Violation(AssertionError):
         self.rule = rule
 
 
-def require(condition, rule, detail):
+def require(condition, rule, detail, *values):
     if not condition:
-        raise Violation(rule, detail)
+        raise Violation(rule, detail.format(*values))
 
 
 class Checks(MemoryLedger):
@@ -57,19 +57,22 @@ class Checks(MemoryLedger):
         job_id, status = attempt.job_id, attempt.status
         key = (job_id, status.attempt)
         if attempt.cluster is not None:
-            proc = self._schedds[attempt.schedd].job(f"{attempt.cluster}.{attempt.proc}")
-            require(proc.job_id == job_id, "wrong id", f"{proc} is recorded for {job_id}")
-            require(self.procs.setdefault(key, proc) is proc, "id changed", f"{key} had {self.procs[key]}")
-        require(attempt.cluster is not None or key not in self.procs, "id changed", f"{key} has lost its id")
+            external_id = f"{attempt.cluster}.{attempt.proc}"
+            proc = next(job for job in self._schedds[attempt.schedd].jobs if job.external_id == external_id)
+            require(proc.job_id == job_id, "wrong id", "{} is recorded for {}", proc, job_id)
+            require(self.procs.setdefault(key, proc) is proc, "id changed", "{} had {}", key, self.procs[key])
+        require(attempt.cluster is not None or key not in self.procs, "id changed", "{} has lost its id", key)
         stored = {each.attempt: each for each in (*attempt.earlier, status) if each.final}
         for (other, number), outcome in self.outcomes.items():
             if other == job_id:
-                require(stored.get(number) == outcome, "final state changed", f"{outcome} is now {stored.get(number)}")
+                require(
+                    stored.get(number) == outcome, "final state changed", "{} is now {}", outcome, stored.get(number)
+                )
         if status.final and key not in self.outcomes:
             self.outcomes[key] = status
             self._is_true(job_id, status, self.procs.get(key))
         if attempt.settled and key in self.procs:
-            require(self.procs[key].ended, "job left behind", f"{self.procs[key]} is on record as gone")
+            require(self.procs[key].ended, "job left behind", "{} is on record as gone", self.procs[key])
 
     def _is_true(self, job_id, status, proc):
         if status.state == CANCELLED:
@@ -81,7 +84,10 @@ class Checks(MemoryLedger):
             true = proc is None or not proc["NumJobStarts"]
         else:
             true = (status.failure or status.state, status.exit_code, status.signal) in self._truths[proc]
-        require(true, "untrue outcome", f"{proc}, with the history {self._truths[proc]}, is reported as {status}")
+        require(true, "untrue outcome", "{}, with the history {}, is reported as {}", proc, self._truths[proc], status)
+
+    def attempt_numbers(self):
+        return {job_id: attempt.status.attempt for job_id, attempt in self._attempts.items()}
 
     def has_log(self, proc):
         return proc["UserLog"] is not None and proc["UserLog"] not in self.deleted_logs
@@ -90,11 +96,11 @@ class Checks(MemoryLedger):
         """A proc has started. That HTCondor starts the same proc again after an eviction is no second start."""
         # An attempt has one recorded proc for good, so an attempt that starts twice fails this first check.
         keys = [key for key, recorded in self.procs.items() if recorded is proc]
-        require(keys, "unrecorded start", f"{proc} has started, and no attempt has its id")
+        require(keys, "unrecorded start", "{} has started, and no attempt has its id", proc)
         outcome = self.outcomes.get(keys[0])
-        require(not outcome or outcome.failure != FAILURE_SUBMIT, "untrue outcome", f"{proc} starts after {outcome}")
+        require(not outcome or outcome.failure != FAILURE_SUBMIT, "untrue outcome", "{} starts after {}", proc, outcome)
         twins = [other for other in self.procs.values() if other.job_id == proc.job_id and other.state == "running"]
-        require(twins == [proc], "two attempts at once", f"{twins} are running")
+        require(twins == [proc], "two attempts at once", "{} are running", twins)
 
     def finished(self, proc, outcome, exit_code, signal):
         self._truths[proc] = {truth for truth in self._truths[proc] if truth[0] != FAILURE_REMOVED}
@@ -112,14 +118,14 @@ class Checks(MemoryLedger):
 
     def ask(self, call, seen):
         """Make a call that returns statuses, and check them. `seen` has the attempts whose end the caller has heard."""
-        before = {job_id: attempt.status.attempt for job_id, attempt in self._attempts.items()}
+        before = self.attempt_numbers()
         statuses = call() or {}
         for job_id, status in statuses.items():
             key = (job_id, status.attempt)
             if status.final:
-                require(status.attempt >= before.get(job_id, 1), "old outcome", f"{job_id} is reported as {status}")
-                require(self.outcomes.get(key) == status, "unrecorded outcome", f"{job_id} is reported as {status}")
+                require(status.attempt >= before.get(job_id, 1), "old outcome", "{} is reported as {}", job_id, status)
+                require(self.outcomes.get(key) == status, "unrecorded outcome", "{} is reported as {}", job_id, status)
                 seen.add(key)
             elif status.state != LOST:
-                require(key not in seen, "final state changed", f"{job_id} is reported as {status} after its end")
+                require(key not in seen, "final state changed", "{} is reported as {} after its end", job_id, status)
         return statuses

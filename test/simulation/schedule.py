@@ -8,6 +8,7 @@ import os
 import random
 import threading
 import types
+from collections import defaultdict
 from unittest import mock
 
 from pulsar_like.htcondor import (
@@ -26,6 +27,7 @@ from pulsar_like.htcondor import (
     ScheddError,
     StoreUnavailable,
 )
+from pulsar_like.htcondor.engine.placement import FRESH_SECONDS
 from pulsar_like.htcondor.submitfile import barrier
 from pulsar_like.htcondor.testing import FakeSchedd
 
@@ -47,6 +49,7 @@ RARE_EVENTS = (
     *("crash", "freeze", "evict", "hold", "remove", "release_all", "expire_barrier", "toggle_outage", "fill_queue"),
     *("delete_log", "replace_requirements"),
 )
+_LOSES_AN_ANSWER = {"crash", "toggle_outage", "not read", "failed operation", *SCHEDD_FAULTS, *STORE_FAULTS}
 _MOST_STEPS = 20_000
 #: The monitor tells its callers apart by their thread ids.
 THREADING = types.SimpleNamespace(**{**vars(threading), "get_ident": lambda: id(current_caller())})
@@ -88,6 +91,8 @@ class Schedule:
         self.callers, self.spawned = [], 0
         #: The engines whose callers have ended without shutting them down.
         self.survivors = []
+        #: For each engine, the attempts that it has promised to send in the background.
+        self.deferred = defaultdict(set)
 
         # Each schedule has a few kinds of trouble, since with all of them at once few jobs would get far.
         world.fault_rate = rng.choice((0, 0.03, 0.1, 0.3))
@@ -96,7 +101,7 @@ class Schedule:
         self.events = [*USUAL_EVENTS, *self.some(RARE_EVENTS, 0.35)]
         self.operations = ["launch", *self.some(OPERATIONS, 0.7)]
         settings = {"htcondor_schedd": names if names[1:] else names[0], "htcondor_config": os.devnull}
-        settings.update(outage_grace=rng.choice((0, 1, 70)), spool=rng.random() < 0.1, skip_filechecks=True)
+        settings.update(outage_grace=rng.choice((0, 1, 70, "never")), spool=rng.random() < 0.1, skip_filechecks=True)
         self.destination = Destination(settings)
         log = os.path.join(directory, "shared.log") if rng.random() < 0.2 else None
         self.specs = {
@@ -124,26 +129,31 @@ class Schedule:
         for _ in range(rng.randint(1, 3)):
             self.spawn()
         event_rate, switch_rate = rng.choice((0.1, 0.25, 0.5)), rng.choice((0.1, 0.5, 1))
+        self.world.yield_rate = yield_rate = 1 - (1 - event_rate) * (1 - switch_rate)
         caller = None
-        for step in itertools.count():
+        for _ in range(_MOST_STEPS):
+            # A caller yields only where an event or a switch follows, so an event is likelier here than at any call.
+            chance = event_rate / yield_rate
+            while rng.random() < chance:
+                getattr(self, rng.choice(self.events))()
+                chance = event_rate
             if self.checks.violation:
                 raise self.checks.violation
             self.callers = [each for each in self.callers if not each.dead]
             if not self.callers:
                 break
-            require(step < _MOST_STEPS, "no progress", "the callers do not end")
-            if rng.random() < event_rate:
-                getattr(self, rng.choice(self.events))()
-                continue
-            awake = [each for each in self.callers if each.wake_at <= timer.now()]
+            now = timer.now()
+            awake = [each for each in self.callers if each.wake_at <= now]
             if not awake:
                 self.start()
                 self.finish()
-                timer.sleep(min(each.wake_at for each in self.callers) - timer.now() + 1e-3)
+                timer.sleep(min(each.wake_at for each in self.callers) - now + 1e-3)
                 continue
-            if caller not in awake or rng.random() < switch_rate:
+            if caller not in awake or rng.random() < switch_rate / yield_rate:
                 caller = rng.choice(awake)
             caller.switch()
+        else:
+            raise Violation("no progress", "the callers do not end")
         self.recover()
         if self.checks.violation:
             raise self.checks.violation
@@ -179,7 +189,14 @@ class Schedule:
             outcomes = {job_id: status for job_id, status in engine.status(job_ids).items() if status.final}
             job_ids = engine.reopen(outcomes)
         if operation in ("launch", "retry"):
-            return engine.launch({job_id: self.specs[job_id] for job_id in job_ids}, self.random.random() < 0.8)
+            jobs = {job_id: self.specs[job_id] for job_id in job_ids}
+            if self.destination["outage_grace"] != "never" or self.random.random() < 0.2:
+                return engine.launch(jobs, self.random.random() < 0.8)
+            self.event("launch_later")
+            attempts = self.checks.attempt_numbers()
+            statuses = engine.launch_later(jobs)
+            self.deferred[engine].update((job_id, attempts.get(job_id, 1)) for job_id in jobs)
+            return statuses
         if operation == "kill":
             job_ids = job_ids[:2]
             self.checks.cancelling(job_ids)
@@ -206,10 +223,11 @@ class Schedule:
 
     def pick(self, name, choices):
         """Choose what an event happens to, as a list of one or of none."""
-        chosen = self.random.sample(choices, 1) if choices else []
-        for choice in chosen:
-            self.event(name, choice if isinstance(choice, str) else getattr(choice, "name", None) or repr(choice))
-        return chosen
+        if not choices:
+            return []
+        choice = self.random.choice(choices)
+        self.event(name, choice if isinstance(choice, str) else getattr(choice, "name", None) or repr(choice))
+        return [choice]
 
     def pick_proc(self, name, *states):
         return self.pick(name, [proc for proc in self.queue() if proc.state in states])
@@ -308,19 +326,28 @@ class Schedule:
         """With no more faults, one engine has to bring every job to its true end and leave the queues empty."""
         world, checks = self.world, self.checks
         # A process that lives to the end and gets every answer cleans up after itself.
-        orderly = not {"crash", "failed operation", *SCHEDD_FAULTS, *STORE_FAULTS} & set(world.happened)
+        orderly = _LOSES_AN_ANSWER.isdisjoint(world.happened)
         world.note("THE FAULTS STOP")
         world.fault_rate = 0
         for schedd in world.schedds.values():
             schedd.down, schedd.max_jobs = False, 100
+        world.timer.sleep(FRESH_SECONDS)  # An old engine remembers for that long which schedds did not answer.
         engine = self.survivors[-1] if self.survivors else self.new_engine()
         job_ids, seen = list(self.specs), set()
+
+        if self.deferred[engine]:
+            for _ in range(2):  # The first round may find that it has to wait.
+                world.timer.sleep(60)
+                engine.status(job_ids)
+            for job_id, attempt in checks.read(job_ids).items():
+                promised = (job_id, attempt.status.attempt) in self.deferred[engine]
+                require(not (promised and attempt.unrecorded), "job lost", "{} is never sent", job_id)
 
         accepted = [attempt for attempt in checks.read(job_ids).values() if self.is_accepted(attempt)]
         checks.ask(engine.recover, seen)
         for attempt in accepted:
             adopted = (attempt.job_id, attempt.status.attempt) in checks.procs
-            require(adopted, "accepted job not adopted", f"the schedd had {attempt.job_id} under {attempt.tag}")
+            require(adopted, "accepted job not adopted", "the schedd had {} under {}", attempt.job_id, attempt.tag)
 
         for pause in (1, 6, 6, 70, 200, 200, 700, 700, 4000, 4000):
             self.land_late(0.5)
@@ -340,13 +367,13 @@ class Schedule:
             raise Violation("job lost", f"these never end: {statuses}")
 
         engine.drain()
-        require(not checks.unsettled(), "job left behind", f"{checks.unsettled()} are not settled")
+        require(not checks.unsettled(), "job left behind", "{} are not settled", checks.unsettled())
         while world.late_writes or any(schedd.late for schedd in world.schedds.values()):
             self.land_late(1)
         self.start()
         world.timer.sleep(2)
         left = [proc for proc in self.queue() if orderly or proc in checks.procs.values()]
-        require(not left, "job left behind", f"{left} are still in the queue")
+        require(not left, "job left behind", "{} are still in the queue", left)
         if self.queue():
             if self.random.random() < 0.5:
                 self.event("final sweep", engine.sweep())
@@ -354,7 +381,7 @@ class Schedule:
                 for _ in range(2):  # The first pass may only hold a job.
                     world.timer.sleep(barrier.LIFETIME + 1)
             world.timer.sleep(2)
-            require(not self.queue(), "job left behind", f"{self.queue()} outlast a sweep or their barrier")
+            require(not self.queue(), "job left behind", "{} outlast a sweep or their barrier", self.queue())
 
     def is_sent(self, job_id):
         attempt = self.checks.read([job_id]).get(job_id)

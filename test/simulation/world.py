@@ -9,7 +9,7 @@ import greenlet
 from pulsar_like.htcondor import AccessDenied, Ledger, StoreUnavailable, SubmitRejected
 from pulsar_like.htcondor.schedd.clients import Clients
 from pulsar_like.htcondor.testing import FakeTimer
-from pulsar_like.htcondor.testing.schedd import CALLS, FAILURES
+from pulsar_like.htcondor.testing.schedd import FAILURES
 
 EPOCH = 1_800_000_000.0
 #: The lock around fetching has this name for the whole machine, so two simulations must not share it.
@@ -70,6 +70,8 @@ class World:
         self.schedds = {}
         #: The chance that a call fails, and the ways in which it can.
         self.fault_rate, self.schedd_faults, self.store_faults = 0.0, (), ()
+        #: The chance that a caller lets something else happen before the effect of a call, and again after it.
+        self.yield_rate = 1.0
         #: The ledger writes that are still on their way.
         self.late_writes = []
         #: The name of each fault and event so far.
@@ -95,8 +97,7 @@ class World:
     def call(self, description, request):
         """Make one call. Others can run, and the caller can crash, both before its effect and after it."""
         caller = current_caller()
-        if caller:
-            caller.pause()
+        self._may_yield(caller)
         try:
             answer = request()
         except Exception as error:
@@ -106,8 +107,11 @@ class World:
             self.note(*description, "->", answer)
             return answer
         finally:
-            if caller:
-                caller.pause()
+            self._may_yield(caller)
+
+    def _may_yield(self, caller):
+        if caller and (caller.killed or self.random.random() < self.yield_rate):
+            caller.pause()
 
 
 class FaultyLedger(Ledger):
@@ -145,9 +149,10 @@ class FaultyLedger(Ledger):
 
 class FaultyClient:
     def __init__(self, world, name):
-        for call in (*CALLS, "job_count"):
-            setattr(self, call, functools.partial(self._call, call))
         self._world, self._name = world, name
+
+    def __getattr__(self, call):
+        return functools.partial(self._call, call)
 
     def _call(self, call, *arguments, **options):
         schedd = self._world.schedds[self._name]
@@ -157,7 +162,7 @@ class FaultyClient:
             fault = self._world.fault(kinds if call == "submit" else [kind for kind in kinds if kind != "reject"])
             if fault:
                 errors = {"deny": AccessDenied("Not authorized"), "reject": SubmitRejected("Not allowed here")}
-                schedd.fail_next(errors.get(fault, fault), "query" if call == "job_count" else call)
+                schedd.fail_next(errors.get(fault, fault))
             return getattr(schedd, call)(*arguments, **options)
 
         shown = {"submit": (), "query": arguments[:1], "history": arguments[:1]}.get(call, arguments)

@@ -221,10 +221,11 @@ class FakeSchedd(ScheddClient):
             job.ad[attribute.lower()] = _parsed(parse_value, value)
 
     def _move_to_history(self) -> None:
-        leaving = dict.fromkeys(job for job in self._queue if job.ended and self._may_leave(job))
+        leaving = [job for job in self._queue if job.ended and self._may_leave(job)]
         if leaving:
             self._history += leaving
-            self._queue = [job for job in self._queue if job not in leaving]
+            gone = set(leaving)
+            self._queue = [job for job in self._queue if job not in gone]
 
     def _may_leave(self, job: FakeJob) -> bool:
         return self.timer.now() >= job.ad["enteredcurrentstatus"] + self.linger and not is_true(job["LeaveJobInQueue"])
