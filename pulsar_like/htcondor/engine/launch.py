@@ -201,23 +201,28 @@ class Launch:
     def _intend(self, attempts: Sequence[Attempt], tag: str, pool: Pool, schedd: str) -> None:
         """Step 1. Replacing an attempt's tag gives up whatever was sent under the old one, in the same write."""
         before = {attempt.job_id: attempt for attempt in attempts}
-        log_of = functools.lru_cache(maxsize=None)(lambda log: self._log_path(log, tag))
+        log_of = functools.lru_cache(maxsize=None)(lambda log, index: self._log_path(log, tag, index))
 
         def change(attempt: Attempt) -> Attempt:
             if attempt.tag != before[attempt.job_id].tag:
                 return attempt
             member = self._members[attempt.job_id]
-            return attempt.intended(tag, schedd, terms_on(member.terms, pool), log_of(member.log), self._now)
+            pools = member.destination.pools
+            log = log_of(member.log, pools.index(pool) if pool in pools else 0)
+            return attempt.intended(tag, schedd, terms_on(member.terms, pool), log, self._now)
 
         moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
         self._around.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
 
-    def _log_path(self, log: str, tag: str) -> str:
+    def _log_path(self, log: str, tag: str, pool_index: int) -> str:
+        """Two schedds never write to one file, because their ids can be the same and only submit events have a tag."""
         directory = self._around.log_directory
         if log == directory:
             with contextlib.suppress(OSError):  # HTCondor then says why. Schedds before 25 do not make the directory.
                 os.makedirs(log, exist_ok=True)
-        return os.path.join(log, f"{tag}.log") if log == directory or os.path.isdir(log) else log
+        if log == directory or os.path.isdir(log):
+            return os.path.join(log, f"{tag}.log")
+        return f"{log}.{pool_index + 1}" if log and pool_index else log
 
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
