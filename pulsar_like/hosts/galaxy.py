@@ -22,9 +22,11 @@ from ..htcondor import (
     Destination,
     JobStatus,
     PulsarLikeError,
+    Script,
+    ScriptEngine,
+    cluster_id,
+    overlaid,
 )
-from ..htcondor.core.destination import overlaid
-from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
 from .sections import galaxy_settings, own_settings, warn_of_other_keys
 
 __all__ = ["HTCondorJobRunner"]

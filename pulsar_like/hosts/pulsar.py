@@ -11,9 +11,20 @@ from pulsar.managers import status as pulsar_status
 from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseManager
 from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
 
-from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, JobStatus, PulsarLikeError
-from ..htcondor.core.destination import overlaid
-from ..htcondor.embed.scripts import Script, ScriptEngine, cluster_id
+from ..htcondor import (
+    CANCELLED,
+    COMPLETE,
+    FAILED,
+    HELD,
+    QUEUED,
+    RUNNING,
+    JobStatus,
+    PulsarLikeError,
+    Script,
+    ScriptEngine,
+    cluster_id,
+    overlaid,
+)
 from .pulsar_kills import EarlyKills
 from .sections import failure_exit_code, own_settings, warn_of_other_keys, without_pulsars_own
 

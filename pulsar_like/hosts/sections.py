@@ -4,9 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ..htcondor import ConfigurationError
-from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.core.destination import SETTINGS, canonical_key, key_mistakes, overlaid, prefixed
+from ..htcondor import ConfigurationError, overlaid, stray_settings
+from ..htcondor import own_settings as own_settings
 
 __all__: list[str] = []
 
@@ -17,16 +16,6 @@ GALAXY_MODULE = "pulsar_like.hosts.galaxy"
 GALAXY_RUNNER = f"{GALAXY_MODULE}:HTCondorJobRunner"
 
 
-def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick our keys from a Pulsar manager or a Galaxy runner: those with `submit_`, and those that we know bare."""
-
-    def ours(key: str) -> bool:
-        name = canonical_key(key)
-        return prefixed(key) or name in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED) or name.startswith("+")
-
-    return {key: value for key, value in section.items() if ours(key)}
-
-
 def without_pulsars_own(section: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the one key of Pulsar's managers that would look like a mistake in our own settings."""
     return {key: value for key, value in section.items() if key != "num_concurrent_jobs"}
@@ -34,15 +23,14 @@ def without_pulsars_own(section: Mapping[str, Any]) -> dict[str, Any]:
 
 def warn_of_other_keys(section: Mapping[str, Any], source: str) -> None:
     """Log the keys that `own_settings` leaves to the host, although they look meant for us."""
-    ours = own_settings(section)
-    others = {key: value for key, value in section.items() if key not in ours}
-    for message in key_mistakes(others, ours.values()).values():
+    for message in stray_settings(section):
         log.warning("%s: %s", source, message)
 
 
 def galaxy_settings(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return a Galaxy destination's keys. Its `submit_` keys are meant for Pulsar, so a bare key beats them."""
-    return overlaid(params, {key: value for key, value in params.items() if not prefixed(key)})
+    bare = {key: value for key, value in params.items() if not str(key).strip().lower().startswith("submit_")}
+    return overlaid(params, bare)
 
 
 def failure_exit_code(options: Mapping[str, Any]) -> int | None:

@@ -7,7 +7,7 @@ Applications may keep a copy of this package under any name. MIT licence: see LI
 """
 
 from .core.attempt import Attempt
-from .core.destination import Destination, overlaid
+from .core.destination import Destination, overlaid, own_settings, stray_settings, with_absolute_paths
 from .core.errors import (
     AccessDenied,
     ConfigurationError,
@@ -30,6 +30,7 @@ from .core.holds import (
     HOLD_REASON_SYSTEM_POLICY,
     HOLD_REASON_USER,
 )
+from .core.retrying import Timer, retry_store
 from .core.spec import JobSpec
 from .core.status import (
     CANCELLED,
@@ -54,10 +55,14 @@ from .core.status import (
     JobStatus,
     Usage,
 )
+from .core.values import parse_duration
+from .embed.clusters import Clusters, FoundProcs
+from .embed.procs import NO_RECORD, Proc
+from .embed.scripts import Script, ScriptEngine, cluster_id
 from .engine.engine import Census, Engine
 from .engine.observer import Observer
 from .eventlog.summary import EventLogSummary
-from .ledger.base import Ledger, MemoryLedger
+from .ledger.base import Change, Ledger, MemoryLedger
 from .ledger.files import FileLedger
 from .policy.explain import explain, summarize
 
@@ -89,31 +94,45 @@ __all__ = [
     "HOLD_REASON_SYSTEM_POLICY",
     "HOLD_REASON_USER",
     "LOST",
+    "NO_RECORD",
     "QUEUED",
     "RUNNING",
     "SUBMITTING",
     "AccessDenied",
     "Attempt",
-    "ConfigurationError",
     "Census",
+    "Change",
+    "Clusters",
+    "ConfigurationError",
     "Destination",
     "Engine",
     "EventLogSummary",
     "FileLedger",
+    "FoundProcs",
     "JobSpec",
     "JobStatus",
     "Ledger",
     "MemoryLedger",
     "Observer",
+    "Proc",
     "PulsarLikeError",
     "ScheddError",
     "ScheddFull",
     "ScheddUnreachable",
+    "Script",
+    "ScriptEngine",
     "StoreError",
     "StoreUnavailable",
     "SubmitRejected",
+    "Timer",
     "Usage",
+    "cluster_id",
     "explain",
     "overlaid",
+    "own_settings",
+    "parse_duration",
+    "retry_store",
+    "stray_settings",
     "summarize",
+    "with_absolute_paths",
 ]

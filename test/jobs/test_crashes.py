@@ -14,7 +14,7 @@ from support.crashes import Trial
 from pulsar_like import Client
 
 #: What `submit` does, in order: it says it is alive, records the job, takes the protocol's four steps, and lets go.
-PROTOCOL = ["beat", "add_job", "write", "submit", "write", "act", "update_job"]
+PROTOCOL = ["beat", "add_job", "write", "submit", "write", "edit", "update_job"]
 
 
 def each(function, items):

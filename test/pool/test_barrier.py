@@ -27,7 +27,7 @@ KINDS = {
     "both": {"+Releasable": "true", "+Replaced": "true"},
     "factory": {"materialize_max_idle": 1},
     "local": {"universe": "local", "+Replaced": "true"},
-    "scheduler": {"universe": "scheduler"},
+    "scheduler": {"universe": "scheduler", "+Replaced": "true"},
 }
 
 
@@ -62,7 +62,7 @@ def test_a_duplicate_never_starts_whatever_releases_it(eager, pool, tmp_path, cl
     wait_for(lambda: release_all(eager) or all(status.final for status in engine.status(jobs).values()), 90)
     assert outcomes(engine.status(jobs)) == dict.fromkeys(jobs, "complete")
     assert starts(tmp_path) == dict.fromkeys(jobs, 1)
-    assert engine.sweep()
+    assert len(pools.closed(eager)) == len(jobs) == len(engine.sweep())
     pools.assert_empty(eager)
     strays = pools.history(eager, f"member(ClusterId, {{{','.join(map(str, duplicates))}}})", "NumJobStarts")
     assert [ad["NumJobStarts"] for ad in strays] == [0] * len(jobs)

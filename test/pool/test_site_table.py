@@ -145,13 +145,11 @@ def run_scenarios(pool, kind, network, directory, site):
 
 
 @pytest.mark.parametrize("name", SITES)
-def test_the_core_scenarios(name, tmp_path, monkeypatch, request):
+def test_the_core_scenarios(name, tmp_path, monkeypatch):
     site = SITES[name]
     credentials = [*credd_config(tmp_path), producer(tmp_path / "producer")] if name == "kerberos" else []
     networks = [FaultyNetwork(client_class, monkeypatch) for client_class in (HelperClient, ToolsClient)]
     with Sandbox(config=["NUM_CPUS = 12", *credentials, *site.config]) as pool, ThreadPoolExecutor() as threads:
-        if name == "replaced-requirements" and "CondorVersion: 23." in pool.run("condor_version"):
-            request.applymarker(pytest.mark.xfail(reason="This schedd crashes on a closed barrier's $$() substitution"))
         for variable, value in pool.environ.items():
             monkeypatch.setenv(variable, value)
         runs = [

@@ -1,10 +1,11 @@
 """An attempt's transitions, and its encoding."""
 
 import json
+import pickle
 
 import pytest
 
-from pulsar_like.htcondor import Attempt, JobStatus
+from pulsar_like.htcondor import Attempt, JobSpec, JobStatus
 from pulsar_like.htcondor.core.attempt import INTERRUPTED, TRANSITIONS, cancelled
 from pulsar_like.htcondor.ledger.encoding import decode, encode
 
@@ -51,3 +52,8 @@ def test_fields_of_a_later_release_survive_a_rewrite(change):
     written = json.loads(encode(change(attempt)))
     first = written.get("earlier", [written["status"]])[0]
     assert (written["priority"], first["colour"], first["usage"]["joules"]) == (stored["priority"], "red", 5)
+
+
+def test_a_spec_can_go_to_another_process():
+    spec = JobSpec(["true"])
+    assert pickle.loads(pickle.dumps(spec)) == spec and spec.env == {}

@@ -11,9 +11,7 @@ from GangaCore.GPIDev.Adapters.IBackend import IBackend
 from GangaCore.GPIDev.Schema import Schema, SimpleItem, Version
 from GangaCore.Utility.Config import getConfig, makeConfig
 
-from ...htcondor import CANCELLED, PulsarLikeError, StoreError
-from ...htcondor.core.destination import with_absolute_paths
-from ...htcondor.core.values import storable
+from ...htcondor import CANCELLED, PulsarLikeError, StoreError, with_absolute_paths
 from . import NAME
 from .jobs import LIVE, describe, flush, log, move, roll_up, show, subjobs_in
 from .specs import SpecBuilder
@@ -49,7 +47,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
 
     def _attribute_filter__set__(self, name: str, value: Any) -> Any:
         """Ganga saves the settings with `repr`, and cannot load a job again whose settings hold a Path, for example."""
-        return storable(value) if name == "settings" else value
+        return with_absolute_paths(value) if name == "settings" and isinstance(value, dict) else value
 
     def __deepcopy__(self, memo: object = None) -> Any:
         """Splitting makes two copies for each subjob, and the general way is slow."""

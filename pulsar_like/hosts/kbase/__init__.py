@@ -4,6 +4,7 @@ from .asynchronous import AsyncResolver
 from .errors import ClusterIdConflict, JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger
 from .resolver import Resolver
+from .schema import Schema
 
 #: The earlier name of JobNotInDatabase.
 NoSuchJob = JobNotInDatabase
@@ -16,5 +17,6 @@ __all__ = [
     "MayStillBeSubmitting",
     "JobNotInDatabase",
     "Resolver",
+    "Schema",
     "WillNeverHaveId",
 ]

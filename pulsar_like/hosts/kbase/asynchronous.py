@@ -42,7 +42,7 @@ class AsyncResolver:
 
     async def get_cluster_id(self, job: object) -> int:
         """As Resolver.get_cluster_id. A job that has its id does not wait for a thread."""
-        return cluster_id_of(job) or await self._get_cluster_id(job)
+        return cluster_id_of(job, self._resolver.schema) or await self._get_cluster_id(job)
 
     _get_cluster_id = _threaded(Resolver.get_cluster_id)
     record_cluster_id = _threaded(Resolver.record_cluster_id)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import inspect
+import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,11 +13,11 @@ from bson import CodecOptions
 from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
-from ...htcondor import ConfigurationError, StoreError
-from ...htcondor.core.retrying import retry_store
-from ...htcondor.ledger.base import Ledger
+from ...htcondor import ConfigurationError, Ledger, StoreError, retry_store
 from ...stores.mongo_calls import DURABLE, Conditional, Document, translated, write_if
+from .schema import Schema
 
+log = logging.getLogger(__package__)
 T = TypeVar("T")
 #: In a thread that works for a coroutine, that coroutine's loop.
 LOOP: ContextVar[asyncio.AbstractEventLoop] = ContextVar("loop")
@@ -61,10 +62,23 @@ class _Bridge:
         return on_loop(self._collection.bulk_write(requests, ordered=ordered))
 
 
-class Collection:
-    """Reads from the primary and conditional writes to a majority, each repeated until it is answered."""
+#: A conditional update, and a sentence that says what it does.
+Write = tuple[Conditional, str]
 
-    def __init__(self, database: Any, name: str) -> None:
+
+def report(sentence: str, dry_run: bool) -> None:
+    """Log a change to the database or to a queue."""
+    log.info("%s%s", "Dry run: " * dry_run, sentence)
+
+
+class Collection:
+    """Reads from the primary and conditional writes to a majority, each repeated until it is answered.
+
+    Callers use KBase's names, which `schema` translates. With `dry_run`, writes are logged and not made.
+    """
+
+    def __init__(self, database: Any, name: str, schema: Schema, dry_run: bool) -> None:
+        self.schema, self.dry_run = schema, dry_run
         # These objects answer any attribute with a collection, so only their types can be asked.
         makers = {kind.__module__.partition(".")[0] for kind in type(database).__mro__}
         if not makers & {"pymongo", "motor"} or not hasattr(type(database), "get_collection"):
@@ -76,7 +90,8 @@ class Collection:
     def read(self, match: Mapping[str, Any], *stages: Mapping[str, Any]) -> list[Document]:
         def read() -> list[Document]:
             with translated():
-                return list(self._collection.aggregate([{"$match": match}, *stages]))
+                pipeline = [{"$match": self.schema.filter(match)}, *map(self.schema.expression, stages)]
+                return list(map(self.schema.document, self._collection.aggregate(pipeline)))
 
         return retry_store(read, Ledger.patience)
 
@@ -84,6 +99,18 @@ class Collection:
         """Return the job ids in the matching documents."""
         return {group["_id"] for group in self.read(match, {"$group": {"_id": "$id"}}) if isinstance(group["_id"], str)}
 
-    def write(self, writes: Sequence[Conditional]) -> int:
+    def write(self, writes: Sequence[Write]) -> int:
         """Return how many writes matched. One whose first reply was lost does not match again, and is not counted."""
-        return retry_store(lambda: write_if(self._collection, writes), Ledger.patience)
+        matched = len(writes)
+        if not self.dry_run:
+            theirs = [(self.schema.filter(match), self.schema.expression(update)) for (match, update), _ in writes]
+            matched = retry_store(lambda: write_if(self._collection, theirs), Ledger.patience)
+        for _, sentence in writes if matched else ():
+            report(sentence + " (unless another writer came first)" * (matched < len(writes)), self.dry_run)
+        return matched
+
+    def await_majority(self, job_id: str) -> None:
+        """Wait until a majority has what was saved with w=1 a moment ago, by a write that changes nothing."""
+        same = {self.schema.path("id"): job_id}
+        if not self.dry_run:
+            retry_store(lambda: write_if(self._collection, [(same, {"$set": same})]), Ledger.patience)

@@ -22,7 +22,8 @@ UNDER_WAY = (
 
 #: The one field that holds our own marks, on jobs and on subjobs.
 MARKS = "pulsar_like"
-VERSION = 1
+MARKS_VERSION = 2
+STATS_VERSION = 1
 #: This mark says that the detector still has to call `roll_up`, or to remove a proc.
 PENDING = f"{MARKS}.owed"
 #: This projection gives the time at which the document was saved, and the time that `now` reads.
@@ -65,7 +66,7 @@ def unless_set(**values: object) -> Document:
 
 
 def marked(**marks: object) -> Document:
-    return merged(MARKS, {"version": VERSION, **marks})
+    return merged(MARKS, {"version": MARKS_VERSION, **marks})
 
 
 def transition(state: str, **entry: object) -> Document:

@@ -5,9 +5,18 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...htcondor import FAILED, QUEUED, SUBMITTING, Attempt, ConfigurationError, JobStatus, Ledger, StoreError
-from ...htcondor.core.quoting import quote_string
-from ...htcondor.ledger.base import Change
+from ...htcondor import (
+    FAILED,
+    QUEUED,
+    SUBMITTING,
+    Attempt,
+    Change,
+    Clusters,
+    ConfigurationError,
+    JobStatus,
+    Ledger,
+    StoreError,
+)
 from ...stores.mongo_calls import Document
 from .database import Collection
 from .documents import (
@@ -28,18 +37,22 @@ from .documents import (
     unless_set,
 )
 from .errors import ClusterIdConflict, JobNotInDatabase
+from .schema import Schema
 
 log = logging.getLogger(__name__)
+_KBASE = Schema()
 _IDS = "htcondor_details.cluster_id"
 _FIELDS = ("id", "state", _IDS, MARKS, "job_input.cluster", "job_input.num_containers")
 _PROJECTION = {"$project": {**dict.fromkeys(_FIELDS, 1), **TIMES, **TYPES}}
 
 
-def cluster_id_of(job: object) -> int | None:
+def cluster_id_of(job: object, schema: Schema = _KBASE) -> int | None:
     """Return the current id of a document or a model object, which is the last in its list."""
-    ids = field(job, "htcondor_details", "cluster_id")
+    ids = field(job, *schema.path(_IDS).split("."))
     if ids is not None and not (isinstance(ids, list | tuple) and all(isinstance(one, int) for one in ids)):
-        raise StoreError(f"The job {field(job, 'id')!r} has {ids!r} as {_IDS}, not a list of whole numbers")
+        raise StoreError(
+            f"The job {field(job, schema.path('id'))!r} has {ids!r} as {schema.path(_IDS)}, not a list of whole numbers"
+        )
     return int(ids[-1]) if ids else None
 
 
@@ -49,8 +62,8 @@ def check_cluster_id(cluster_id: int) -> int:
     return cluster_id
 
 
-def _job_id(job: object) -> str:
-    job_id = job if isinstance(job, str) else field(job, "id")
+def _job_id(job: object, schema: Schema = _KBASE) -> str:
+    job_id = job if isinstance(job, str) else field(job, schema.path("id"))
     if not isinstance(job_id, str) or not job_id:
         raise ConfigurationError(f"Expected a job's id, or a job that has a text as its `id`, not {job!r:.200}")
     return job_id
@@ -59,7 +72,7 @@ def _job_id(job: object) -> str:
 def _attempt(job: Document) -> Attempt:
     """Turn a job's document into an attempt, whose tag is the job's id and whose notes are the document."""
     try:
-        quote_string(job["id"])
+        Clusters.check_tag(job["id"])
         began, ended = job["_began"].timestamp(), ENDED.get(job["state"])
     except (ConfigurationError, KeyError, AttributeError, TypeError):
         raise StoreError(f"The job {job['id']!r} lacks a state or a time, or has an id that cannot be a tag") from None
@@ -70,7 +83,10 @@ def _attempt(job: Document) -> Attempt:
     if gave_up:
         status = JobStatus(ended or FAILED, gave_up["failure"], message=gave_up["message"])
     remove = status.final and not gave_up
-    return Attempt(job["id"], 1, status, job["id"], began, cluster=cluster, removal_owed=remove, notes=job)
+    # The schedd is that of the id that we recorded. The service may have appended another since.
+    schedd = field(job, MARKS, "schedd") if field(job, MARKS, "schedd_of") == cluster else None
+    attempt = Attempt(job["id"], 1, status, job["id"], began, cluster=cluster, removal_owed=remove, notes=job)
+    return attempt._replace(schedd=schedd or "")
 
 
 def read_at(attempt: Attempt) -> float:
@@ -88,8 +104,8 @@ class JobLedger(Ledger):
     owner = "kbase"
     patience = 0.0  # The collection repeats its calls itself.
 
-    def __init__(self, database: Any, site: str | None = None) -> None:
-        self.collection = Collection(database, "jobs")
+    def __init__(self, database: Any, site: str | None = None, schema: Schema = _KBASE, dry_run: bool = False) -> None:
+        self.collection = Collection(database, schema.jobs, schema, dry_run)
         self._site = site
 
     def add_cluster_id(self, job: Mapping[str, Any], cluster_id: int) -> None:
@@ -97,23 +113,30 @@ class JobLedger(Ledger):
 
         Raises ClusterIdConflict if the list or the state has changed since, or the job has been given up.
         """
+        self._add_cluster_id(self.collection.schema.document(job), cluster_id, "")
+
+    def _add_cluster_id(self, job: Mapping[str, Any], cluster_id: int, schedd: str) -> None:
         ids = [*(field(job, "htcondor_details", "cluster_id") or ()), check_cluster_id(cluster_id)]
-        moved = {**_transition(SUBMITTED), **marked(owed=True)} if job["state"] == CREATED else {}
-        self._update(job, {**merged("htcondor_details", {"cluster_id": ids}), **moved})
+        update = merged("htcondor_details", {"cluster_id": ids})
+        marks: Document = {"schedd": schedd, "schedd_of": cluster_id} if schedd else {}
+        if job["state"] == CREATED:
+            update, marks = {**update, **_transition(SUBMITTED)}, {**marks, "owed": True}
+        sentence = f"record the cluster id {cluster_id}" + (f" on {schedd}" if schedd else "")
+        self._update(job, {**update, **(marked(**marks) if marks else {})}, sentence)
 
     def _give_up(self, job: Mapping[str, Any], outcome: JobStatus) -> None:
         update = marked(gave_up={"failure": outcome.failure, "message": outcome.message})
         if job["state"] in UNDER_WAY:
             details = f"No cluster id was recorded ({outcome.failure}). {outcome.message}"
             update.update(_transition(ERROR), **unless_set(error=outcome.message, admin_error=details))
-        self._update(job, update)
+        self._update(job, update, f"give it up ({outcome.failure}). {outcome.message}")
 
-    def _update(self, job: Mapping[str, Any], update: Document) -> None:
+    def _update(self, job: Mapping[str, Any], update: Document, sentence: str) -> None:
         ids = field(job, "htcondor_details", "cluster_id")
         # Only this test takes an absent, a null and an empty list alike.
         same_list = {_IDS: {"$eq": ids}} if ids else {f"{_IDS}.0": {"$exists": False}}
         unchanged = {"id": _job_id(job), "state": {"$eq": job["state"]}, f"{MARKS}.gave_up": None, **same_list}
-        if not self.collection.write([(unchanged, [{"$set": update}])]):
+        if not self.collection.write([((unchanged, [{"$set": update}]), f"Job {job['id']!r}: {sentence}")]):
             raise ClusterIdConflict(f"The job {job['id']!r} has changed since it was read")
 
     def write(self, changes: Sequence[Change]) -> bool:
@@ -125,7 +148,7 @@ class JobLedger(Ledger):
             if new.cluster is None:
                 self._give_up(job, new.status)
             else:
-                self.add_cluster_id(job, new.cluster)
+                self._add_cluster_id(job, new.cluster, new.schedd)
         except ClusterIdConflict as conflict:
             again = self.read([old.job_id]).get(old.job_id)
             if again and again.unrecorded and field(again.notes, "state") == job["state"]:
@@ -150,11 +173,10 @@ class JobLedger(Ledger):
 
     def require(self, job: object) -> Attempt:
         """Read a job as it is now. Raises JobNotInDatabase."""
-        job_id = _job_id(job)
+        job_id = _job_id(job, self.collection.schema)
         found = self._documents([job_id])
         if not found:
-            # The service may have saved it with w=1 a moment ago. A write that changes nothing waits for the majority.
-            self.collection.write([({"id": job_id}, {"$set": {"id": job_id}})])
+            self.collection.await_majority(job_id)
             found = self._documents([job_id])
         if not found:
             raise JobNotInDatabase(

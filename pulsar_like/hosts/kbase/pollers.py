@@ -13,29 +13,28 @@ from ...htcondor import (
     FAILURE_REMOVED,
     FAILURE_SUBMIT,
     FAILURE_UNKNOWN,
+    NO_RECORD,
     Attempt,
+    Clusters,
     Destination,
     JobStatus,
+    Proc,
     Usage,
 )
-from ...htcondor.core.log_once import LogOnce
-from ...htcondor.embed.clusters import Clusters
-from ...htcondor.embed.procs import NO_RECORD, Proc, find_procs
-from ...htcondor.embed.untagged import untagged_clusters
-from ...htcondor.schedd.base import REMOVE
-from ...htcondor.schedd.lookup import at
-from ...stores.mongo_calls import Conditional, Document
-from .database import Collection
+from ...stores.mongo_calls import Document
+from .database import Collection, Write, report
 from .documents import (
+    CREATED,
     ENDED,
     ERROR,
     MARKS,
     PENDING,
+    STATS_VERSION,
     SUBMITTED,
     TIMES,
     TYPES,
     UNDER_WAY,
-    VERSION,
+    field,
     is_known_state,
     marked,
     merged,
@@ -44,7 +43,7 @@ from .documents import (
     transition,
     unless_set,
 )
-from .ledger import JobLedger, read_at
+from .ledger import JobLedger, cluster_id_of, read_at
 
 log = logging.getLogger(__name__)
 _JOBS_PER_BATCH = 200
@@ -57,6 +56,7 @@ _STATS_UNUSED = {"$in": [{"$type": "$stats"}, ["missing", "null"]]}
 _FIELDS = {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, "_stats_unused": _STATS_UNUSED}
 _PROJECTION = {"$project": {**_FIELDS, **TIMES, **TYPES}}
 
+_UNMARK = {"$unset": {PENDING: ""}}
 _NO_JOB = JobStatus(FAILED, FAILURE_SUBMIT, message="Its job was never saved, or has been deleted.")
 _UNREPORTED = JobStatus(FAILED, FAILURE_UNKNOWN, 0, message="It exited with code 0, but never reported its result.")
 _STOPPED = {
@@ -88,10 +88,8 @@ class Pollers:
     destination: Destination
     container_attribute: str
     give_up_after: float
-    tag_attribute: str
-    #: If the setting that names the pool may be misspelt, this is the warning. "Not found" then proves nothing.
-    pool_mistake: str
-    warned: LogOnce
+    #: This logs a warning once.
+    warn: Callable[[str], None]
 
     def _batches(self, match: Document, asked: Callable[[Document], bool]) -> Iterator[list[_Subjob]]:
         """Yield the matching subjobs with their resolved jobs. HTCondor is asked for the procs of the `asked` ones."""
@@ -114,34 +112,26 @@ class Pollers:
     def _is_understood(self, document: Mapping[str, Any], what: str) -> bool:
         state, odd = document.get("state"), odd_fields(document)
         if odd:
-            self.warned.warning(f"{what} {document['id']!r} has an unexpected type in {odd[0]}. It is skipped.")
+            self.warn(f"{what} {document['id']!r} has an unexpected type in {odd[0]}. It is skipped.")
         elif not is_known_state(state):
-            self.warned.warning(f"{what} {document['id']!r} is in the unknown state {state!r:.80}. It is skipped.")
+            self.warn(f"{what} {document['id']!r} is in the unknown state {state!r:.80}. It is skipped.")
         return is_known_state(state) and not odd
 
     def _find_procs(self, jobs: Mapping[str, Attempt], subjobs: Sequence[Document]) -> tuple[_Procs, set[str]]:
         """Return the procs by job id and number, and the ids of the jobs whose procs cannot be told."""
-        lookup = self.clusters.recorded
-        procs: _Procs = {}
-        for _ in range(2):  # One empty answer is no proof that a proc is gone.
-            wanted: dict[str, list[int]] = {}
-            for subjob in subjobs:
-                if (subjob["id"], subjob["sub_id"]) not in procs:
-                    wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
-            procs = {**find_procs(lookup, list(jobs.values()), wanted, self.container_attribute), **procs}
-        unseen = [jobs[job_id] for job_id in wanted.keys() & jobs.keys() - {job_id for job_id, _ in procs}]
-        untagged = untagged_clusters(lookup.client, unseen, self.tag_attribute)
-        doubts = {job.job_id: self.pool_mistake for job in unseen if self.pool_mistake}
-        for job in unseen:
-            if job.cluster in untagged:
-                doubts[job.job_id] = f"Its cluster {job.cluster} has no {self.tag_attribute}: check tag_attribute."
+        wanted: dict[str, list[int]] = {}
+        for subjob in subjobs:
+            wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
+        procs, doubts = self.clusters.procs(list(jobs.values()), wanted)
+        if mistake := self.destination.pool_mistake:
+            doubts.update(dict.fromkeys(wanted.keys() & jobs.keys() - {job_id for job_id, _ in procs}, mistake))
         # ProcId can stand in for the container's number only where the subjobs count from 0, as procs do.
         unnumbered = {job_id for (job_id, _), proc in procs.items() if proc.ad.get(self.container_attribute) is None}
         from_zero = self.subjobs.ids({"id": {"$in": list(unnumbered)}, "sub_id": 0}) if unnumbered else set()
         for job_id in unnumbered - from_zero:
             doubts[job_id] = f"Its procs have no {self.container_attribute}: check container_attribute."
         for job_id, reason in doubts.items():
-            self.warned.warning(f"The subjobs of the job {job_id!r} are left alone. {reason}")
+            self.warn(f"The subjobs of the job {job_id!r} are left alone. {reason}")
         return {key: proc for key, proc in procs.items() if key[0] not in doubts}, set(doubts)
 
     def _expired(self, subjob: Document) -> bool:
@@ -156,16 +146,18 @@ class Pollers:
         return isinstance(heard, datetime) and now(subjob) - heard.timestamp() < grace
 
     def detect_dead_subjobs(self) -> int:
-        failed = 0
+        failed, recorded = 0, set[str]()
         for batch in self._batches({"$or": [_NOT_ENDED, {PENDING: True}]}, lambda _: True):
             live = [subjob for subjob in batch if subjob.document["state"] in UNDER_WAY and not subjob.in_doubt]
             deaths = [(subjob, self._death(subjob)) for subjob in live]
             failed += self.subjobs.write([_failure(subjob, death) for subjob, death in deaths if death])
-            self.clusters.release([one.job for one in batch if one.job and one.proc and one.proc.gated])
-            self._finish_failures(batch)
-        for job_id in self.jobs.read(sorted(self.jobs.collection.ids({PENDING: True}))):
+            self.clusters.open([one.job for one in batch if one.job and one.proc and one.proc.gated])
+            self._finish_failures(batch, [subjob for subjob, death in deaths if death])
+            recorded.update(one.job.job_id for one in batch if one.job and _has_just_left_created(one.job))
+        marked_jobs = self.jobs.collection.ids({PENDING: True}) | (recorded if self.subjobs.dry_run else set())
+        for job_id in self.jobs.read(sorted(marked_jobs)):
             if self._rolled_up(job_id):
-                self.jobs.collection.write([({"id": job_id}, {"$unset": {PENDING: ""}})])
+                self.jobs.collection.write([(({"id": job_id}, _UNMARK), f"Job {job_id!r}: clear our mark")])
         return failed
 
     def _death(self, subjob: _Subjob) -> JobStatus | None:
@@ -182,23 +174,26 @@ class Pollers:
             return stopped
         return _UNREPORTED if outcome.state == COMPLETE else outcome
 
-    def _finish_failures(self, batch: list[_Subjob]) -> None:
+    def _finish_failures(self, batch: list[_Subjob], failed: list[_Subjob]) -> None:
         """Remove the procs of the subjobs that we have failed, call `roll_up` for their jobs, and clear their marks.
 
         The marks are read again, because a container's own report can have beaten our write.
         """
         job_ids = list({subjob.document["id"] for subjob in batch})
         marks = {one["_id"] for one in self.subjobs.read({"id": {"$in": job_ids}, PENDING: True}, _PROJECTION)}
+        marks.update(subjob.document["_id"] for subjob in failed if self.subjobs.dry_run)
         pending = [subjob for subjob in batch if subjob.document["_id"] in marks]
-        queued = [at(one.job, one.proc.ad) for one in pending if one.job and one.proc and one.proc.in_queue]
-        self.clusters.recorded.act(REMOVE, queued)
+        self.clusters.remove([(one.job, one.proc) for one in pending if one.job and one.proc])
         to_repeat = {job_id for job_id in {one.job.job_id for one in pending if one.job} if not self._rolled_up(job_id)}
-        done = [one.document["_id"] for one in pending if one.document["id"] not in to_repeat]
-        self.subjobs.write([({"_id": key}, {"$unset": {PENDING: ""}}) for key in done])
+        # A subjob in doubt may still have a proc on a schedd that did not answer.
+        done = [one.document for one in pending if one.document["id"] not in to_repeat and not one.in_doubt]
+        self.subjobs.write([(({"_id": one["_id"]}, _UNMARK), f"{_name(one)}: clear our mark") for one in done])
 
     def _rolled_up(self, job_id: str) -> bool:
         try:
-            self.roll_up(job_id)
+            if not self.subjobs.dry_run:
+                self.roll_up(job_id)
+            report(f"Job {job_id!r}: call roll_up", self.subjobs.dry_run)
         except Exception:
             log.exception("roll_up failed for the job %r. The next pass calls it again.", job_id)
             return False
@@ -211,16 +206,26 @@ class Pollers:
         return filled
 
 
-def _failure(subjob: _Subjob, death: JobStatus) -> Conditional:
+def _name(subjob: Document) -> str:
+    return f"Job {subjob['id']!r}, subjob {subjob['sub_id']}"
+
+
+def _has_just_left_created(job: Attempt) -> bool:
+    return job.cluster is not None and field(job.notes, "state") == CREATED and cluster_id_of(job.notes) is None
+
+
+def _failure(subjob: _Subjob, death: JobStatus) -> Write:
     update = {
         **transition(ERROR),
         **marked(failure=death.failure or death.state, message=death.message, owed=True),
         **unless_set(admin_error=death.message, exit_code=death.exit_code),
     }
-    return {"_id": subjob.document["_id"], "state": {"$in": list(UNDER_WAY)}}, [{"$set": update}]
+    unfinished = {"_id": subjob.document["_id"], "state": {"$in": list(UNDER_WAY)}}
+    sentence = f"{_name(subjob.document)}: fail it ({death.failure or death.state}). {death.message}"
+    return (unfinished, [{"$set": update}]), sentence
 
 
-def _stats(subjob: _Subjob) -> Conditional | None:
+def _stats(subjob: _Subjob) -> Write | None:
     """Return the write that settles a subjob's stats, or None if they cannot be settled yet."""
     document, job, proc = subjob.document, subjob.job, subjob.proc
     usage: Usage | None = Usage()
@@ -236,15 +241,16 @@ def _stats(subjob: _Subjob) -> Conditional | None:
         return None
     figures = {name: getattr(usage, name) for name in ("cpu_seconds", "wall_seconds", "peak_memory_mib")}
     missing = all(figure is None for figure in figures.values())
-    stats = {"version": VERSION, **figures, "missing": missing, "reason": reason if missing else None}
+    stats = {"version": STATS_VERSION, **figures, "missing": missing, "reason": reason if missing else None}
+    sentence = f"{_name(document)}: " + (f"mark its stats as missing. {reason}" if missing else "write its stats")
     # Of two backfillers, the one that has figures wins.
     if not document["_stats_unused"]:
         free = {_SPARE_STATS: None} if missing else {f"{_SPARE_STATS}.missing": {"$ne": False}}
-        return {"_id": document["_id"], **free}, [{"$set": marked(stats=stats)}]
+        return ({"_id": document["_id"], **free}, [{"$set": marked(stats=stats)}]), sentence
     ours_without_figures = {
-        "stats.version": VERSION,
+        "stats.version": STATS_VERSION,
         "stats.missing": True,
         **{f"stats.{name}": None for name in figures},
     }
     replaceable = [{"$expr": _STATS_UNUSED}] if missing else [{"$expr": _STATS_UNUSED}, ours_without_figures]
-    return {"_id": document["_id"], "$or": replaceable}, [{"$set": merged("stats", stats)}]
+    return ({"_id": document["_id"], "$or": replaceable}, [{"$set": merged("stats", stats)}]), sentence

@@ -1,6 +1,7 @@
 """Implements the resolver, whose calls block."""
 
 import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,24 +14,20 @@ from ...htcondor import (
     FAILURE_SUBMIT,
     FAILURE_UNKNOWN,
     Attempt,
+    Clusters,
     ConfigurationError,
     Destination,
     JobSpec,
     JobStatus,
     SubmitRejected,
+    parse_duration,
 )
-from ...htcondor.core.destination import SETTING_NAMES
-from ...htcondor.core.log_once import LogOnce
-from ...htcondor.core.mistakes import intended_key
-from ...htcondor.core.values import parse_duration
-from ...htcondor.embed.cluster_description import describe_cluster
-from ...htcondor.embed.clusters import Clusters, check_attribute
-from ...htcondor.schedd.clients import connect as connect_schedd
-from .database import Collection, connect, on_loop
+from .database import Collection, connect, on_loop, report
 from .documents import ERROR, SUBMITTED, field, is_known_state
 from .errors import JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger, check_cluster_id, cluster_id_of, read_at
 from .pollers import Pollers
+from .schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ _FORGOTTEN = JobStatus(
 
 
 class Resolver:
-    """Settles one service's jobs on one schedd. Any thread may call it, and any number of processes may have one.
+    """Settles one service's jobs on its schedds. Any thread may call it, and any number of processes may have one.
 
     `database` is a URL or a database of pymongo or motor; `settings` is as for a manager. A `job` is a document, a
     model object with the same fields, or an id. See docs/kbase.md for the rest.
@@ -64,27 +61,33 @@ class Resolver:
         owner: str | None = None,
         tag_attribute: str = "CTSJobID",
         container_attribute: str = "CTSContainerNumber",
+        schema: Schema | None = None,
+        dry_run: bool = False,
     ) -> None:
         try:
             self._give_up_after = parse_duration(give_up_after)
         except ValueError as error:
             raise ConfigurationError(f"give_up_after = {give_up_after!r}: {error}") from None
         self._destination = destination = Destination(settings or {})
-        self._pool_mistake = " ".join(
-            message
-            for name, message in destination.mistakes.items()
-            if intended_key(name, SETTING_NAMES) in ("htcondor_config", "htcondor_collector", "htcondor_schedd")
-        )
-        self._warned = LogOnce(log)
-        self._attributes = check_attribute(tag_attribute), check_attribute(container_attribute)
+        self.schema = schema = schema or Schema()
+        self._warn = functools.lru_cache(1000)(lambda message: log.warning("%s", message))
         self._hook = roll_up
         with contextlib.ExitStack() as closing:
             if isinstance(database, str):
                 database = connect(database)
                 closing.callback(database.client.close)
-            self._jobs, self._subjobs = JobLedger(database, site), Collection(database, "subjobs")
-            client = closing.enter_context(contextlib.closing(connect_schedd(destination.pool)))
-            self._clusters = Clusters(self._jobs, client, tag_attribute, owner, destination.patience)
+            self._jobs = JobLedger(database, site, schema, dry_run)
+            self._subjobs = Collection(database, schema.subjobs, schema, dry_run)
+            self._clusters = Clusters(
+                self._jobs,
+                destination,
+                tag=tag_attribute,
+                number=container_attribute,
+                owner=owner,
+                report=functools.partial(report, dry_run=dry_run),
+                dry_run=dry_run,
+            )
+            closing.callback(self._clusters.close)
             self._closing = closing.pop_all()
         self._pollers = Pollers(
             self._jobs,
@@ -95,9 +98,7 @@ class Resolver:
             destination,
             container_attribute,
             self._give_up_after,
-            tag_attribute,
-            self._pool_mistake,
-            self._warned,
+            self._warn,
         )
 
     def get_cluster_id(self, job: object) -> int:
@@ -106,23 +107,23 @@ class Resolver:
         Raises WillNeverHaveId or MayStillBeSubmitting if HTCondor does not have the job, ScheddError (having written
         nothing) if it did not answer, and ValueError if the id list of a live job changed and yet has no id.
         """
-        known = cluster_id_of(job)
+        known = cluster_id_of(job, self.schema)
         if known is not None:
             return known
         (resolved,) = self._resolve([self._jobs.require(job)], self._give_up_after)
-        if self._pool_mistake and self._clusters.wants_id(resolved):
+        if self._destination.pool_mistake and self._clusters.wants_id(resolved):
             raise ConfigurationError(
-                f"The job was not found, but the wrong pool may have been asked. {self._pool_mistake}"
+                f"The job was not found, but the wrong pool may have been asked. {self._destination.pool_mistake}"
             )
         return _answer(resolved)
 
-    def record_cluster_id(self, job: object, cluster_id: int) -> int:
+    def record_cluster_id(self, job: object, cluster_id: int, schedd: str | None = None) -> int:
         """Store the id of a cluster that the service has submitted, and return the job's id.
 
         Finding the same id there is success. The cluster is removed if the job has ended, has another id or has been
         given up; the last raises WillNeverHaveId. After any other error leave the cluster alone: it will be found.
         """
-        return _answer(self._clusters.claim(self._jobs.require(job), check_cluster_id(cluster_id)))
+        return _answer(self._clusters.claim(self._jobs.require(job), check_cluster_id(cluster_id), schedd))
 
     def submit(self, job: object, containers: Sequence[JobSpec]) -> int:
         """Submit a saved job as one cluster that cannot run before its id is recorded, and return that id.
@@ -130,12 +131,11 @@ class Resolver:
         It can be repeated, and never starts a job twice. SubmitRejected means that the job is now in `error`.
         """
         attempt = self._jobs.require(job)
-        description = describe_cluster(containers, self._destination, attempt.job_id, *self._attributes)
         expected = field(attempt.notes, "job_input", "num_containers")
-        if expected not in (None, len(containers)):
+        if isinstance(containers, list | tuple) and containers and expected not in (None, len(containers)):
             raise ConfigurationError(f"The job {attempt.job_id!r} has {expected} containers, not {len(containers)}")
         try:
-            sent = self._clusters.send(attempt, description)
+            sent = [self._clusters.submit(attempt, containers)]
         except SubmitRejected as error:
             refusal = JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}")
             sent = self._clusters.abandon([attempt], refusal)
@@ -182,9 +182,11 @@ class Resolver:
 
     def _may_give_up(self, job: Attempt) -> bool:
         state = field(job.notes, "state")
-        doubt = self._pool_mistake if is_known_state(state) else f"It is in the unknown state {state!r:.80}."
+        doubt = (
+            self._destination.pool_mistake if is_known_state(state) else f"It is in the unknown state {state!r:.80}."
+        )
         if doubt:
-            self._warned.warning(f"The job {job.job_id!r} was not found in HTCondor, and is left alone. {doubt}")
+            self._warn(f"The job {job.job_id!r} was not found in HTCondor, and is left alone. {doubt}")
         return not doubt
 
     def _roll_up(self, job_id: str) -> None:

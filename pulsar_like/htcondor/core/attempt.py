@@ -111,17 +111,18 @@ class Attempt(NamedTuple):
         changed = self._replace(status=status, cluster=cluster, proc=proc, terms=terms, log=log, began=began)
         return self._after("adopt", changed)
 
-    def recorded(self, cluster: int, proc: int | None) -> Attempt:
+    def recorded(self, cluster: int, proc: int | None, schedd: str = "") -> Attempt:
         """Record the cluster that may start.
 
         A whole cluster (`proc` is None) may have been submitted by its application, with no start barrier. Its id is
         worth having even after the job has ended, so it is recorded for as long as a removal is owed.
         """
+        schedd = self.schedd or schedd
         if proc is None and self.cluster is None and self.status.final:
-            return self._after("record late", self._replace(cluster=cluster))
+            return self._after("record late", self._replace(cluster=cluster, schedd=schedd))
         external_id = str(cluster) if proc is None else f"{cluster}.{proc}"
         status = JobStatus(QUEUED, external_id=external_id, attempt=self.status.attempt)
-        return self._after("record", self._replace(cluster=cluster, proc=proc, status=status))
+        return self._after("record", self._replace(cluster=cluster, proc=proc, status=status, schedd=schedd))
 
     def closed(self, status: JobStatus, remove: bool = True) -> Attempt:
         """Give the attempt its outcome. With `remove`, a removal is owed if anything may have reached the schedd."""

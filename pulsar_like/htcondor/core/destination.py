@@ -26,7 +26,7 @@ from .commands import (
 from .errors import ConfigurationError
 from .holds import HoldRule, parse_rules
 from .log_once import LogOnce
-from .mistakes import MACRO, command_mistake, key_mistake, macros_used, unused_key, why_dropped
+from .mistakes import MACRO, command_mistake, intended_key, key_mistake, macros_used, unused_key, why_dropped
 from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size, storable
 
 log = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class Pool(NamedTuple):
     def label(self) -> str:
         """How a message names the schedd."""
         name = self.name or self.schedd
-        return f"schedd {name}" if name else f"the schedd of {self.collector or self.config}"
+        return f"schedd {name}" if name else f"schedd of {self.collector or self.config}"
 
     def is_reached_like(self, other: Pool) -> bool:
         return (self.config, self.collector, self.schedd) == (other.config, other.collector, other.schedd)
@@ -223,6 +223,22 @@ def key_mistakes(
         if not _is_empty(value) and (name not in macros or why_dropped(name)):
             found[name] = key_mistake(written, name, SETTING_NAMES) or unused * unused_key(written, name, SETTING_NAMES)
     return {name: message for name, message in found.items() if message}
+
+
+def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick our keys from a section of a host's configuration: those with `submit_`, and those that we know bare."""
+
+    def is_ours(key: str) -> bool:
+        name = canonical_key(key)
+        return prefixed(key) or name in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED) or name.startswith("+")
+
+    return {key: value for key, value in section.items() if is_ours(key)}
+
+
+def stray_settings(section: Mapping[str, Any]) -> list[str]:
+    """Return a warning for each key that `own_settings` leaves to the host, although it looks meant for us."""
+    ours = own_settings(section)
+    return list(key_mistakes({key: value for key, value in section.items() if key not in ours}, ours.values()).values())
 
 
 def _is_empty(value: object) -> bool:
@@ -325,11 +341,6 @@ class Destination:
                 self._values[name] = text
 
     def _check(self) -> None:
-        if self["spool"] and self["htcondor_client"] == "tools":
-            raise ValueError(
-                "spool = true needs the bindings (queued_htcondor): condor_submit would let a spooled job start"
-                " before its id is recorded"
-            )
         for name in EXPRESSION_COMMANDS & self._values.keys():
             try:
                 check_enclosable(self._expanded(self._values[name]))
@@ -362,6 +373,12 @@ class Destination:
     def submit_commands(self) -> dict[str, str]:
         """The submit commands as they are sent to HTCondor, with a unit on each size."""
         return {key: with_units(key, value) for key, value in self.commands.items()}
+
+    @property
+    def pool_mistake(self) -> str:
+        """The warnings about keys that look like misspelt names of the pool. "Not found" proves nothing then."""
+        meant = {name: intended_key(name, SETTING_NAMES) for name in self.mistakes}
+        return " ".join(text for name, text in self.mistakes.items() if meant[name] in (*_POOL_KEYS, "htcondor_pools"))
 
     @property
     def patience(self) -> float:

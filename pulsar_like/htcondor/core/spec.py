@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from types import MappingProxyType
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .errors import ConfigurationError
 
-_NONE: Mapping[str, Any] = MappingProxyType({})
+
+class _NoItems(Mapping[str, Any]):
+    """An empty mapping that cannot be changed and, unlike MappingProxyType, can be pickled."""
+
+    def __getitem__(self, key: str) -> Any:
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "{}"
+
+
+_NONE = _NoItems()
 _JOB_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
 

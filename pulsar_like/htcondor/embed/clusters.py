@@ -1,82 +1,174 @@
-"""The protocol for an application whose job is a whole cluster, tagged with the job's id, and maybe submitted by it.
+"""The protocol for an application whose job is a whole cluster, which is tagged with the job's id.
 
-Such a cluster can run before it is recorded, so its id is worth having even after the job has ended. An ended attempt
-takes one for as long as it owes a removal; one that is settled without an id has been given up, and never gets one.
+The application may submit such a cluster itself, with no start barrier, so it can run before it is recorded. Its id is
+then worth having even after the job has ended, and an ended attempt takes one for as long as it owes a removal. An
+attempt that is settled without an id has been given up, and never gets one. A job's schedd is recorded with its id.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import re
-from typing import Mapping, Sequence
+from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
+from ..core.destination import Destination, Pool
 from ..core.errors import ConfigurationError, ScheddError
 from ..core.quoting import quote_string
+from ..core.retrying import SYSTEM_TIMER
+from ..core.spec import JobSpec
 from ..core.status import COMPLETE, JobStatus
-from ..engine.submit_once import Submission, SubmitOnce
+from ..engine.placement import Placement
+from ..engine.submit_once import SubmitOnce, wants_id
 from ..ledger.base import Ledger, load, update
-from ..schedd.base import REMOVE, Ad, ScheddClient
-from ..schedd.lookup import Lookup, Tagging, at
+from ..schedd.base import REMOVE, Ad
+from ..schedd.clients import Clients
+from ..schedd.lookup import Tagging, at
+from .cluster_description import describe_cluster
+from .procs import Proc, find_procs
+from .reporting import ReportingLookup
+from .untagged import untagged_clusters
 
 log = logging.getLogger(__name__)
 _KEYWORDS = ("true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent")
 
 
-def check_attribute(name: str) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name.lower() in _KEYWORDS:
-        raise ConfigurationError(f"{name!r} is not the name of a job attribute")
-    return name
+class FoundProcs(NamedTuple):
+    #: The procs, by job id and number. One that is neither here nor in doubt is one that HTCondor has no record of.
+    procs: dict[tuple[str, int], Proc]
+    #: For each job about whose procs nothing may be concluded, the reason.
+    doubts: dict[str, str]
 
 
 class Clusters:
-    """The clusters of one application on one schedd. `owner` is the only account whose clusters are ours, if given."""
+    """Submits, finds and removes the clusters of one application, on the schedds of a destination.
 
-    def __init__(self, ledger: Ledger, client: ScheddClient, tag: str, owner: str | None, patience: float) -> None:
-        self.ledger = ledger
-        scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
-        #: Finds clusters by their tag alone, and so only those of `owner`.
-        self.lookup = Lookup(client, Tagging(check_attribute(tag), None, scope))
-        #: Finds recorded clusters. Id and tag together identify one, so a mistaken `owner` cannot make it seem gone.
-        self.recorded = Lookup(client, Tagging(tag, None))
-        self._patience = patience
+    The attribute `tag` holds a job's id, and `number` a proc's number within the job. If `owner` is given, only that
+    account's clusters are adopted or taken for strays. `report` is called with a sentence for each change that is made
+    to a queue. With `dry_run` it is called all the same, and the change is not made.
+    """
 
-    def _steps(self, lookup: Lookup) -> SubmitOnce:
-        return SubmitOnce(self.ledger, lookup, self._patience)
+    def __init__(
+        self,
+        ledger: Ledger,
+        destination: Destination,
+        *,
+        tag: str,
+        number: str,
+        owner: str | None = None,
+        report: Callable[[str], None] = log.info,
+        dry_run: bool = False,
+    ) -> None:
+        self._ledger, self._destination, self._report, self._dry_run = ledger, destination, report, dry_run
+        self._tag, self._number = _attribute(tag), _attribute(number)
+        self._scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
+        self._clients = Clients()
+        self._placement = Placement(self._clients.__getitem__, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
 
-    def wants_id(self, attempt: Attempt) -> bool:
-        return self._steps(self.lookup).wants_id(attempt)
+    @staticmethod
+    def check_tag(job_id: str) -> None:
+        """Raise ConfigurationError if a job's id cannot be looked up as a tag."""
+        quote_string(job_id)
 
-    def send(self, attempt: Attempt, submission: Submission) -> list[Attempt]:
-        """Submit a job's cluster, unless an earlier call has."""
-        sent = self._steps(self.lookup).send([attempt], submission, fresh=False)
+    @staticmethod
+    def wants_id(attempt: Attempt) -> bool:
+        """Whether a cluster can still be recorded for this job."""
+        return wants_id(attempt, whole_cluster=True)
+
+    def _steps(self, pool: Pool, by_tag_alone: bool = False, patience: float = 0) -> SubmitOnce:
+        # Id and tag together identify a recorded cluster, so a mistaken `owner` cannot make it seem gone.
+        tagging = Tagging(self._tag, None, self._scope if by_tag_alone else "true")
+        lookup = ReportingLookup(self._clients[pool], tagging, self._report, self._dry_run)
+        return SubmitOnce(self._ledger, lookup, patience, schedd=pool.name or "")
+
+    def _named(self, pool: Pool) -> Pool:
+        return pool._replace(name=self._clients[pool].name())
+
+    def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
+        """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
+        pools, names = self._destination.pools, {attempt.schedd for attempt in attempts} - {""}
+        routes = dict.fromkeys(names, pools[0])
+        for pool in pools[1:] if names else ():
+            with contextlib.suppress(ScheddError):
+                routes[self._clients[pool].name()] = pool
+        groups: dict[Pool, list[Attempt]] = {}
+        for attempt in attempts:
+            for pool in [routes[attempt.schedd]._replace(name=attempt.schedd)] if attempt.schedd else pools:
+                groups.setdefault(pool, []).append(attempt)
+        return groups
+
+    def submit(self, attempt: Attempt, specs: Sequence[JobSpec]) -> Attempt:
+        """Submit a job as one cluster behind a start barrier, unless an earlier call has. Raises SubmitRejected."""
+        submission = describe_cluster(specs, self._destination, attempt.job_id, self._tag, self._number)
+        if self._dry_run:
+            raise ConfigurationError("Nothing can be submitted in a dry run")
+        pools, patience = list(self._destination.pools), self._destination.patience
+        if len(pools) > 1 and attempt.unrecorded:
+            with contextlib.suppress(ScheddError):
+                [attempt] = self.resolve([attempt])
+            with contextlib.suppress(ScheddError):
+                pools.sort(key=self._placement.choose(pools, len(specs)).__ne__)
+        for pool in pools if attempt.unrecorded else ():
+            waits = patience if pool is pools[-1] else 0
+            try:
+                named = self._steps(pool, patience=waits).retry_schedd(functools.partial(self._named, pool), [attempt])
+                [attempt] = self._steps(named, True, waits).send([attempt], submission, fresh=False)
+                break
+            except ScheddError as error:
+                if pool is pools[-1]:
+                    raise
+                self._placement.pass_over(pools, pool)
+                log.warning("Job %s will go to another schedd than the %s. %s", attempt.job_id, pool.label, error)
         # An earlier sender may have died between recording the cluster and opening it.
-        self._steps(self.recorded).retry_schedd(lambda: self.release(sent))
-        return sent
+        self._steps(pools[0], patience=patience).retry_schedd(lambda: self.open([attempt]), [attempt])
+        return attempt
 
-    def release(self, attempts: Sequence[Attempt], ads: Mapping[str, Sequence[Ad]] | None = None) -> None:
-        """Open the start barriers of these recorded clusters."""
-        self._steps(self.recorded).open_barriers(attempts, ads)
+    def open(self, attempts: Sequence[Attempt]) -> None:
+        """Open the start barriers of these recorded clusters, where they are closed."""
+        for pool, group in self._by_schedd(attempts).items():
+            self._steps(pool).open_barriers(group)
 
     def resolve(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """Look up the jobs that have no id, record what the schedd has, and remove the clusters that lost."""
-        attempts, seen = self._steps(self.lookup).find_and_record(attempts, whole_history=True)
-        try:
-            self.release(attempts, seen)
-        except ScheddError as error:
-            log.warning("A recorded cluster cannot start until the next look at its procs. %s", error)
-        _discard([at(a, ad) for a in attempts for ad in seen.get(a.job_id, ()) if _unwanted(a, ad)], self.lookup)
-        return attempts
+        """Look up the jobs that have no id, record what the schedds have, and remove the clusters that lost.
 
-    def claim(self, attempt: Attempt, cluster: int) -> Attempt:
-        """Record a cluster that the application has submitted. The schedd is asked only to remove a loser."""
-        (stored,) = self._steps(self.recorded).record([attempt], {attempt.job_id: (cluster, None)})
-        if stored.tag and _unwanted(stored, {"ClusterId": cluster}):
-            _discard([stored._replace(cluster=cluster)], self.recorded)
+        Raises ScheddError if a job was not found and some schedd gave no answer.
+        """
+        current, errors = {attempt.job_id: attempt for attempt in attempts}, []
+        for pool in self._destination.pools:
+            wanted = list(filter(self.wants_id, current.values()))
+            try:
+                steps = self._steps(self._named(pool), by_tag_alone=True) if wanted else self._steps(pool)
+                wanted, seen = steps.find_and_record(wanted, whole_history=True)
+            except ScheddError as error:
+                errors.append(error)
+                continue
+            current.update((attempt.job_id, attempt) for attempt in wanted)
+            try:
+                steps.open_barriers(wanted, seen)
+            except ScheddError as error:
+                log.warning("A recorded cluster cannot start until the next look at its procs. %s", error)
+            _discard(steps, [at(a, ad) for a in wanted for ad in seen.get(a.job_id, ()) if _is_unwanted(a, ad)])
+        if errors and any(map(self.wants_id, current.values())):
+            raise errors[0]
+        return list(current.values())
+
+    def claim(self, attempt: Attempt, cluster: int, schedd: str | None = None) -> Attempt:
+        """Record a cluster that the application has submitted, and remove it if it loses. No outage prevents that."""
+        pools = self._destination.pools
+        if not schedd and len(pools) == 1 and self.wants_id(attempt):
+            with contextlib.suppress(ScheddError):
+                schedd = self._clients[pools[0]].name()
+        steps = self._steps(pools[0]._replace(name=schedd or None))
+        [stored] = steps.record([attempt], {attempt.job_id: (cluster, None)})
+        if stored.tag and _is_unwanted(stored, {"ClusterId": cluster}):
+            for pool, losers in self._by_schedd([stored._replace(cluster=cluster, schedd=schedd or "")]).items():
+                _discard(self._steps(pool), losers)
         return stored
 
     def abandon(self, attempts: Sequence[Attempt], outcome: JobStatus) -> list[Attempt]:
-        """Give up those that still have no id. One that has ended keeps its state."""
+        """Give up those of the jobs that still have no id. One that has ended keeps its state."""
 
         def change(attempt: Attempt) -> Attempt:
             if not self.wants_id(attempt):
@@ -84,32 +176,92 @@ class Clusters:
             status = outcome._replace(state=attempt.status.state) if attempt.status.final else outcome
             return attempt._replace(status=status, removal_owed=False)
 
-        return update(self.ledger, attempts, change)
+        return update(self._ledger, attempts, change)
+
+    def procs(self, attempts: Sequence[Attempt], wanted: Mapping[str, Collection[int]]) -> FoundProcs:
+        """Find the procs of these recorded jobs that have the `wanted` numbers. Raises if no schedd answers at all."""
+        found, errors = FoundProcs({}, {}), []
+        groups = self._by_schedd([a for a in attempts if a.cluster is not None and wanted.get(a.job_id)])
+        for pool, group in groups.items():
+            lookup = self._steps(pool).lookup
+            try:
+                for _ in range(2):  # One empty answer is no proof that a proc is gone.
+                    missing = {
+                        a.job_id: [n for n in wanted[a.job_id] if (a.job_id, n) not in found.procs] for a in group
+                    }
+                    for key, proc in find_procs(lookup, group, missing, self._number).items():
+                        found.procs.setdefault(key, proc)
+                seen = {job_id for job_id, _ in found.procs}
+                unseen = [attempt for attempt in group if attempt.job_id not in seen]
+                untagged = untagged_clusters(lookup.client, unseen, self._tag)
+                for attempt in (attempt for attempt in unseen if attempt.cluster in untagged):
+                    found.doubts[attempt.job_id] = (
+                        f"Its cluster {attempt.cluster} has no {self._tag}: check tag_attribute."
+                    )
+            except ScheddError as error:
+                errors.append(error)
+                found.doubts.update(dict.fromkeys((attempt.job_id for attempt in group), str(error)))
+        if errors and len(errors) == len(groups) and any(self._is_listed(pool) for pool in groups):
+            raise errors[0]
+        return found
+
+    def _is_listed(self, pool: Pool) -> bool:
+        """Whether a schedd is one of the destination's, rather than one that only a job's record still names."""
+        try:
+            return pool.name in (None, *(self._clients[ours].name() for ours in self._destination.pools))
+        except ScheddError:
+            return True
+
+    def remove(self, procs: Sequence[tuple[Attempt, Proc]]) -> None:
+        """Remove these procs of these jobs, if they are still in the queue."""
+        for pool, group in self._by_schedd([at(job, proc.ad) for job, proc in procs if proc.in_queue]).items():
+            self._steps(pool).lookup.act(REMOVE, group)
 
     def sweep(self) -> list[str]:
-        """Remove duplicates and what failed or cancelled jobs have in the queue, and return the procs' ids.
+        """Remove duplicates and what failed or cancelled jobs have in the queues, and return the procs' ids.
 
-        A tag that the ledger does not know is left alone: another installation may use the same attribute.
+        A tag that the ledger does not know is left alone, because another installation may use the same attribute.
         """
-        tag, scope = self.lookup.tagging.tag, self.lookup.tagging.scope
-        live = f"isString({tag}) && ({scope}) && JobStatus != 3 && JobStatus != 4"
-        ads = self.lookup.client.query(live, ["ClusterId", "ProcId", "JobStatus", tag])
+        removed, errors = [], []
+        for pool in self._destination.pools:
+            try:
+                removed += self._sweep(self._steps(pool, by_tag_alone=True))
+            except ScheddError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return removed
+
+    def _sweep(self, steps: SubmitOnce) -> list[str]:
+        tag = self._tag
+        live = f"isString({tag}) && ({self._scope}) && JobStatus != 3 && JobStatus != 4"
+        ads = steps.lookup.client.query(live, ["ClusterId", "ProcId", "JobStatus", tag])
         ads = [ad for ad in ads if isinstance(ad.get(tag), str)]
-        jobs = {attempt.tag: attempt for attempt in load(self.ledger, sorted({ad[tag] for ad in ads})) if attempt.tag}
-        strays = [at(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs and _unwanted(jobs[ad[tag]], ad)]
-        self.lookup.act(REMOVE, strays)
+        jobs = {job.tag: job for job in load(self._ledger, sorted({ad[tag] for ad in ads})) if job.tag}
+        strays = [at(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs and _is_unwanted(jobs[ad[tag]], ad)]
+        steps.lookup.act(REMOVE, strays)
         return [f"{stray.cluster}.{stray.proc}" for stray in strays]
 
+    def close(self) -> None:
+        self._placement.stop()
+        self._clients.close()
 
-def _discard(losers: Sequence[Attempt], lookup: Lookup) -> None:
+
+def _attribute(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name.lower() in _KEYWORDS:
+        raise ConfigurationError(f"{name!r} is not the name of a job attribute")
+    return name
+
+
+def _discard(steps: SubmitOnce, losers: Sequence[Attempt]) -> None:
     """Remove clusters if the schedd answers. The ledger has its answer, which an outage must not hide."""
     try:
-        lookup.act(REMOVE, losers)
+        steps.lookup.act(REMOVE, losers)
     except ScheddError as error:
         log.warning("An unwanted cluster is still in the queue, until the next sweep. %s", error)
 
 
-def _unwanted(attempt: Attempt, ad: Ad) -> bool:
+def _is_unwanted(attempt: Attempt, ad: Ad) -> bool:
     if ad.get("JobStatus") in (3, 4):
         return False
     if attempt.cluster is None:

@@ -21,7 +21,7 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
 from ..core.destination import Pool, from_terms
 from ..core.errors import AccessDenied, QueueFull, ScheddError, ScheddFull, SubmitRejected
-from ..core.holds import BARRIER_ATTRIBUTE, is_closed
+from ..core.holds import is_closed
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import Ledger, give_up, load, load_readable, update
@@ -70,6 +70,11 @@ def awaits_input(attempt: Attempt, ad: Ad) -> bool:
     return bool(from_terms(attempt.terms)["spool"]) and not ad.get("StageInFinish")
 
 
+def wants_id(attempt: Attempt, whole_cluster: bool) -> bool:
+    """Whether a cluster can still be recorded for this attempt."""
+    return attempt.phase == INTENDED or (whole_cluster and attempt.phase == REMOVING and attempt.cluster is None)
+
+
 class Submission(NamedTuple):
     """What step 2 sends."""
 
@@ -83,7 +88,8 @@ class Submission(NamedTuple):
 class SubmitOnce:
     """Steps 2 to 4, for one ledger and one schedd. Each takes attempts as last read, and returns them as they now are.
 
-    A call to the schedd that gets no answer is repeated for `patience` seconds, or until `stop` is set.
+    A call to the schedd that gets no answer is repeated for `patience` seconds, or until `stop` is set. `schedd` is
+    the schedd's name, for attempts that had no intent and so get that name together with their id.
     """
 
     def __init__(
@@ -94,11 +100,13 @@ class SubmitOnce:
         stop: threading.Event | None = None,
         timer: Timer = SYSTEM_TIMER,
         about: Callable[[Sequence[str]], str] = lambda job_ids: f"Job {', '.join(job_ids[:3])}",
+        schedd: str = "",
     ) -> None:
         self.ledger = ledger
         self.lookup = lookup
         self._patience = patience
         self._about = about
+        self._schedd = schedd
         self._new_backoff = functools.partial(Backoff, patience, stop, timer)
 
     def retry_schedd(self, call: Callable[[], T], attempts: Sequence[Attempt] = ()) -> T:
@@ -159,7 +167,7 @@ class SubmitOnce:
         winners, losers = [], []
         for sent, stored in zip(batch, self.record(batch, found)):
             current[sent.job_id] = stored
-            if (stored.tag, stored.cluster) == (tag, cluster) and not stored.status.final:
+            if (stored.tag, stored.cluster) == (tag, cluster) and self._may_start(stored):
                 winners.append(stored)
             else:
                 losers.append(sent._replace(cluster=cluster, proc=found[sent.job_id][1]))
@@ -210,18 +218,19 @@ class SubmitOnce:
         """Step 3. Store the cluster and proc that `found` has for each job, unless its tag has changed since."""
         tags = {attempt.job_id: attempt.tag for attempt in attempts if attempt.job_id in found}
         return update(
-            self.ledger, attempts, lambda a: a.recorded(*found[a.job_id]) if a.tag == tags.get(a.job_id) else a
+            self.ledger,
+            attempts,
+            lambda a: a.recorded(*found[a.job_id], self._schedd) if a.tag == tags.get(a.job_id) else a,
         )
 
     def _open(self, closed: Sequence[Attempt], held: Sequence[Attempt]) -> None:
         """Step 4. It leaves every other hold alone, so anyone may repeat it."""
-        for constraint in self.lookup.constraints(closed):
-            self.lookup.client.edit(constraint, BARRIER_ATTRIBUTE, barrier.OPEN)
+        self.lookup.open(closed)
         self.lookup.act(RELEASE, held, barrier.ON_BARRIER_HOLD)
 
     def open_barriers(self, attempts: Sequence[Attempt], ads: Mapping[str, Sequence[Ad]] | None = None) -> None:
         """Do step 4 for those of these attempts whose submitter has not. Without their `ads`, the queue is asked."""
-        live = [attempt for attempt in attempts if attempt.tag and attempt.phase == LIVE]
+        live = [attempt for attempt in attempts if attempt.tag and self._may_start(attempt)]
         ads = self.lookup.queued(live, (*barrier.ATTRIBUTES, "StageInFinish")) if ads is None else ads
         closed, held = [], []
         for attempt in live:
@@ -237,10 +246,9 @@ class SubmitOnce:
         # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
         self.remove_unspooled([attempt for attempt in attempts if from_terms(attempt.terms)["spool"]])
 
-    def wants_id(self, attempt: Attempt) -> bool:
-        """Whether a cluster can still be recorded for this attempt."""
-        late = self.lookup.tagging.job is None and attempt.phase == REMOVING and attempt.cluster is None
-        return attempt.phase == INTENDED or late
+    def _may_start(self, attempt: Attempt) -> bool:
+        """Two schedds can give out the same id, so the recorded schedd has to be this one."""
+        return attempt.phase == LIVE and (not self._schedd or attempt.schedd in ("", self._schedd))
 
     def find_and_record(
         self, attempts: Sequence[Attempt], whole_history: bool
@@ -250,7 +258,7 @@ class SubmitOnce:
         Return all the attempts, and the ads that were found. Raises ScheddError, having written nothing, if the lookup
         gets no answer.
         """
-        wanted = [attempt for attempt in attempts if self.wants_id(attempt)]
+        wanted = [attempt for attempt in attempts if wants_id(attempt, self.lookup.tagging.job is None)]
         seen, found = self.lookup.find(wanted, BARRIER_ATTRIBUTES, whole_history), {}
         for attempt in wanted:
             usable = [ad for ad in seen.get(attempt.job_id, ()) if not awaits_input(attempt, ad)]

@@ -92,6 +92,11 @@ class Lookup:
         for constraint in self.constraints(attempts):
             self.client.act(action, _both(constraint, only_if))
 
+    def open(self, attempts: Iterable[Attempt]) -> None:
+        """Open the start barrier of the recorded procs of these attempts."""
+        for constraint in self.constraints(attempts):
+            self.client.edit(constraint, BARRIER_ATTRIBUTE, barrier.OPEN)
+
     def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
         """Return constraints that together match exactly these procs. One is enough for a few dozen clusters."""
         clusters: dict[tuple[int | None, str, str], set[int | None]] = {}

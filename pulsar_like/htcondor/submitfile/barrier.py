@@ -1,14 +1,12 @@
 """The start barrier, which keeps a new cluster from starting until its id is recorded, and the tags that find it.
 
 The barrier is an attribute of the job. The job's requirements are false until an edit sets it to "open", so no release
-by a person or by a site's policy can start the job. While it is closed, its value is a `$$()` substitution that no
-machine can fill in. So where a site's transform replaces the requirements, the schedd holds the job when it is matched,
-and still does not start it.
+by a person or by a site's policy can start the job. Where a site's transform replaces the requirements, the closed job
+asks for no machines instead (MaxHosts is 0), so that the schedd does not count it as runnable.
 """
 
 from __future__ import annotations
 
-import re
 from typing import Any, Mapping
 
 from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, HOLD_REASON_SUBMITTED_ON_HOLD, is_closed
@@ -24,26 +22,25 @@ OPEN = f'"{BARRIER_OPEN}"'
 IDLE_LIFETIME = 120
 #: A job that is still closed after this many seconds removes itself.
 LIFETIME = 86400
-# The reasons of our own hold and of the schedd's. Any other reason that names the attribute quotes an expression.
-_HOLD_REASON = f"^(Cannot expand .. expression .)?{BARRIER_ATTRIBUTE}"
+# Our own hold's reason begins so. Any other reason that names the attribute is quoting an expression.
+_HOLD_REASON = f"{BARRIER_ATTRIBUTE} is closed"
 #: A constraint for the holds that are part of the barrier. Hold 15 is also the whole barrier of stored format 1.
 ON_BARRIER_HOLD = (
     f"JobStatus == 5 && (HoldReasonCode =?= {HOLD_REASON_SUBMITTED_ON_HOLD}"
-    f' || regexp("{_HOLD_REASON}", HoldReason) =?= true)'
+    f' || regexp("^{_HOLD_REASON}", HoldReason) =?= true)'
 )
 #: What the functions below read of an ad.
 ATTRIBUTES = (BARRIER_ATTRIBUTE, "JobStatus", "HoldReasonCode", "HoldReason")
 
-# Where a site keeps releasing a closed job that keeps being matched, it would take the matches of its owner's others.
-_MOST_HOLDS = 4
 _CLOSED = f"{BARRIER_ATTRIBUTE} =!= {OPEN}"
-# The grid universe ignores a job's requirements, and the scheduler universe makes no $$() substitution.
-_HELD_UNIVERSES = ("grid", "9", "scheduler", "7")
+# The grid universe ignores a job's requirements. The other two are started by the schedd itself, and 25.14 looks
+# for such jobs again after a release, but not for minutes after an edit.
+_HELD_UNIVERSES = ("grid", "9", "scheduler", "7", "local", "12")
 
 
 def is_on_barrier_hold(ad: Mapping[str, Any]) -> bool:
     code, reason = ad.get("HoldReasonCode"), str(ad.get("HoldReason"))
-    return ad.get("JobStatus") == 5 and (code == HOLD_REASON_SUBMITTED_ON_HOLD or bool(re.match(_HOLD_REASON, reason)))
+    return ad.get("JobStatus") == 5 and (code == HOLD_REASON_SUBMITTED_ON_HOLD or reason.startswith(_HOLD_REASON))
 
 
 def is_behind_barrier(ad: Mapping[str, Any]) -> bool:
@@ -52,7 +49,7 @@ def is_behind_barrier(ad: Mapping[str, Any]) -> bool:
 
 
 def needs_hold(commands: Mapping[str, str]) -> bool:
-    """Whether jobs with these commands are submitted on hold as well, because the attribute may not stop them."""
+    """Whether jobs with these commands are submitted on hold as well, and released in step 4."""
     return commands.get("universe", "").strip().lower() in _HELD_UNIVERSES
 
 
@@ -64,18 +61,20 @@ def with_barrier(commands: Mapping[str, str], spool: bool = False) -> dict[str, 
 
     opened, requirements = f"MY.{BARRIER_ATTRIBUTE} =?= {OPEN}", commands.get("requirements")
     idle_for_long = f"JobStatus == 1 && time() - EnteredCurrentStatus > {IDLE_LIFETIME}"
-    expired = f"time() - QDate > {LIFETIME} || (NumHolds > {_MOST_HOLDS}) =?= true"
     reason_key = next((key for key in commands if key.lower() == "my.periodicremovereason"), "My.PeriodicRemoveReason")
     ours = {
-        f"My.{BARRIER_ATTRIBUTE}": f'"$$({BARRIER_ATTRIBUTE}IsClosed)"',
+        f"My.{BARRIER_ATTRIBUTE}": '"closed"',
         "requirements": f"{opened} && ({requirements})" if requirements else opened,
         "periodic_hold": while_closed("periodic_hold", idle_for_long, "false"),
         "periodic_hold_reason": while_closed(
-            "periodic_hold_reason", f'"{BARRIER_ATTRIBUTE} is closed until the id is recorded"', "undefined"
+            "periodic_hold_reason", f'"{_HOLD_REASON} until the id is recorded"', "undefined"
         ),
-        "periodic_remove": while_closed("periodic_remove", expired, "false"),
+        "periodic_remove": while_closed("periodic_remove", f"time() - QDate > {LIFETIME}", "false"),
         reason_key: while_closed(reason_key, f'"{BARRIER_ATTRIBUTE} was never opened"', "undefined"),
     }
+    if not {"machine_count", "node_count", "my.maxhosts"} & set(map(str.lower, commands)):
+        replaced = f'!regexp("{BARRIER_ATTRIBUTE}", unparse(Requirements))'
+        ours["My.MaxHosts"] = f"ifThenElse({_CLOSED} && {replaced}, 0, 1)"
     if needs_hold(commands) and not spool:  # A spooled job is on a hold of its own.
         ours["hold"] = "true"
     return {**commands, **ours}
