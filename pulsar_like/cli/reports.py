@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeVar
 
 from ..jobs import WAITING, Report, Result
-from ..jobs.output import last_line
+from ..jobs.output import last_stderr_line
 from .options import Common
 from .output import one_line, state_of
 from .picking import index_arguments, which
@@ -91,9 +91,9 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
 
 
 def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iterator[str]:
-    endings = [item for item in _grouped(group, lambda result: last_line(result.stderr)) if item[0]]
+    endings = [item for item in _grouped(group, last_stderr_line) if item[0]]
     for line, alike in endings[:most]:
-        yield f"  stderr ends with this in {len(alike):,}: {which(alike)}"
+        yield f"  The stderr of {which(alike)}{f' ({len(alike):,} in all)' * (len(alike) > 3)} ends with:"
         yield f"    {one_line(line, 300)}"
     if most and len(endings) > most:
         command = common.line("status", group[0].job, "--failed")
@@ -116,7 +116,10 @@ def waiting_lines(report: Report, common: Common) -> Iterator[str]:
     unfinished = (result for result in report.subjobs if result.message and not result.final)
     groups = _grouped(unfinished, lambda result: (result.state, result.message))
     for (state, message), group in itertools.islice(groups, _MOST_LISTED):
-        yield from ("", f"{len(group):,} {state}" + f": {which(group)}" * (state != WAITING), _indented(message))
+        if state == WAITING:  # The whole job waits, as its headline has said.
+            yield _indented(message)
+        else:
+            yield from ("", f"{len(group):,} {state}: {which(group)}", _indented(message))
         yield from replace_line(group, message, common)
 
 
@@ -137,10 +140,11 @@ def _request_to_change(reason: str) -> tuple[str, str]:
 
 def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator[str]:
     yield headline(report.name, report.state, report.counts)
-    if every_subjob or len(report.subjobs) <= _MOST_LISTED:
-        yield from subjob_lines(report.subjobs, _state_columns)
-    if report.subjobs:
-        yield output_line(report)
+    if report.state != WAITING or len(report.counts) > 1:
+        if every_subjob or len(report.subjobs) <= _MOST_LISTED:
+            yield from subjob_lines(report.subjobs, _state_columns)
+        if report.subjobs:
+            yield output_line(report)
     yield from waiting_lines(report, common)
     yield from failure_lines(report, common, every_last_line=every_subjob)
 

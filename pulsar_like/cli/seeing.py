@@ -126,7 +126,7 @@ def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: 
 @index_option
 @common_options
 def usage(name: str, picks: tuple[str, ...], common: Common) -> None:
-    """Compare what a job requested with what it used, and suggest a request."""
+    """Compare a job's requests with its use, and suggest better ones."""
     with common.client() as client:
         job = client.job(name)
         report = job.usage(picked(job, picks))

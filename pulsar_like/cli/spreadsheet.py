@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable
 
 from ..jobs import Result
-from ..jobs.output import last_line
+from ..jobs.output import last_stderr_line
 from .output import one_line, show
 
 _COLUMNS: dict[str, Callable[[Result], object]] = {
@@ -18,7 +18,7 @@ _COLUMNS: dict[str, Callable[[Result], object]] = {
     "exit_code": lambda result: result.exit_code,
     "signal": lambda result: result.signal,
     "message": lambda result: result.message,
-    "last_stderr_line": lambda result: last_line(result.stderr) if result.state == "failed" else None,
+    "last_stderr_line": lambda result: last_stderr_line(result) if result.state == "failed" else None,
     "attempt": lambda result: result.attempt,
     "external_id": lambda result: result.external_id,
     "host": lambda result: result.usage.host,

@@ -137,7 +137,7 @@ class Table:
             set_apart = row.line > previous_line + 1 and len(self._wanted) == self._matches(row)
             if row.filled > widest or set_apart or self._matches(row) > 1:
                 candidates.append(row)
-            if not row.cells[0].startswith("#"):
+            if not row.cells[0].startswith(("#", "sep=")):  # Excel takes `sep=;` as the name of the delimiter.
                 # A header may leave its first column unnamed, as R and pandas do.
                 widest = max(widest, row.filled + (row.filled > 1 and not row.cells[0]))
             previous_line = row.line

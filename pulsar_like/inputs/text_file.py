@@ -10,6 +10,7 @@ from ..htcondor.core.values import decode_text
 from ..jobs.specs import MAX_SUBJOBS, check_size
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
+_PIECE_BYTES = 256 * 1024
 # An .xlsx or .ods file starts with the first of these, and an .xls file with the second.
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -23,7 +24,9 @@ def read_text(path: Path, source: str, spare_lines: int = 0) -> str:
     """
     try:
         with open(sys.stdin.fileno() if path == "-" and sys.stdin else path, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            # One read up to the limit would reserve that much memory, however small the file is.
+            pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
+            data = b"".join(itertools.islice(pieces, MAX_FILE_BYTES // _PIECE_BYTES + 1))
     except OSError as error:
         raise ConfigurationError(f"{source} cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:

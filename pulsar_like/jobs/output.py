@@ -1,14 +1,17 @@
 """Reads what subjobs have printed: from their files, or from the execute machine while the files are still there."""
 
 import logging
+import math
 import os
 import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..htcondor import RUNNING, Attempt, ConfigurationError, ScheddError
+from ..htcondor import HELD, RUNNING, Attempt, ConfigurationError, ScheddError
+from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
 from ..htcondor.engine.submit_once import pool_of
 from ..htcondor.schedd.base import client_environment
 from .results import Result
@@ -19,7 +22,10 @@ log = logging.getLogger(__name__)
 MAX_FETCHED_BYTES = 32 * 1024 * 1024
 _PIECE_BYTES = 1024 * 1024
 _LAST_LINE_BYTES = 8192
+_FAILURES_BEFORE_THE_START = (FAILURE_SUBMIT, FAILURE_FILES, FAILURE_EXECUTABLE)
 _POLL_SECONDS = 0.5
+# After this many fetches in a row have failed, the other subjobs are not tried until the next look.
+_MOST_FAILED_FETCHES = 5
 # condor_tail has no offset, so each call fetches everything. The pause between calls grows with the output.
 _FETCH_PAUSE_SECONDS, _FETCHED_BYTES_PER_SECOND = 2.0, 256 * 1024
 
@@ -40,17 +46,21 @@ def file_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
                 yield piece
 
 
-def _size(path: str) -> int:
+def _size(path: str, since: float = 0) -> int:
+    """Return a file's size, or 0 if it is absent or was last written before `since`."""
     try:
-        return os.path.getsize(path)
+        found = os.stat(path)
     except OSError:
         return 0
+    return found.st_size if found.st_mtime >= since else 0
 
 
-def last_line(path: str) -> str:
-    """Return the last line of a file that is not blank, or an empty string if there is none that can be read."""
+def last_stderr_line(subjob: Result) -> str:
+    """Return the last line of stderr that is not blank, or an empty string if there is none that can be read."""
+    if subjob.failure in _FAILURES_BEFORE_THE_START and subjob.usage.wall_seconds is None:
+        return ""  # The file, if there is one, is an earlier attempt's.
     try:
-        end = next(file_pieces(path, max(0, _size(path) - _LAST_LINE_BYTES)), b"")
+        end = next(file_pieces(subjob.stderr, max(0, _size(subjob.stderr) - _LAST_LINE_BYTES)), b"")
     except OSError:
         return ""
     return re.split(r"[\r\n]", end.decode(errors="backslashreplace").rstrip())[-1].strip()
@@ -79,62 +89,83 @@ def _fetch(attempt: Attempt, stderr: bool) -> bytes:
     return done.stdout + done.stderr
 
 
-class _Stream:
-    """Remembers how much of one attempt's stdout or stderr has been read."""
+def _earliest_write(subjob: Result, attempt: Attempt | None) -> float:
+    """Return the time before which this attempt cannot have written. A file's time may be rounded down."""
+    if subjob.final or attempt is None:
+        return 0
+    return attempt.began - 1 if subjob.state in (RUNNING, HELD) else math.inf
 
+
+@dataclass
+class _Position:
+    """How far one attempt's stream has been read."""
+
+    offset: int = 0
+    #: When condor_tail may next be asked, on the monotonic clock, and how often it has failed.
+    next_fetch: float = 0
+    failures: int = 0
+
+
+class _Reader:
     def __init__(self, stderr: bool, follow: bool) -> None:
         self._stderr, self._follow = stderr, follow
-        self._offset, self._next_fetch, self._failures = 0, 0.0, 0
+        self._positions: dict[tuple[str | int, int], _Position] = {}
+        self._failures_in_a_row, self._warned = 0, False
 
-    def read(self, subjob: Result, attempt: Attempt | None) -> Iterator[bytes]:
+    def read(self, subjobs: list[tuple[Result, Attempt | None]]) -> Iterator[Output]:
+        """Yield what these subjobs have printed since the last call."""
+        self._failures_in_a_row = 0
+        for subjob, attempt in subjobs:
+            position = self._positions.setdefault((subjob.label or subjob.index, subjob.attempt), _Position())
+            for data in filter(None, self._new_pieces(subjob, attempt, position)):
+                position.offset += len(data)
+                yield Output(subjob, data)
+
+    def _new_pieces(self, subjob: Result, attempt: Attempt | None, position: _Position) -> Iterator[bytes]:
         path = subjob.stderr if self._stderr else subjob.stdout
-        size = _size(path)
-        if size:
-            if size < self._offset:  # HTCondor has started the subjob again, and it has written its file anew.
-                self._offset = 0
-            pieces = file_pieces(path, self._offset) if size > self._offset else iter(())
-        elif subjob.state == RUNNING and attempt and attempt.cluster and time.monotonic() >= self._next_fetch:
-            pieces = iter([self._fetched(subjob, attempt, path)])
-        else:
-            return
-        for piece in filter(None, pieces):
-            self._offset += len(piece)
-            yield piece
+        # A file that the user has named can be left from an earlier attempt, until this one replaces it.
+        size = _size(path, _earliest_write(subjob, attempt))
+        if 0 < size < position.offset:  # HTCondor has started the subjob again, and it has written its file anew.
+            position.offset = 0
+        if size > position.offset:
+            yield from file_pieces(path, position.offset)
+        elif not size and subjob.state == RUNNING and attempt and attempt.cluster:
+            if time.monotonic() >= position.next_fetch and self._failures_in_a_row < _MOST_FAILED_FETCHES:
+                yield self._fetched(subjob, attempt, position)
 
-    def _fetched(self, subjob: Result, attempt: Attempt, path: str) -> bytes:
+    def _fetched(self, subjob: Result, attempt: Attempt, position: _Position) -> bytes:
         """Return what is new on the execute machine."""
         try:
             data = _fetch(attempt, self._stderr)
         except (ScheddError, ConfigurationError) as error:
-            self._failures += 1
-            self._next_fetch = time.monotonic() + min(_FETCH_PAUSE_SECONDS * self._failures, 60)
-            # A subjob that writes straight to its file has nothing to fetch, and one that has just started or ended
-            # fails for a moment.
-            writes_here = "outside sandbox" in str(error) or os.path.exists(path)
-            if not writes_here and self._failures == (3 if self._follow else 1):
-                log.warning("The output of subjob %d will come when it ends. %s", subjob.index, error)
+            self._failures_in_a_row += 1
+            position.failures += 1
+            position.next_fetch = time.monotonic() + min(_FETCH_PAUSE_SECONDS * position.failures, 60)
+            if "outside sandbox" in str(error):  # The subjob writes straight to its file, so nothing is to be fetched.
+                position.next_fetch = math.inf
+            elif position.failures >= (3 if self._follow else 1) and not self._warned:
+                self._warned = True  # A follower is patient, because condor_tail also fails just as a subjob ends.
+                log.warning("Output that is transferred will come when subjob %d ends. %s", subjob.index, error)
             return b""
-        self._next_fetch = time.monotonic() + _FETCH_PAUSE_SECONDS + len(data) / _FETCHED_BYTES_PER_SECOND
+        self._failures_in_a_row = 0
+        position.next_fetch = time.monotonic() + _FETCH_PAUSE_SECONDS + len(data) / _FETCHED_BYTES_PER_SECOND
         if len(data) >= MAX_FETCHED_BYTES:
             then = "The rest will come when it ends" if self._follow else "This is the end of it"
             log.warning("Subjob %d has printed more than 32 MiB, and is still running. %s.", subjob.index, then)
-            self._next_fetch = float("inf")
+            position.next_fetch = math.inf
             return b"" if self._follow else data
-        return data[self._offset :]
+        return data[position.offset :]
 
 
 def read_output(
     look: Callable[[], list[tuple[Result, Attempt | None]]], stderr: bool, follow: bool
 ) -> Iterator[Output]:
     """Yield the output of the subjobs that `look` reports. With `follow`, go on until all of them have ended."""
-    streams: dict[tuple[str | int, int], _Stream] = {}
+    reader = _Reader(stderr, follow)
     while True:
         began, subjobs = time.monotonic(), look()
         looking_took = time.monotonic() - began
-        for subjob, attempt in subjobs:
-            stream = streams.setdefault((subjob.label or subjob.index, subjob.attempt), _Stream(stderr, follow))
-            for data in stream.read(subjob, attempt):
-                yield Output(subjob, data)
+        yield from reader.read(subjobs)
         if not follow or all(subjob.final for subjob, _ in subjobs):
             return
         time.sleep(max(_POLL_SECONDS, 4 * looking_took))

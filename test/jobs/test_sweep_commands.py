@@ -106,6 +106,15 @@ def test_one_retry_finishes_a_local_pipeline():
     assert Path("done").exists()
 
 
+def test_failures_are_grouped_by_the_last_line_of_stderr():
+    lines = ["common"] * 4 + [f"rare {n}" for n in range(6)]
+    run_locally("job", [["sh", "-c", 'printf "first\\n9%%\\r$0\\n\\n" >&2; exit 1', line] for line in lines])
+    summary = cli("status", "job")[0]
+    assert "subjobs 0-3 (4 in all) ends with:\n    common\n" in summary and "2 other last lines" in summary
+    assert "subjob 9 ends with:\n    rare 5\n" in cli(*remedy(summary, "last lines, in"))[0]
+    assert "first" in cli(*remedy(summary, "To read it all"))[0]
+
+
 def test_verbose_shows_the_librarys_log():
     Path("sheet").write_text("id\na\n")
     for before, after in ((["--verbose"], []), ([], ["-v"]), ([], [])):
@@ -133,18 +142,24 @@ def test_rows_share_a_cluster_and_one_command_corrects_a_request_that_cannot_mat
 
 
 @pytest.mark.core
-def test_logs_of_running_subjobs_whose_files_are_transferred_or_shared(pool, tmp_path):
+def test_logs_of_running_subjobs_whose_files_are_transferred_or_shared(pool, tmp_path, monkeypatch):
     Path("in").touch()
     script = f"printf 'one\\nt'; echo oops >&2; touch {tmp_path}/$0; {until_file(tmp_path / 'go')}; echo wo"
     work = [
         JobSpec(["sh", "-c", script, label], inputs=files, label=label) for label, files in (("a", ["in"]), ("b", []))
     ]
+    Path("a.txt").write_text("from an earlier run")
+    os.utime("a.txt", (1e9, 1e9))
+    work[0] = work[0]._replace(stdout="a.txt")
+    work.append(JobSpec(["sh", "-c", f"touch c; {until_file('go')}"]))
     with Client() as client:
         job = client.submit(work, name="job")
-        wait_for(lambda: Path("a").exists() and Path("b").exists() and job.status().counts == {"running": 2})
-        assert not (os.path.exists(job["a"].stdout) and os.path.getsize(job["a"].stdout))
+        wait_for(lambda: all(map(os.path.exists, "abc")) and job.status().counts == {"running": 3})
         assert [(piece.subjob.label, piece.data) for piece in job.logs(stderr=True)] == [(x, b"oops\n") for x in "ab"]
-        assert cli("logs", "job")[0] == "==> 0 (a) <==\none\nt\n==> 1 (b) <==\none\nt"
+        assert cli("logs", "job") == ("==> 0 (a) <==\none\nt\n==> 1 (b) <==\none\nt", "")
+        with monkeypatch.context() as no_tools:
+            no_tools.setenv("PATH", str(tmp_path))
+            assert "when subjob 0 ends. condor_tail cannot be run" in cli("logs", "job")[1]
         followers = [start("logs", "-f", "--index", label, "job") for label in "ab"]
         assert [os.read(follower.stdout.fileno(), 100) for follower in followers] == [b"one\nt"] * 2
         Path("go").touch()

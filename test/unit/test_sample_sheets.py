@@ -71,7 +71,7 @@ def test_whatever_the_csv_module_writes_is_read_back(read):
         assert [spec.command[1:] for spec in read(text)] == rows, text
 
 
-@pytest.mark.parametrize("text", ["sample\n007\nb c\n", "My samples\n\nsample\n007\nb c\n"])
+@pytest.mark.parametrize("text", ["sample\n007\nb c\n", "My samples\n\nsample\n007\nb c\n", "sep=,\nsample\n007\nb c"])
 def test_one_column(read, text):
     assert [spec.label for spec in read(text, ["echo", "{sample}"])] == ["007", "b c"]
 
