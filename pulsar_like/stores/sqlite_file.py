@@ -119,9 +119,13 @@ class SQLiteFile:
             db.execute("PRAGMA journal_size_limit = 1000000")
         elif is_new:
             db.execute("PRAGMA wal_checkpoint")  # This puts the id into the main file, where _check_file looks.
-        if not self.id and os.pread(lock_file, 100, 0) != found.encode():
-            os.pwrite(lock_file, found.encode(), 0)
-        self.id, self._seen = found, os.stat(self._path)
+        self._seen = os.stat(self._path)
+        if not self.id:
+            if os.pread(lock_file, 100, 0) != found.encode():
+                os.pwrite(lock_file, found.encode(), 0)
+            with contextlib.suppress(OSError):  # Whoever may write to the store has to be able to lock it.
+                os.fchmod(lock_file, self._seen.st_mode & 0o666)
+        self.id = found
         return mode
 
     def _check_file(self, db: sqlite3.Connection | None) -> None:

@@ -6,6 +6,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from pulsar_like import Client, JobSpec
 from pulsar_like.htcondor import Engine, FileLedger
 
@@ -16,6 +18,7 @@ WORK = [
     JobSpec(["/bin/true"], cwd="/", settings={"requirements": "false"}),
     JobSpec(["/bin/true"], cwd="/absent"),
 ]
+WORK_2 = [spec._replace(label=label) for spec, label in zip(WORK, "abcd", strict=True)]
 
 
 def within(expected, found):
@@ -29,30 +32,37 @@ def within(expected, found):
     )
 
 
-def check_store(store, sample):
+def check_store(store, sample, work):
     expected, delivered = json.loads((HERE / f"{sample}.expected.json").read_text()), []
     with Client(store=store, on_outcome=delivered.append) as client:
         assert within(expected, client.job("sample").status().as_dict())
-        assert within(expected, client.submit(WORK, name="sample").wait().as_dict())
+        assert within(expected, client.submit(work, name="sample").wait().as_dict())
         assert delivered == []
         assert client.submit(["true"]).wait().state == "complete"
+        if work is WORK_2:
+            assert client.job("next").detached and client.job("next").wait().state == "waiting"
 
 
-def test_sqlite_1(tmp_path):
+@pytest.mark.parametrize(("version", "work"), [(1, WORK), (2, WORK_2)])
+def test_sqlite(tmp_path, version, work):
     with closing(sqlite3.connect(tmp_path / "store")) as db:
-        db.executescript((HERE / "sqlite-1.sql").read_text())
-    check_store(tmp_path / "store", "sqlite-1")
+        db.executescript((HERE / f"sqlite-{version}.sql").read_text())
+    check_store(tmp_path / "store", f"sqlite-{version}", work)
+    with closing(sqlite3.connect(tmp_path / "store")) as db:  # This makes a reader of format 1 refuse it.
+        assert db.execute("PRAGMA user_version").fetchall() == [(2,)]
 
 
-def test_mongo_1(mongo_url):
+@pytest.mark.parametrize(("version", "work"), [(1, WORK), (2, WORK_2)])
+def test_mongo(mongo_url, version, work):
     from bson import json_util
     from pymongo import MongoClient
 
     with MongoClient(mongo_url) as mongo:
-        for name, documents in json_util.loads((HERE / "mongo-1.json").read_text()).items():
+        for name, documents in json_util.loads((HERE / f"mongo-{version}.json").read_text()).items():
             for document in documents:
                 mongo.get_default_database()[name].insert_one(document)
-    check_store(mongo_url, "mongo-1")
+        check_store(mongo_url, f"mongo-{version}", work)
+        assert mongo.get_default_database().pulsar_like_store.find_one()["version"] == 2
 
 
 def test_file_ledger_1(tmp_path):

@@ -16,6 +16,7 @@ from support.commands import cli, finish, start
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob
 from pulsar_like.jobs import DriverError, driver_job
+from pulsar_like.sandbox import Sandbox
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 DRIVERS = "JobUniverse == 7"
@@ -214,3 +215,23 @@ def test_a_driver_that_does_not_start_says_why_and_loses_nothing(pool, monkeypat
         assert client.reconcile().problems == [] if fault == "exits" else client.job("job").wait().state == "complete"
     wait_for(lambda: ran() == ["job"])
     pools.assert_empty(pool)
+
+
+def test_a_pool_that_refuses_the_driver_and_has_room_for_two_jobs(htcondor_pool, caplog):
+    site = (
+        "SUBMIT_REQUIREMENT_NAMES = Universe",
+        "SUBMIT_REQUIREMENT_Universe = JobUniverse != 7",
+        'SUBMIT_REQUIREMENT_Universe_REASON = "No jobs on the access point"',
+        "MAX_JOBS_PER_OWNER = 2",
+    )
+    with Sandbox(config=site) as pool:
+        with Client({"manager": {"htcondor_config": str(pool.config_file), "outage_grace": 0}}) as client:
+            with pytest.raises(DriverError, match="No jobs on the access point"):
+                client.submit(step("job"), name="job", detach=True)
+            idle = client.submit([JobSpec(["true"], settings={"requirements": "false"})] * 2)
+            idle.wait_submitted()
+            with pytest.raises(TimeoutError):
+                client.job("job").wait(timeout=0)
+            wait_for(lambda: "waits for room in the schedd's queue" in caplog.text)
+            idle.cancel()
+            assert client.job("job").wait().state == "complete" and ran() == ["job"]
