@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ..htcondor import FAILURE_EXECUTABLE, FAILURE_SUBMIT, JobStatus, PulsarLikeError, StoreError
+from ..htcondor import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT, JobStatus, PulsarLikeError, StoreError
 from ..htcondor.core.attempt import NOT_SUBMITTED
 from ..htcondor.core.errors import ScheddFull
 from ..htcondor.core.log_once import LogOnce
@@ -231,5 +231,6 @@ class Sender:
                 yield index
 
     def _was_refused(self, status: JobStatus) -> bool:
-        unsendable = status.failure == FAILURE_EXECUTABLE and self._job.manager.durable and not status.external_id
+        never_queued = self._job.manager.durable and not status.external_id
+        unsendable = status.failure in (FAILURE_EXECUTABLE, FAILURE_FILES) and never_queued
         return unsendable or (status.failure == FAILURE_SUBMIT and not status.interrupted)

@@ -29,6 +29,11 @@ def test_the_examples_of_jobs(tmp_path):
     assert sorted("".join(run_examples("docs/jobs.md", tmp_path)).splitlines()) == ["0 complete", "1 failed"]
 
 
+def test_the_example_of_pipelines(tmp_path):
+    run_examples("docs/pipelines.md", tmp_path)
+    assert (tmp_path / "whole").read_text() == "42\n"
+
+
 def test_ci_runs_the_readmes_command():
     assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text().splitlines()
 

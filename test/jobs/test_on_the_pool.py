@@ -45,6 +45,12 @@ def test_one_rejected_subjob_in_a_batch(pool, tmp_path, kind, keep_going):
     pools.assert_empty(pool)
 
 
+def test_a_missing_input_stops_later_batches_too(pool):
+    with Client() as client:
+        job = client.submit([JobSpec(["true"], inputs=["absent"]), ["true"]], keep_going=False, batch_size=1)
+        assert [result.failure for result in job.wait().subjobs] == ["files", "submit"]
+
+
 def test_a_schedd_outage_during_submission_passes(pool):
     with Client() as client:
         job = client.submit([["true"]] * 4, max_in_flight=1)
