@@ -139,7 +139,8 @@ class Job:
         with self._changed:
             table = self._job.table
             readable = (index for index in self._present(picked) if index not in table.damaged)
-            return {index: table.attempts[index]._replace(job_id=table.job_id(index)) for index in readable}
+            attempts = ((index, table.attempts[index]) for index in readable)
+            return {index: a if a.revision else Attempt(table.job_id(index)) for index, a in attempts}
 
     def _report(self, picked: list[int] | None) -> Report:
         with self._changed:
