@@ -21,6 +21,7 @@ setup(
     extras_require={
         "htcondor": ['htcondor>=23.10,!=24.0.*; sys_platform == "linux"'],
         "functions": ["cloudpickle>=3.0"],
+        "metrics": ["prometheus-client>=0.20"],
         "mongo": ["pymongo>=4.6"],
         "snakemake": ["snakemake>=9,<10"],
         "test": [

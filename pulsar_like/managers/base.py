@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..home import default_home as default_home
 from ..htcondor import FileLedger, JobSpec, JobStatus, Ledger
 from ..htcondor.core.destination import log as settings_log
 from ..htcondor.core.log_once import LogOnce
@@ -15,12 +16,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 DEFAULT_MANAGER = "_default_"
-
-
-def default_home() -> str:
-    """Return the directory in which state is kept: PULSAR_LIKE_HOME, or else one under XDG_STATE_HOME."""
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return os.path.abspath(os.path.expanduser(os.environ.get("PULSAR_LIKE_HOME") or os.path.join(state, "pulsar-like")))
 
 
 class ReviewedSettings(dict[str, Any]):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from .. import metrics
 from ..htcondor import ConfigurationError, Destination, Engine, JobSpec, JobStatus
 from ..htcondor.ledger.base import Notes
 from ..htcondor.schedd.base import check_config
@@ -30,6 +31,7 @@ class _QueuedManager(ManagerInterface):
         self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
         self._clients, logs = Clients(), os.path.join(self.directory, ".logs")
         self.engine = Engine(self.ledger, self.destination, log_directory=logs, clients=self._clients)
+        metrics.observe(self.engine, self.name, at_once=False)
         self._sharing = SharingNotice(self._clients)
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:

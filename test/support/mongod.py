@@ -1,10 +1,6 @@
 """A real mongod on loopback: the one on PATH, or else conda-forge's."""
 
-import fcntl
-import os
 import shutil
-import socket
-import subprocess
 from pathlib import Path
 
 import pymongo
@@ -12,25 +8,12 @@ import pymongo
 from pulsar_like.htcondor.schedd.child_process import ChildProcess
 
 from . import wait_for
+from .programs import free_ports, from_conda_forge
 
 
 def find_mongod():
     """Raises RuntimeError if there is none to be had."""
-    if found := shutil.which("mongod"):
-        return found
-    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pulsar-like", "mongodb")
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with open(prefix.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "bin/mongod").exists():
-            tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-            if not tool:
-                raise RuntimeError("mongod is not on PATH, nor is micromamba, mamba or conda to install it with")
-            command = [tool, "create", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", "mongodb"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"conda-forge's mongodb could not be installed: {done.stderr[-500:]}")
-    return str(prefix / "bin/mongod")
+    return shutil.which("mongod") or str(from_conda_forge("mongodb", "mongodb", "mongod"))
 
 
 class Mongod:
@@ -38,9 +21,7 @@ class Mongod:
 
     def __init__(self, directory):
         self.directory = Path(directory)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        [self.port] = free_ports(1)
         self._program = find_mongod()
         self._child = None
 

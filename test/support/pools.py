@@ -66,6 +66,16 @@ def restart_schedd(pool):
 
 
 @contextlib.contextmanager
+def schedd_down(pool):
+    """Stop the schedd as for maintenance. Its jobs run on, and it finds them again."""
+    pid = pool.pid("schedd")
+    with paused(pool.pid("master")):  # The master would start another at once.
+        os.kill(pid, signal.SIGKILL)
+        yield
+    wait_for(lambda: answers(pool))
+
+
+@contextlib.contextmanager
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
