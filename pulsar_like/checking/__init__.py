@@ -1,9 +1,23 @@
-"""Checks that a configuration is right and that its pools answer. It submits nothing."""
+"""Checks a configuration and its pools, and lists their queues. It changes nothing."""
 
 from .findings import ERROR, FAULT, NOTE, UNREACHABLE, CheckReport, Finding, Section
+from .queues import QueuedJob, ScheddQueue, queues
 from .review import check
 
 #: The earlier name of CheckReport.
 Report = CheckReport
 
-__all__ = ["ERROR", "FAULT", "NOTE", "UNREACHABLE", "CheckReport", "Finding", "Report", "Section", "check"]
+__all__ = [
+    "ERROR",
+    "FAULT",
+    "NOTE",
+    "UNREACHABLE",
+    "CheckReport",
+    "Finding",
+    "QueuedJob",
+    "Report",
+    "ScheddQueue",
+    "Section",
+    "check",
+    "queues",
+]

@@ -1,11 +1,13 @@
 """Divides a configuration into sections as its owner would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..home import default_home
 from ..hosts import pulsar_plug
 from ..hosts.sections import (
     GALAXY_MODULE,
@@ -17,7 +19,6 @@ from ..hosts.sections import (
 )
 from ..htcondor import ConfigurationError, Destination, MemoryLedger
 from ..htcondor.embed.scripts import host_destination
-from ..managers.base import default_home
 from ..managers.config import ConfigSource, ManagerConfig, mapping, nearest, parse_config, read_source
 from .findings import FAULT, NOTE, Finding
 
@@ -49,8 +50,8 @@ class Written(NamedTuple):
 class File(NamedTuple):
     kind: str
     sections: list[Written]
-    #: The path of the SQLite store, if jobs would be kept in one.
-    sqlite: str | None = None
+    #: The path or URL of the store, if jobs would be kept in one.
+    store: str | None = None
     #: The findings that belong to no section.
     findings: Sequence[Finding] = ()
 
@@ -67,11 +68,14 @@ def read(source: ConfigSource) -> File:
     managers = config.managers.values()
     named = os.path.basename(where) in ("app.yml", "app.yaml")
     if not config.store and (named or host_keys or any(manager.type in _PULSAR_TYPES for manager in managers)):
-        needs_plug = any(manager.type == "queued_htcondor" for manager in managers)
-        sections = [_pulsar(manager, document) for manager in managers]
-        return File("pulsar", sections, findings=_plug_findings() if needs_plug else [])
+        types = None
+        with contextlib.suppress(ConfigurationError):
+            types = pulsar_plug.installed_types()
+        sections = [_pulsar(manager, document, types) for manager in managers]
+        plugged = {section.type for section in sections if _needs_plug(section.type, types)}
+        return File("pulsar", sections, findings=list(_plug_findings(plugged, types)))
     store = config.store or os.path.join(default_home(), "store.sqlite")
-    return File(OURS, [_ours(manager.resolved()) for manager in managers], None if "://" in store else store)
+    return File(OURS, [_ours(manager.resolved()) for manager in managers], store)
 
 
 def _ours(config: ManagerConfig) -> Written:
@@ -82,12 +86,22 @@ def _ours(config: ManagerConfig) -> Written:
     return Written(config.name, config.type or "", config.destination_keys(), destination)
 
 
-def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
+def _needs_plug(kind: str, types: pulsar_plug.Types | None) -> bool:
+    """Whether a Pulsar manager's type is ours. Until it has been plugged, only its name can tell."""
+    if types and (kind in types.ours or kind in types.theirs):
+        return kind in types.ours
+    misspelt = kind not in _HTCONDOR_TYPES and nearest(kind, _HTCONDOR_TYPES, 0.85)
+    return not misspelt and ("htcondor" in kind or "pulsar_like" in kind)
+
+
+def _pulsar(config: ManagerConfig, document: Mapping[str, Any], types: pulsar_plug.Types | None) -> Written:
     kind = config.type or "queued_python"
-    if kind not in _HTCONDOR_TYPES:
-        hint = "" if kind in _PULSAR_TYPES else nearest(kind, _HTCONDOR_TYPES, 0.85)
-        misspelt = [Finding(FAULT, f"Pulsar has no type {kind!r}.{hint}")] if hint else []
-        return Written(config.name, kind, {}, findings=misspelt)
+    ours = _needs_plug(kind, types)
+    if not ours and kind not in _HTCONDOR_TYPES:
+        known = kind in _PULSAR_TYPES or bool(types and kind in types.theirs)
+        hint = "" if known else nearest(kind, (*_HTCONDOR_TYPES, *(types.ours if types else ())), 0.85)
+        unknown = [Finding(FAULT, f"Pulsar has no type {kind!r}.{hint}")] if hint or (types and not known) else []
+        return Written(config.name, kind, {}, findings=unknown)
     # Pulsar knows nothing of the file's directory, so paths are taken as they were written.
     written = (document.get("managers") or {}).get(config.name) or document.get("manager") or config.settings
 
@@ -98,19 +112,20 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any]) -> Written:
             raise ConfigurationError(f"{config.source}: {error}") from None
         return host_destination(own_settings(written), source=config.source)
 
-    findings = [Finding(NOTE, _AS_IF_OURS.format("Pulsar"))] if kind == "queued_condor" else []
+    findings = [] if ours else [Finding(NOTE, _AS_IF_OURS.format("Pulsar"))]
     return Written(config.name, kind, without_pulsars_own(config.settings), destination, findings)
 
 
-def _plug_findings() -> list[Finding]:
-    """Pulsar knows the type queued_htcondor only after `pulsar-like plug pulsar`."""
-    try:
-        if pulsar_plug.knows_our_type():
-            return []
-    except ConfigurationError:
-        unknown = "This Python has no Pulsar, so it cannot tell whether `pulsar-like plug pulsar` has been run."
-        return [Finding(NOTE, unknown)]
-    return [Finding(FAULT, "Pulsar would not start: it lacks queued_htcondor. Run `pulsar-like plug pulsar`.")]
+def _plug_findings(kinds: set[str], types: pulsar_plug.Types | None) -> Iterator[Finding]:
+    """Pulsar knows these types of ours only after `pulsar-like plug pulsar`."""
+    for kind in sorted(kinds):
+        command = "`pulsar-like plug pulsar" + ("`" if kind == pulsar_plug.DEFAULT_TYPE else f" --type {kind}`")
+        if types is None:
+            yield Finding(NOTE, f"This Python has no Pulsar, so it cannot tell whether {command} has been run.")
+        elif kind not in types.ours:
+            yield Finding(FAULT, f"Pulsar would not start: it lacks {kind}. Run {command}.")
+    if types and (clash := types.clash()):
+        yield Finding(FAULT, clash)
 
 
 def _refuse(reason: str) -> None:
@@ -135,6 +150,7 @@ def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
         elif load.startswith((GALAXY_MODULE, *_GALAXYS_OWN_RUNNERS)):
             flat = {key: value for key, value in environment.items() if key not in _NOT_PARAMS}
             params = mapping(environment.get("params"), f"{source}: params") or flat
+            params.pop("metrics", None)  # In an environment, that key is Galaxy's own.
             build = partial(host_destination, own_settings(runner), galaxy_settings(params), source=source)
             notes = [] if load.startswith(GALAXY_MODULE) else [Finding(NOTE, _AS_IF_OURS.format("Galaxy"))]
             yield Written(name, kind, {**runner, **params}, build, notes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 NOTE = "note"
 #: The setting is accepted, and would never do what it says.
 FAULT = "fault"
-#: The pool gave no answer, or refused us.
+#: A pool or the store gave no answer, or refused us.
 UNREACHABLE = "unreachable"
 #: The section cannot be used at all.
 ERROR = "error"
@@ -25,7 +25,7 @@ class Section(NamedTuple):
     findings: list[Finding]
     #: The submit commands that it gives every job. None where it does not lead to HTCondor.
     description: str | None = None
-    #: None if its pool was not asked.
+    #: Whether all its pools answer. It is None if none was asked.
     pool_answers: bool | None = None
 
 

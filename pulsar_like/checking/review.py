@@ -1,11 +1,10 @@
 """Checks each section of a configuration, and asks its pool about it."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 
-from ..htcondor import ConfigurationError, Destination, ScheddError
+from ..htcondor import ConfigurationError, Destination, ScheddError, StoreError, StoreUnavailable
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
 from ..htcondor.core.destination import SETTING_NAMES, Pool, canonical_key, key_mistakes
 from ..htcondor.core.mistakes import is_known
@@ -15,14 +14,13 @@ from ..htcondor.schedd.clients import Clients
 from ..htcondor.schedd.idle import destination_ad, never_matches
 from ..htcondor.submitfile.description import Describer
 from ..managers.config import ConfigSource
+from ..managers.shared_directory import directory_sharing
+from ..metrics.target import parse_target
+from ..stores.base import FORMAT_VERSION
+from ..stores.filesystems import locking_problem
+from ..stores.peek import peek
 from . import files
 from .findings import ERROR, FAULT, NOTE, UNREACHABLE, CheckReport, Finding, Section
-
-MOUNTS = "/proc/self/mounts"
-_NETWORK_FILESYSTEMS = re.compile(
-    r"nfs4?|cifs|smb3|smbfs|afs|lustre|gpfs|beegfs|ceph|panfs|wekafs|glusterfs|9p"
-    r"|fuse\.(sshfs|glusterfs|ceph.*|eos.*|s3fs|gcsfuse|rclone|juicefs)"
-)
 
 
 def check(source: ConfigSource = None) -> CheckReport:
@@ -34,7 +32,7 @@ def check(source: ConfigSource = None) -> CheckReport:
     with contextlib.closing(Clients()) as clients:
         failed: dict[Pool, Finding] = {}
         sections = [_section(written, file.kind, clients, failed) for written in file.sections]
-    findings = [*file.findings, *(_store(file.sqlite) if file.sqlite else ())]
+    findings = [*file.findings, *(_store(file.store) if file.store else ())]
     if all(section.description is None and not section.findings for section in sections):
         findings.append(Finding(NOTE, "Nothing in this configuration leads to HTCondor."))
     return CheckReport(file.kind, sections, findings)
@@ -54,18 +52,25 @@ def _section(written: files.Written, kind: str, clients: Clients, failed: dict[P
         return Section(written.name, written.type, findings)
     findings += [Finding(FAULT, message) for name, message in destination.mistakes.items() if name not in mistakes]
     findings += _settings(destination)
-    pool = destination.pool
-    try:
-        if pool not in failed:  # Each try at a stalled schedd takes the whole timeout.
-            findings += _pool(destination, clients[pool])
-    except (ScheddError, ConfigurationError) as error:
-        failed[pool] = Finding(UNREACHABLE if isinstance(error, ScheddError) else ERROR, str(error))
-    findings += [failed[pool]] if pool in failed else []
+    for pool in destination.pools:
+        found: list[Finding] = []
+        try:
+            if pool not in failed:  # Each try at a stalled schedd takes the whole timeout.
+                found += _pool(destination, clients[pool])
+        except (ScheddError, ConfigurationError) as error:
+            failed[pool] = Finding(UNREACHABLE if isinstance(error, ScheddError) else ERROR, str(error))
+        found += [failed[pool]] if pool in failed else []
+        which = f"On {pool.label}: " if len(destination.pools) > 1 else ""
+        findings += [finding._replace(message=which + finding.message) for finding in found]
     description = "".join(conceal(f"{key} = {value}") + "\n" for key, value in Describer(destination).base.items())
-    return Section(written.name, written.type, findings, description, pool not in failed)
+    return Section(written.name, written.type, findings, description, failed.keys().isdisjoint(destination.pools))
 
 
 def _settings(destination: Destination) -> Iterator[Finding]:
+    try:
+        parse_target(destination["metrics"])
+    except ConfigurationError as error:
+        yield Finding(FAULT, f"{error}. Jobs would run without metrics.")
     for key, value in destination.commands.items():
         if key[0] == "+" and re.fullmatch(r"(?i)(?!(true|false|undefined)$)[a-z_][\w-]*", value):
             given = excerpt(f"{key} = {value}")
@@ -84,6 +89,9 @@ def _pool(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
     if not client.machines("true", ["Machine"]):
         yield Finding(NOTE, "The pool has no machines at present, so the requests could not be matched.")
         return
+    sharing = directory_sharing(client, destination)
+    if sharing and sharing.sharing < sharing.machines:
+        yield Finding(NOTE, sharing.message)
     try:
         yield from _unmatched(destination, client)
     except ScheddError as error:
@@ -115,23 +123,14 @@ def _unparsable(destination: Destination, client: ScheddClient) -> Iterator[Find
                 yield Finding(FAULT, f"{given} is not a ClassAd expression, so HTCondor would refuse every job.")
 
 
-def _store(path: str) -> Iterator[Finding]:
-    kind = _filesystem(path)
-    if _NETWORK_FILESYSTEMS.fullmatch(kind):
-        yield Finding(
-            FAULT,
-            f"The SQLite store {path} is on a network filesystem ({kind}), where its locks cannot be trusted."
-            " Point store: or PULSAR_LIKE_HOME at a local disk, or use MongoDB.",
-        )
-
-
-def _filesystem(path: str) -> str:
-    """Return the type of the filesystem that has or would get this file, where the system tells."""
-    real, deepest, kind = os.path.realpath(path), 0, ""
-    with contextlib.suppress(OSError), open(MOUNTS, errors="surrogateescape") as mounts:
-        for _, escaped, mounted, *_ in map(str.split, mounts):
-            point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)
-            # Of two at one place, the later one covers the earlier.
-            if len(point) >= deepest and real.startswith(os.path.join(point, "")):
-                deepest, kind = len(point), mounted
-    return kind
+def _store(where: str) -> Iterator[Finding]:
+    try:
+        found = peek(where).format
+    except (StoreError, ConfigurationError) as error:
+        yield Finding(UNREACHABLE if isinstance(error, StoreUnavailable) else ERROR, conceal(str(error)))
+        return
+    if 0 < found < FORMAT_VERSION:
+        upgrade = f"Its next use makes that {FORMAT_VERSION}, which earlier releases refuse."
+        yield Finding(NOTE, f"The store has format {found}. {upgrade}")
+    if "://" not in where and (problem := locking_problem(where)):
+        yield Finding(NOTE, problem)

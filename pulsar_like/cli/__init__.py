@@ -19,7 +19,7 @@ _MODULES = {
     **dict.fromkeys(("run", "submit"), "submitting"),
     **dict.fromkeys(("status", "logs", "usage"), "seeing"),
     **dict.fromkeys(("wait", "cancel", "retry", "reconcile", "forget"), "following"),
-    **{name: name for name in ("explain", "check", "vendor", "plug", "sandbox")},
+    **{name: name for name in ("queue", "explain", "check", "vendor", "plug", "sandbox")},
 }
 
 

@@ -13,7 +13,7 @@ from .output import json_option, show, show_json
 #: The exit status and the closing sentence for each level. The first level that was found gives the status.
 _VERDICTS = {
     checking.ERROR: (2, "The configuration cannot be used."),
-    checking.UNREACHABLE: (3, "A pool cannot be reached."),
+    checking.UNREACHABLE: (3, "A pool or the store cannot be reached."),
     checking.FAULT: (1, "The configuration has faults."),
 }
 

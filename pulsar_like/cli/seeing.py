@@ -90,7 +90,8 @@ def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> No
             after = f", after {', '.join(job.after)}" * (report.state == "waiting")
             show(f"{job.name:<{width}}  {created}  {report.state:<10}  {counts_text(report.counts)}{after}")
         if not listed and not problems:
-            notice("No job has failed." if names else "There are no jobs.")
+            elsewhere = "For those that Pulsar, Galaxy or another host has sent, try: pulsar-like queue"
+            notice("No job has failed." if names else f"There are no jobs. {elsewhere}")
     if problems:
         raise StoreError("\n".join(problems))
 

@@ -1,4 +1,4 @@
-"""Makes `type: queued_htcondor` known to Pulsar, which looks for managers in one directory of its own and no other."""
+"""Makes our manager known to Pulsar, which looks for managers in one directory of its own and no other."""
 
 import contextlib
 import os
@@ -6,20 +6,47 @@ import re
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from ..htcondor import ConfigurationError
 
 __all__: list[str] = []
 
-# Not queued_htcondor.py, which a later Pulsar may bring: its installer would overwrite ours.
-_NAME = "pulsar_like_htcondor.py"
+DEFAULT_TYPE = "queued_htcondor"
+#: We suggest this name for a Pulsar that has a `queued_htcondor` of its own.
+OTHER_TYPE = "pulsar_like_htcondor"
+
+# The file is not called queued_htcondor.py, because the installer of a later Pulsar would overwrite that.
+_STEM = "pulsar_like_htcondor"
 _MARK = "# Written by `pulsar-like plug pulsar`, format 1. Remove it with `pulsar-like plug pulsar --undo`.\n"
-_TEXT = f"{_MARK}from pulsar_like.hosts.pulsar import HTCondorQueueManager  # noqa: F401\n".encode()
-_RIVAL = re.compile(rb"""manager_type\s*(:[^=\n]+)?=\s*["']queued_htcondor["']""")
+_IMPORT = "from pulsar_like.hosts.pulsar import HTCondorQueueManager  # noqa: F401\n"
+# Pulsar registers every class that it finds in a module, so this one must not import the base class by name.
+_SUBCLASS = """from pulsar_like.hosts import pulsar as adapter
 
 
-def _path() -> Path:
-    """Find where our file belongs without importing Pulsar, so that a broken Pulsar can still be unplugged."""
+class HTCondorQueueManager(adapter.HTCondorQueueManager):
+    manager_type = "{}"
+"""
+_DECLARATION = re.compile(rb"""manager_type\s*(?::[^=\n]+)?=\s*["'](\w+)["']""")
+
+
+class Types(NamedTuple):
+    """The manager types that the installed Pulsar has, with the file of each."""
+
+    ours: dict[str, Path]
+    theirs: dict[str, Path]
+
+    def clash(self) -> str | None:
+        """Say what to do if an upgrade of Pulsar has brought a type under which ours was plugged."""
+        name = min(self.ours.keys() & self.theirs.keys(), default=None)
+        return name and (
+            f"This Pulsar now has a {name} of its own beside ours, and may run either. Run"
+            f" `pulsar-like plug pulsar --undo --type {name}`, and plug ours as `--type {OTHER_TYPE}`."
+        )
+
+
+def _directory() -> Path:
+    """Find where our files belong without importing Pulsar, so that a broken Pulsar can still be unplugged."""
     pulsar = find_spec("pulsar")
     managers = pulsar and PathFinder.find_spec("pulsar.managers", list(pulsar.submodule_search_locations or ()))
     if not managers or not managers.submodule_search_locations:
@@ -27,37 +54,54 @@ def _path() -> Path:
             "Pulsar (pulsar-app) is not installed for this Python. Install pulsar_like in Pulsar's environment,"
             " and run its pulsar-like."
         )
-    return Path(next(iter(managers.submodule_search_locations)), _NAME)
+    return Path(next(iter(managers.submodule_search_locations)))
 
 
-def _is_there(path: Path) -> bool:
+def _path(name: str) -> Path:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
+        raise ConfigurationError(
+            f"--type {name!r}: expected small letters, digits and underscores, such as {OTHER_TYPE}"
+        )
+    return _directory() / (f"{_STEM}.py" if name == DEFAULT_TYPE else f"{_STEM}_as_{name}.py")
+
+
+def _text(name: str) -> bytes:
+    return (_MARK + (_IMPORT if name == DEFAULT_TYPE else _SUBCLASS.format(name))).encode()
+
+
+def _is_there(path: Path, name: str) -> bool:
     if not os.path.lexists(path):
         return False
-    if path.is_symlink() or path.read_bytes() != _TEXT:
+    if path.is_symlink() or path.read_bytes() != _text(name):
         raise ConfigurationError(f"{path} is not as pulsar-like wrote it, and is left alone. Move it away first.")
     return True
 
 
-def _rival(path: Path) -> Path | None:
-    return next((other for other in path.parent.glob("*.py") if _RIVAL.search(other.read_bytes())), None)
+def installed_types() -> Types:
+    """Raises ConfigurationError if there is no Pulsar."""
+    types = Types({}, {})
+    for path in sorted(_directory().glob("*.py")):
+        if found := re.fullmatch(rf"{_STEM}(?:_as_(\w+))?", path.stem):
+            types.ours[found[1] or DEFAULT_TYPE] = path
+        else:
+            with contextlib.suppress(OSError):  # Pulsar skips a module that it cannot read.
+                types.theirs.update({name.decode(): path for name in _DECLARATION.findall(path.read_bytes())})
+    return types
 
 
-def knows_our_type() -> bool:
-    """Whether the installed Pulsar has a `queued_htcondor`. It raises ConfigurationError if there is no Pulsar."""
-    path = _path()
-    return path.exists() or _rival(path) is not None
-
-
-def plug() -> tuple[Path, bool]:
-    """Write our file into Pulsar. Return its path, and whether it had to be written."""
-    path = _path()
-    draft = path.with_name(f"_{_NAME}.{os.getpid()}")
+def plug(name: str = DEFAULT_TYPE) -> tuple[Path, bool]:
+    """Write the file for this type into Pulsar. Return its path, and whether it had to be written."""
+    path = _path(name)
+    if other := installed_types().theirs.get(name):
+        raise ConfigurationError(
+            f"This Pulsar has a {name} of its own, in {other}."
+            f" Give ours another name: pulsar-like plug pulsar --type {OTHER_TYPE}"
+        )
+    draft = path.with_name(f"_{path.name}.{os.getpid()}")
     try:
-        if other := _rival(path):
-            raise ConfigurationError(f"This Pulsar has a queued_htcondor of its own, in {other}.")
-        if _is_there(path):
+        if _is_there(path, name):
             return path, False
-        draft.write_bytes(_TEXT)
+        draft.write_bytes(_text(name))
         draft.chmod(0o644)  # Pulsar may run under another account than its installer.
         os.link(draft, path)
     except OSError as error:
@@ -68,11 +112,11 @@ def plug() -> tuple[Path, bool]:
     return path, True
 
 
-def unplug() -> tuple[Path, bool]:
-    """Remove our file from Pulsar. Return its path, and whether it was there."""
-    path = _path()
+def unplug(name: str = DEFAULT_TYPE) -> tuple[Path, bool]:
+    """Remove the file for this type from Pulsar. Return its path, and whether it was there."""
+    path = _path(name)
     try:
-        if not _is_there(path):
+        if not _is_there(path, name):
             return path, False
         for file in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
             file.unlink()

@@ -1,6 +1,7 @@
 """`check` against a real pool."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -40,7 +41,7 @@ def test_a_sound_configuration_is_shown_without_its_secrets(check, pool, kind):
         "+Group": '"bio"',
         "environment": {"DB": "mongodb://me:hunter2@db/x", "TOKEN": "hunter2"},
     }
-    status, printed = check({"manager": settings, "store": "mongodb://me:hunter2@127.0.0.1/jobs"})
+    status, printed = check({"manager": settings})
     assert status == 0, printed
     for expected in ("its pool answers", "request_memory = 1024M\n", 'My.Group = "bio"\n', "> 7200", "No fault found"):
         assert expected in printed
@@ -85,6 +86,27 @@ def test_a_pool_that_does_not_answer_beside_one_that_does(check, kind):
     assert status == 3
     assert [section["pool_answers"] for section in report["sections"]] == [False, True]
     assert messages(report, "unreachable")["down"] and messages(report, "fault")["up"]
+
+
+def test_every_schedd_of_a_destination_is_asked(check, pool):
+    both = [{"htcondor_schedd": "none@localhost"}, {"htcondor_config": str(pool.config_file)}]
+    status, report = check({"manager": {"htcondor_pools": both, "request_gpus": 1}}, "--json")
+    assert (status, report["sections"][0]["pool_answers"]) == (3, False)
+    assert messages(report, "unreachable")["_default_"].startswith("On schedd none@localhost: ")
+    assert "request_gpus is 1" in messages(report, "fault")["_default_"]
+
+
+def test_a_mongodb_store_is_tried_and_not_made(check, mongod):
+    document = {"manager": {"type": "local"}, "store": mongod.url("never_made")}
+    assert check(document)[0] == 0
+    assert "never_made" not in [database["name"] for database in mongod.admin("listDatabases")["databases"]]
+    status, printed = check({**document, "store": document["store"].replace("//", "//me:hunter2@")})
+    assert status == 2 and "Authentication failed" in printed and "hunter2" not in printed
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"mongodb://127.0.0.1:{closed.getsockname()[1]}/jobs?serverSelectionTimeoutMS=100"
+        status, printed = check({**document, "store": url})
+    assert status == 3 and "MongoDB did not answer" in printed
 
 
 def test_an_htcondor_configuration_that_is_missing(check):

@@ -10,6 +10,7 @@ from support import layouts, pools, wait_for
 from support.driving import HTCONDOR_TYPES, NEVER_STARTS, finish, manager_of, outcomes, shell
 
 from pulsar_like import JobSpec
+from pulsar_like.checking import check
 from pulsar_like.sandbox import Sandbox
 
 MANAGERS = {
@@ -236,3 +237,11 @@ def test_streaming_keeps_what_a_stopped_job_printed(pool, tmp_path):
             manager.kill(["job"])
             manager.drain()
         assert out.read_text() == "progress\n"
+
+
+def test_check_counts_the_machines_that_share_the_directory(unshared, tmp_path):
+    wait_for(lambda: unshared.run("condor_status", "-af", "Machine").strip())
+    managers = {kind: {"type": kind} for kind in HTCONDOR_TYPES}
+    report = check({"managers": {**managers, "spooled": {"type": "queued_htcondor", "spool": True}}})
+    told = {s.name: [finding.message.partition(" (")[0] for finding in s.findings] for s in report.sections}
+    assert told == {**dict.fromkeys(managers, ["0 of the pool's 1 machine(s) share this directory"]), "spooled": []}

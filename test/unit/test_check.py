@@ -1,55 +1,52 @@
 """What `check` finds without a pool."""
 
+import contextlib
 import json
+import sqlite3
 
 import pytest
 from click.testing import CliRunner
 
 from pulsar_like import checking
-from pulsar_like.checking import review
 from pulsar_like.cli import main
+from pulsar_like.stores import filesystems, open_store
 
 LOCAL = {"manager": {"type": "local"}}
 
 
-@pytest.fixture
-def mount(tmp_path, monkeypatch):
-    """Give `check` a table of mounts, as Linux writes it."""
-
-    def write(*mounts):
-        lines = (f"server:/x {str(point).replace(' ', chr(92) + '040')} {kind} rw 0 0\n" for point, kind in mounts)
-        (tmp_path / "mounts").write_text("/dev/sda1 / ext4 rw 0 0\n" + "".join(lines))
-        monkeypatch.setattr(review, "MOUNTS", str(tmp_path / "mounts"))
-
-    return write
-
-
-def test_the_default_store_on_a_network_filesystem(mount, home):
-    mount((home.parent, "nfs4"))
+@pytest.mark.parametrize("options, notes", [("rw", 0), ("rw,nolock", 1)])
+def test_a_store_on_nfs_is_no_fault_and_is_noted_only_without_locks(tmp_path, monkeypatch, home, options, notes):
+    (tmp_path / "mounts").write_text(f"server:/x / nfs4 {options} 0 0\n")
+    monkeypatch.setattr(filesystems, "MOUNTS", str(tmp_path / "mounts"))
     report = checking.check(LOCAL)
-    assert report.worst == "fault"
-    assert f"{home}/store.sqlite is on a network filesystem (nfs4)" in report.findings[0].message
+    assert report.worst == "note" and sum("locks do not reach" in one.message for one in report.findings) == notes
+    assert not home.exists()
 
 
 @pytest.mark.parametrize(
-    "store, worst",
+    "statement, level, words",
     [
-        ("a share/s.sqlite", "fault"),
-        ("link/s.sqlite", "fault"),
-        ("a share/disk/s.sqlite", "note"),
-        ("a share2/s.sqlite", "note"),
+        ("PRAGMA user_version = 1", "note", "has format 1"),
+        ("PRAGMA user_version = 99", "error", "newer pulsar_like"),
+        ("PRAGMA application_id = 7", "error", "another program's"),
     ],
 )
-def test_the_deepest_mount_decides(mount, tmp_path, store, worst):
-    mount((tmp_path / "a share/disk", "xfs"), (tmp_path / "a share", "lustre"))
-    (tmp_path / "link").symlink_to(tmp_path / "a share")
-    assert checking.check({**LOCAL, "store": str(tmp_path / store)}).worst == worst
+def test_the_store_is_tried_and_left_as_it_was(tmp_path, statement, level, words):
+    path = tmp_path / "a store?.sqlite"
+    open_store(path).close()
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute(statement)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    finding = checking.check({**LOCAL, "store": str(path)}).findings[0]
+    assert finding.level == level and words in finding.message
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("other", [{"store": "mongodb://127.0.0.1/jobs"}, {"staging_directory": "/srv/staging"}])
-def test_no_sqlite_store_no_fault(mount, other):
-    mount(("/", "nfs"))
-    assert checking.check({**LOCAL, **other}).worst == "note"
+@pytest.mark.parametrize("store, words", [("file", "not a database"), ("file/s.sqlite", "not a writable directory")])
+def test_a_store_that_cannot_be_used(tmp_path, store, words):
+    (tmp_path / "file").write_text("text " * 100)
+    finding = checking.check({**LOCAL, "store": str(tmp_path / store)}).findings[0]
+    assert finding.level == "error" and words in finding.message
 
 
 def command(tmp_path, text, *options):

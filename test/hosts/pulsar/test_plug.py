@@ -17,7 +17,7 @@ FILE = "pulsar_like_htcondor.py"
 @pytest.fixture
 def managers(tmp_path, monkeypatch):
     installed = Path(find_spec("pulsar").origin).parent
-    shutil.copytree(installed, tmp_path / "pulsar", ignore=shutil.ignore_patterns("__pycache__", FILE))
+    shutil.copytree(installed, tmp_path / "pulsar", ignore=shutil.ignore_patterns("__pycache__", "pulsar_like_*"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     return tmp_path / "pulsar/managers"
@@ -34,8 +34,12 @@ def contents(directory):
 
 
 def known_to_pulsar():
-    code = "from pulsar.manager_factory import _get_managers_dict as known; print(*known())"
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    """The name of the class of each type."""
+    code = (
+        "import pulsar.manager_factory as f\nfor name, one in f._get_managers_dict().items(): print(name, one.__name__)"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    return dict(map(str.split, printed.splitlines()))
 
 
 def test_it_is_repeatable_and_can_be_undone(managers):
@@ -56,12 +60,22 @@ def test_a_file_that_is_not_ours_is_left_alone(managers, options):
     assert (managers / FILE).read_text() == "# theirs\n"
 
 
-def test_a_pulsar_with_its_own_queued_htcondor_is_left_alone(managers):
+def ship_their_own(managers):
     (managers / "queued_htcondor.py").write_text('class Theirs:\n    manager_type = "queued_htcondor"\n')
+
+
+def test_a_pulsar_with_its_own_queued_htcondor_gets_ours_under_another_name(managers):
+    ship_their_own(managers)
     before = contents(managers)
     code, said = plug()
-    assert code == 2 and "of its own" in said
+    assert code == 2 and "of its own" in said and "--type" in said
+    assert plug("--type", "queued_condor")[0] == plug("--type", "../a")[0] == 2
     assert contents(managers) == before
+    assert plug("--type", "ours")[0] == plug("--type", "spare")[0] == 0
+    known = known_to_pulsar()
+    assert (known["queued_htcondor"], known["ours"]) == ("Theirs", "HTCondorQueueManager")
+    assert plug("--undo", "--type", "spare")[0] == 0 and len(contents(managers)) == len(before) + 1
+    assert plug("--undo")[0] == 0 and contents(managers) == before
 
 
 def test_without_pulsar(managers):
@@ -70,10 +84,27 @@ def test_without_pulsar(managers):
     assert code == 2 and "not installed" in said
 
 
-def test_check_says_that_pulsar_is_not_plugged(managers, monkeypatch):
+@pytest.fixture
+def check(managers, monkeypatch):
     monkeypatch.syspath_prepend(managers.parents[1])
     monkeypatch.delitem(sys.modules, "pulsar", raising=False)
-    app = {"staging_directory": "/srv/staging", "manager": {"type": "queued_htcondor", "htcondor_client": "tools"}}
-    (fault,) = checking.check(app).findings
-    assert fault.level == "fault" and "pulsar-like plug pulsar" in fault.message
-    assert plug()[0] == 0 and checking.check(app).findings == []
+    return lambda kind: checking.check(
+        {"staging_directory": "/srv", "manager": {"type": kind, "htcondor_client": "tools"}}
+    )
+
+
+@pytest.mark.parametrize("kind", ["queued_htcondor", "pulsar_like_htcondor"])
+def test_check_says_that_pulsar_is_not_plugged(check, kind):
+    (fault,) = check(kind).findings
+    assert fault.level == "fault" and "pulsar-like plug pulsar" in fault.message and kind in fault.message
+    assert plug("--type", kind)[0] == 0 and check(kind).findings == []
+
+
+def test_check_follows_an_upgrade_that_brings_pulsars_own(check, managers):
+    assert "has no type 'mine'" in check("mine").sections[0].findings[0].message
+    plug()
+    ship_their_own(managers)
+    assert "may run either" in plug("--type", "mine")[1] and "may run either" in check("mine").findings[0].message
+    plug("--undo", "--type", "queued_htcondor")
+    assert check("mine").findings == [] and check("mine").sections[0].description
+    assert "Pulsar's own HTCondor code" in check("queued_htcondor").sections[0].findings[0].message
