@@ -10,6 +10,7 @@ from galaxy.jobs.runners.util import runner_states
 from galaxy.model import Job
 from galaxy.util import asbool
 
+from .. import metrics
 from ..htcondor import (
     COMPLETE,
     FAILED,
@@ -18,6 +19,7 @@ from ..htcondor import (
     FAILURE_WALLTIME,
     HELD,
     RUNNING,
+    SUBMITTING,
     ConfigurationError,
     Destination,
     JobStatus,
@@ -69,6 +71,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         super().__init__(app, nworkers, **{key: value for key, value in params.items() if key not in settings})
         root = os.path.join(app.config.jobs_directory, "_pulsar_like_removals", app.config.server_name)
         self._engine = ScriptEngine(root, settings, "The HTCondor runner")
+        metrics.observe(self._engine, "galaxy")
 
     def queue_job(self, wrapper: Any) -> None:
         state = _State(wrapper)
@@ -89,14 +92,22 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             status = self._engine.start(state.script, state.settings)
         except PulsarLikeError as error:
             status = JobStatus(FAILED, message=f"The job could not be submitted. {error}")
-        if status.external_id:
-            log.info("(%s) queued as %s", state.script.job_id, status.external_id)
-            state.job_id = cluster_id(status)
-            wrapper.set_external_id(state.job_id)
+        if status.external_id or status.state == SUBMITTING:
+            self._save_external_id(state, status)
             self.monitor_job(state)
         elif status.final and wrapper.get_state() not in _OVER:
-            log.error("(%s) %s", state.script.job_id, status.message)
+            log.error("%s failed (%s): %s", self._about(state), status.failure or FAILURE_SUBMIT, status.message)
             wrapper.fail(_as_info(status.message), tool_stderr=status.message)
+
+    def _save_external_id(self, state: _State, status: JobStatus) -> None:
+        """With `outage_grace: never` a job may have none yet. Galaxy queues such a job again after a restart."""
+        external_id = cluster_id(status) or None
+        state.job_wrapper.set_external_id(external_id)
+        state.job_id = external_id
+        log.info("%s %s", self._about(state), f"queued as {status.external_id}" if external_id else "waits to be sent")
+
+    def _about(self, state: _State) -> str:
+        return f"{self._engine.about(state.script)} (environment {state.job_destination.id})"
 
     def _renew_if_rerun(self, state: _State) -> bool:
         """Begin a new attempt, and return True, if an administrator has set an ended job back to `new`."""
@@ -121,7 +132,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
     def recover(self, job: Any, wrapper: Any) -> None:
         state = _State(wrapper)
         state.job_id = job.get_job_runner_external_id()
-        if state.job_id is None:
+        # A job that was resubmitted keeps the id of its earlier run until it has been sent again.
+        if state.job_id is None or self._is_unsent(state):
             self.put(wrapper)
             return
         self._take_over(state)
@@ -130,14 +142,21 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         state.running = job.state == Job.states.RUNNING
         self.monitor_job(state)
 
+    def _is_unsent(self, state: _State) -> bool:
+        try:
+            return self._engine.unsent(state.script)
+        except PulsarLikeError:  # Polling reports a record that cannot be read.
+            return False
+
     def _take_over(self, state: _State) -> None:
         """Follow the job even if Galaxy's own HTCondor runner submitted it."""
         try:
             self._engine.take_over(state.script, str(state.job_id), state.settings)
         except PulsarLikeError as error:
-            log.error("(%s/%s) %s", state.script.job_id, state.job_id, error)
+            log.error("%s cannot be taken over: %s", self._about(state), error)
 
     def stop_job(self, wrapper: Any) -> None:
+        state = None
         try:
             state = _State(wrapper)
             state.job_id = wrapper.get_job().job_runner_external_id
@@ -145,7 +164,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self._take_over(state)
             self._engine.cancel(state.script)
         except Exception:  # It would stop the handler from dealing with every other deleted job.
-            log.exception("(%s) The job could not be cancelled", wrapper.job_id)
+            log.exception("%s could not be cancelled", self._about(state) if state else f"Job {wrapper.job_id}")
 
     def check_watched_items(self) -> None:
         statuses = self._engine.poll([state.script for state in self.watched])
@@ -156,6 +175,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         try:
             if status is None:
                 return True
+            if status.external_id and state.job_id is None:
+                self._save_external_id(state, status)
             if status.final:
                 return not self._report_outcome(state, status)
             if state.reported is None or (status.state, status.message) != (
@@ -169,16 +190,14 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self.mark_as_failed(state)
                 return False
         except Exception:
-            log.exception(
-                "(%s/%s) Galaxy could not be told of the job; trying again", state.script.job_id, state.job_id
-            )
+            log.exception("%s: Galaxy could not be told of its state; trying again", self._about(state))
             self.sa_session.rollback()
         return True
 
     def _report_progress(self, state: _State, status: JobStatus) -> None:
         running = status.state == RUNNING
         if status.state == HELD:
-            log.warning("(%s/%s) job is held: %s", state.script.job_id, state.job_id, status.message)
+            log.warning("%s is held: %s", self._about(state), status.message)
         if running != state.running:
             if state.job_wrapper.get_state() in (Job.states.QUEUED, Job.states.RUNNING):
                 state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
@@ -196,9 +215,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         if status.state == COMPLETE or wanted == Job.states.STOPPED:
             self.mark_as_finished(state)
         else:
-            log.warning(
-                "(%s/%s) job failed (%s): %s", state.script.job_id, state.job_id, status.failure, status.message
-            )
+            log.warning("%s failed (%s): %s", self._about(state), status.failure, status.message)
             state.fail_message = status.message
             state.runner_state = _RUNNER_STATES.get(status.failure or "", runner_states.UNKNOWN_ERROR)
             state.stop_job = False

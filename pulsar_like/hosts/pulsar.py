@@ -11,6 +11,7 @@ from pulsar.managers import status as pulsar_status
 from pulsar.managers.base.external import JOB_FILE_EXTERNAL_ID, ExternalBaseManager
 from pulsar.managers.stateful import JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED, ActiveJobs
 
+from .. import metrics
 from ..htcondor import (
     CANCELLED,
     COMPLETE,
@@ -56,8 +57,9 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         # Managers share the staging directory, and each has to tell its own jobs there.
         self._ledger_name = f".pulsar_like-{quote(name, safe='')}"
         stem = os.path.join(self.persistence_directory or self.staging_directory, self._ledger_name)
-        self._early_kills = EarlyKills(f"{stem}-kills")
+        self._early_kills = EarlyKills(f"{stem}-kills", f"Manager {name}")
         self._engine = ScriptEngine(f"{stem}-removals", self._settings, f"Manager {name}", self._ledger_name)
+        metrics.observe(self._engine, name)
         self._index = ActiveJobs.from_manager(self)
         self._index_interrupted_launches()
 
@@ -98,10 +100,17 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def _start(self, job_id: str, submit_params: Mapping[str, Any] | None = None) -> None:
         status = self._engine.start(self._script(job_id), self._job_settings(job_id, submit_params))
-        if status.external_id:
-            log.info("Job %s is HTCondor job %s", job_id, status.external_id)
+        self._save_external_id(job_id, status)
+
+    def _save_external_id(self, job_id: str, status: JobStatus) -> None:
+        """With `outage_grace: never`, the id can come long after the launch."""
+        if status.external_id and self._external_ids.get(job_id) != cluster_id(status):
+            log.info("%s is HTCondor job %s", self._about(job_id), status.external_id)
             self._job_directory(job_id).store_metadata(JOB_FILE_EXTERNAL_ID, cluster_id(status), atomic=True)
             self._external_ids[job_id] = cluster_id(status)
+
+    def _about(self, job_id: str) -> str:
+        return self._engine.about(self._script(job_id))
 
     def _followed(self, job_id: str) -> Script:
         """Return the job's script, after taking the job over if `queued_condor` submitted it."""
@@ -119,19 +128,20 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             return _STATUSES[CANCELLED]
         try:
             status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))
+            self._save_external_id(job_id, status)
             if status.state == FAILED:
                 status = self._report(job_id, status)
         except (OSError, ValueError, PulsarLikeError):  # Galaxy would take an error for the end of the job.
-            log.exception("The status of job %s cannot be learned just now", job_id)
+            log.exception("%s: its status cannot be learned just now", self._about(job_id))
             status = JobStatus(QUEUED)
         if status.state == HELD and self._holds.get(job_id) != status.message:
             self._holds[job_id] = status.message
-            log.warning("Job %s is held: %s", job_id, status.message)
+            log.warning("%s is held: %s", self._about(job_id), status.message)
         return _STATUSES.get(status.state, _STATUSES[QUEUED])
 
     def _report(self, job_id: str, status: JobStatus) -> JobStatus:
         """Put a failure's reason where Pulsar's clients look, and return the status to tell them."""
-        log.warning("Job %s failed (%s): %s", job_id, status.failure, status.message)
+        log.warning("%s failed (%s): %s", self._about(job_id), status.failure, status.message)
         reason = f"{status.message}\n".encode(errors="replace")
         try:
             with open(self._tool_stderr_path(job_id), "ab+") as stderr:
@@ -143,7 +153,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
                 self._job_directory(job_id).store_metadata(_FAILURE_CODE, self._failure_exit_code)
                 return status._replace(state=COMPLETE)
         except OSError as error:
-            log.warning("The reason for job %s's failure cannot be written down: %s", job_id, error)
+            log.warning("%s: the reason for its failure cannot be written down: %s", self._about(job_id), error)
         return status
 
     def return_code(self, job_id: str) -> Any:
@@ -167,7 +177,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def _was_cancelled(self, job_id: str) -> bool:
         """Pulsar asks this before it stages a job's files and before it launches the job."""
         if job_id in self._early_kills and self._job_directory(job_id).exists():
-            log.info("Job %s was killed before it was set up, and is not launched", job_id)
+            log.info("Manager %s: job %s was killed before it was set up, and is not launched", self.name, job_id)
             self._record_cancel(job_id)
             return True
         return bool(super()._was_cancelled(job_id))
@@ -176,7 +186,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         try:
             self._engine.cancel(self._followed(job_id))
         except (OSError, ValueError, PulsarLikeError):
-            log.exception("Job %s could not be cancelled", job_id)
+            log.exception("%s could not be cancelled", self._about(job_id))
 
     def _kill_external(self, external_id: str) -> None:
         for job_id in [job_id for job_id, known in list(self._external_ids.items()) if known == external_id]:
@@ -197,12 +207,14 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             directory = self._job_directory(job_id)
             ended = map(directory.has_metadata, (JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED))
             if directory.contains_file(self._ledger_name) and not any(ended):
-                log.warning("The launch of job %s was interrupted, and is resumed", job_id)
+                log.warning("%s: its launch was interrupted, and is resumed", self._about(job_id))
                 self._index.activate_job(job_id)
                 directory.store_metadata(JOB_FILE_PREPROCESSED, True)
 
     def _recover_active_job(self, job_id: str) -> None:
         script = self._followed(job_id)
+        if self._was_cancelled(job_id):
+            return  # It is not to be sent, and `get_status` finishes the cancellation.
         if self._engine.knows(script) and (job_id not in self._external_ids or self._engine.unsent(script)):
             # A schedd that is down is not to hold up Pulsar's start.
             threading.Thread(target=self._start, args=(job_id,), name=f"resume-{job_id}", daemon=True).start()

@@ -24,8 +24,8 @@ _PRUNE_INTERVAL = 3600
 class EarlyKills:
     """Keeps an empty file in `directory` for each early kill and each cleaned job. A file that fails is logged."""
 
-    def __init__(self, directory: str) -> None:
-        self._directory = Path(directory)
+    def __init__(self, directory: str, source: str) -> None:
+        self._directory, self._source = Path(directory), source
         self._pruned_at = -math.inf
 
     def add(self, job_id: str) -> None:
@@ -56,7 +56,7 @@ class EarlyKills:
                     if not _is_current(path):
                         path.unlink(missing_ok=True)
         except OSError as error:
-            log.error("It cannot be recorded that job %s was %s: %s", job_id, event, error)
+            log.error("%s: it cannot be recorded that job %s was %s: %s", self._source, job_id, event, error)
 
 
 def _is_current(path: Path) -> bool:

@@ -11,9 +11,9 @@ from .server import Server, Told
 
 
 @contextlib.contextmanager
-def plugged(environment=sys.prefix):
+def plugged(environment=sys.prefix, name="queued_htcondor"):
     """Leaves the installed Pulsar as it found it."""
-    command = [Path(environment, "bin/pulsar-like"), "plug", "pulsar"]
+    command = [Path(environment, "bin/pulsar-like"), "plug", "pulsar", "--type", name]
     wrote = "Wrote" in subprocess.run(command, check=True, capture_output=True, text=True).stderr
     try:
         yield
@@ -29,7 +29,7 @@ class Pulsar(Server):
         super().__init__(*arguments)
         self._jobs = {}
 
-    def start(self, managers, **options):
+    def _configure(self, managers, **more):
         app = {
             "staging_directory": str(self.directory / "staging"),
             "persistence_directory": str(self.directory / "persisted"),
@@ -37,8 +37,12 @@ class Pulsar(Server):
             "conda_auto_install": False,
             "dependency_resolution": {"resolvers": []},
             "managers": managers,
+            **more,
         }
         (self.directory / "app.yml").write_text(json.dumps(app))
+
+    def start(self, managers, **options):
+        self._configure(managers)
         (self.directory / "server.ini").write_text(
             f"[server:main]\nhost = 127.0.0.1\nport = {self.port}\n[app:main]\napp_config = {self.directory}/app.yml\n"
         )

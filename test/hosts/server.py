@@ -1,6 +1,7 @@
 """What the Pulsar and Galaxy drivers share: a server on loopback, and running the table of scenarios through one."""
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -61,7 +62,12 @@ class Server:
         # No proxy stands between the servers, and Galaxy takes twice as long without bytecode.
         dropped = ("pythondontwritebytecode", "http_proxy", "https_proxy", "all_proxy", "virtual_env")
         env = {name: value for name, value in os.environ.items() if name.lower() not in dropped}
-        env.update(self.pool.environ, HOME=str(self.directory), **{HOST_VARIABLE: "inherited"})
+        env.update(
+            self.pool.environ,
+            HOME=str(self.directory),
+            PULSAR_LIKE_HOME=str(self.directory / "state"),
+            **{HOST_VARIABLE: "inherited"},
+        )
         env["PATH"] = f"{self.bin}:{env['PATH']}"
         with open(self.directory / "server.log", "ab") as log:
             self._child = ChildProcess(command, cwd=self.directory, env=env, stdout=log, stderr=log)
@@ -83,6 +89,9 @@ class Server:
 
     def log(self):
         return (self.directory / "server.log").read_text(errors="replace")
+
+    def has_logged(self, pattern):
+        return bool(re.search(pattern, self.log()))
 
     def await_stall(self, point):
         wait_for((self.directory / f"stalled-{point}").exists, 240, f"the stall at {point}")

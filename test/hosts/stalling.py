@@ -31,7 +31,7 @@ def stall(owner, name, after, before=None, text=repr):
 stall(import_module("pulsar_like.htcondor.schedd.helper").HelperClient, "submit", "submit", before="intent")
 stall(import_module("pulsar_like.htcondor.embed.scripts").ScriptEngine, "start", "start")
 sys.argv.pop(0)
-if sys.argv[0].endswith("pulsar-serve"):
+if sys.argv[0].endswith(("pulsar-serve", "pulsar-main")):
     stock = import_module("pulsar.managers.queued_condor")
     stall(stock, "condor_submit", "submit", text=lambda arguments: Path(arguments[0]).read_text())
 else:

@@ -16,6 +16,7 @@ from ..core.errors import ConfigurationError, ScheddError, StoreError
 from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
+from ..engine.submit_once import pool_of
 from ..ledger.base import load, update
 from ..ledger.files import FileLedger
 from .detached_removals import DetachedRemovals
@@ -95,6 +96,14 @@ class ScriptEngine(Engine):
         [attempt] = load(self.ledger, [check_job_id(script.job_id)])
         job.attempt = attempt if attempt.revision else job.attempt
         return attempt
+
+    def about(self, script: Script) -> str:
+        """Name this engine, the job and the job's schedd, for the start of a log message."""
+        pool = self.destination.pool
+        with contextlib.suppress(StoreError, ConfigurationError):
+            attempt = self._attempt(script)
+            pool = pool_of(attempt) if attempt.terms else pool
+        return self._about(pool, [script.job_id])
 
     def knows(self, script: Script) -> bool:
         """True once the script may be running, and must not be written again."""

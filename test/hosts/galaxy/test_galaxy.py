@@ -12,6 +12,7 @@ from hosts.galaxy_server import OURS, STOCK, Galaxy
 from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, SPOOLED, Trial
 from hosts.server import SHOW_ENVIRONMENT, assert_right, assert_runs_spooled, begin, stall_at
 from support import pools, wait_for
+from support.programs import free_ports
 
 from pulsar_like.sandbox import Sandbox
 from pulsar_like.sandbox.pytest_plugin import unavailable
@@ -49,6 +50,7 @@ REFUSED = {
     "invalid": ({"request_walltime": "a while " * 20}, "request_walltime = 'a while"),
     "no_schedd": ({"htcondor_config": "/dev/null", "outage_grace": 0}, "could not be submitted"),
 }
+WAITING = ("waits", "waits_in_vain")
 LIMITS = {"memory": "memory_limit_reached", "walltime": "walltime_reached", "site_hold": "memory_limit_reached"}
 
 
@@ -113,7 +115,16 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
         server.add(
             "time_limit", "sleep 600", {"+Limited": True}, requirements='<resource type="timelimit">2</resource>'
         )
-        server.runners = {"htcondor": RUNNER, "other": {**OURS, "htcondor_config": str(other_pool.config_file)}}
+        there, here = ({"htcondor_config": str(pool.config_file)} for pool in (other_pool, htcondor_pool))
+        for name in WAITING:
+            add(name, "exit_0", {"outage_grace": "never"}, "other")
+            server.trials[name].pool = other_pool
+        add("either", "exit_0", {"htcondor_pools": [there, here]})
+        [server.metrics_port] = free_ports(1)
+        server.runners = {
+            "htcondor": {**RUNNER, "metrics": server.metrics_port},
+            "other": {**OURS, "htcondor_config": str(other_pool.config_file)},
+        }
         yield server.start({**server.runners, "switched": STOCK}, stalling=True)
 
 
@@ -126,21 +137,30 @@ def outcomes(galaxy):
 
 
 @pytest.fixture(scope="module")
-def restarted(galaxy, outcomes):
+def restarted(galaxy, outcomes, other_pool):
     wait(outcomes.values())
     for name in list(galaxy.jobs):
         galaxy.outcome(name)
     for name in (*IN_FLIGHT, "across_restart"):
         galaxy.submit(name)
         wait_for(galaxy.trials[name].starts, 240)
-    for point in STALLS:
-        galaxy.submit(f"killed_at_{point}")
-    for point in STALLS:
-        galaxy.await_stall(point)
-    assert galaxy.told("left_held") is None
-    galaxy.kill()
-    galaxy.trials["left_removed"].disturb()
-    return galaxy.start({**galaxy.runners, "switched": RUNNER}, {"cleanup_job": "always"})
+    with pools.schedd_down(other_pool):
+        for name in (*WAITING, "either"):
+            galaxy.submit(name)
+        for name in WAITING:
+            wait_for(lambda name=name: galaxy.has_logged(rf"\(environment {name}\) waits to be sent"), 240)
+        galaxy.cancel("waits_in_vain")
+        wait_for(lambda: galaxy.state("waits_in_vain") == "deleted" and galaxy.trials["either"].starts(), 240)
+        for point in STALLS:
+            galaxy.submit(f"killed_at_{point}")
+        for point in STALLS:
+            galaxy.await_stall(point)
+        assert galaxy.told("left_held") is None
+        galaxy.kill()
+        galaxy.trials["left_removed"].disturb()
+        galaxy.start({**galaxy.runners, "switched": RUNNER}, {"cleanup_job": "always"})
+        wait_for(lambda: galaxy.log().count("(environment waits) waits to be sent") == 2, 240)
+    return galaxy
 
 
 @pytest.mark.parametrize("name", TABLE)
@@ -270,6 +290,27 @@ def test_a_job_of_the_stock_runner_can_be_cancelled(restarted):
     restarted.cancel("left_cancelled")
     wait_for(lambda: restarted.state("left_cancelled") == "deleted")
     restarted.trials["left_cancelled"].assert_clean()
+
+
+def test_a_job_waits_through_an_outage_and_a_restart_unless_it_is_cancelled(restarted, other_pool):
+    trial, cancelled = (restarted.trials[name] for name in WAITING)
+    assert_right(restarted, trial, restarted.outcome("waits"))
+    [ad] = pools.history(other_pool, trial.constraint)
+    [(saved,)] = restarted.query("SELECT job_runner_external_id FROM job WHERE tool_id = 'waits'")
+    assert saved == str(ad["ClusterId"])
+    assert not cancelled.queue() and not pools.history(other_pool, cancelled.constraint)
+    assert restarted.has_logged(r"The HTCondor runner: job \d+ on .*schedd .* cannot be submitted yet")
+
+
+def test_a_schedd_that_is_down_is_passed_over(restarted):
+    assert_right(restarted, restarted.trials["either"], restarted.outcome("either"))
+
+
+def test_the_metrics_outlive_a_restart(restarted):
+    from support.scraping import scrape
+
+    read = scrape(restarted.metrics_port)
+    assert read("outcomes_total", manager="galaxy", failure="memory") == 2  # One of them was resubmitted.
 
 
 def test_nothing_went_wrong_inside_the_runner(restarted):

@@ -139,7 +139,9 @@ def test_a_hold_that_the_site_releases_is_no_failure(pulsar, name, tmp_path):
     settings = {"periodic_hold": held, "hold_grace": "never", "+Name": f'"{name}"'}
     pulsar.add(name, until_file(tmp_path / "go"), settings)
     pulsar.submit(name)
-    wait_for(lambda: pulsar.state(name) == "queued" and f"Job {name} is held" in pulsar.log())
+    wait_for(
+        lambda: pulsar.state(name) == "queued" and pulsar.has_logged(f"_default_: job {name} on schedd .* is held")
+    )
     (tmp_path / "go").touch()
     pulsar.pool.run("condor_qedit", "-constraint", f'Name =?= "{name}"', "PeriodicHold", "false")
     pulsar.pool.run("condor_release", "-constraint", f'Name =?= "{name}"')
