@@ -17,9 +17,9 @@ from support.mongod import Mongod
 
 from pulsar_like.sandbox import Sandbox
 
-from . import latency, polling, reading, scaling, submitting
+from . import latency, polling, reading, scaling, sheets, submitting
 
-ROWS = ("submit", "tools", "single", "poll", "read", "latency", "scale", "ganga")
+ROWS = ("submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "ganga")
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -81,6 +81,11 @@ def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str
             row("Idle poll of 10,000 logs", *polling.measure(pool, directory / "poll", 5 * repeat), at_most=2)
     if "read" in rows:
         row("Read 100,000 events", *reading.measure(directory, repeat), faster=3)
+    if "sheet" in rows:
+        (large, large_mb), (small, small_mb) = sheets.measure(directory, few)
+        work, ratio = "A sheet of 100,000 rows against 10,000", large_mb / small_mb
+        row(f"{work}: time", large, small, at_most=12)
+        line(f"{work}: memory", f"{large_mb:.0f} MB", f"{small_mb:.0f} MB", f"{ratio:.2f}x", "12x", met=ratio <= 12)
     if "latency" in rows:
         seconds = latency.measure(directory / "latency")
         p99 = statistics.quantiles(seconds, n=100)[-1]

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import shutil
 import sys
 import textwrap
@@ -87,7 +88,7 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
             yield _remedy(group, common, pick=len(causes) > 1 or common.picked)
     if common.can_retry and any(r.failure in _MENDED_BY_UPDATE and not r.interrupted for r in failed):
         yield ""
-        yield "If you mend the command or its sheet instead, give the same --name and add --update."
+        yield f"If you mend the command or its sheet instead, give it with: --name {shlex.quote(report.name)} --update"
 
 
 def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iterator[str]:
