@@ -7,6 +7,8 @@ import pymongo
 import pytest
 from support import pools, until_file, wait_for
 from support.kbase import IDLE, OLD, failing, live, schedd_down, service  # noqa: F401
+from support.programs import free_ports
+from support.scraping import scrape
 
 from pulsar_like import JobSpec
 from pulsar_like.htcondor import ScheddError, StoreError
@@ -305,3 +307,14 @@ def test_the_sweep_removes_only_duplicates_and_what_ended_jobs_have_left(service
     assert set(removed) == {f"{cluster}.0" for cluster in (clusters["error"], clusters["canceled"], duplicate)}
     kept = {clusters["job_submitted"], clusters["complete"], unrecorded, unknown}
     wait_for(lambda: {ad["ClusterId"] for ad in pools.queue(pool)} == kept)
+
+
+def test_the_metrics_count_what_the_detector_fails_and_no_dry_run(service):
+    [port] = free_ports(1)
+    service.save(2, age=OLD)
+    assert service.resolver(settings={"metrics": port}, dry_run=True).detect_dead_subjobs() == 2
+    resolver = service.resolver(settings={"metrics": port})
+    assert [resolver.detect_dead_subjobs() for _ in range(2)] == [2, 0]
+    read = wait_for(lambda: scrape(port).samples) and scrape(port)
+    assert read("outcomes_total") == read("outcomes_total", manager="resolver", failure="submit") == 2
+    assert (read("poll_seconds_count"), read("schedd_errors_total")) == (2, 0)

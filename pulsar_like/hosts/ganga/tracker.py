@@ -16,6 +16,7 @@ from GangaCore.GPIDev.Base.Proxy import stripProxy
 from GangaCore.GPIDev.Lib.Job.utils import lazyLoadJobStatus
 from GangaCore.Utility.Config import getConfig
 
+from ... import metrics
 from ...htcondor import Destination, Engine, FileLedger, JobStatus
 from . import NAME
 from .jobs import LIVE, UNSENT, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
@@ -46,7 +47,9 @@ class Tracker(GangaThread):  # type: ignore[misc]
         """The engine is made on first use, so that a mistake in the settings does not keep Ganga from starting."""
         ledger = FileLedger(self._root, lambda job_id: _ledger_of(job_id.partition(".")[0]))
         defaults = {"should_transfer_files": "YES"}
-        return Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
+        engine = Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
+        metrics.observe(engine, "ganga")
+        return engine
 
     def begin(self) -> None:
         self.start()

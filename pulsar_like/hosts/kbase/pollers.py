@@ -18,6 +18,7 @@ from ...htcondor import (
     Clusters,
     Destination,
     JobStatus,
+    Observer,
     Proc,
     Usage,
 )
@@ -90,6 +91,7 @@ class Pollers:
     give_up_after: float
     #: This logs a warning once.
     warn: Callable[[str], None]
+    observer: Observer
 
     def _batches(self, match: Document, asked: Callable[[Document], bool]) -> Iterator[list[_Subjob]]:
         """Yield the matching subjobs with their resolved jobs. HTCondor is asked for the procs of the `asked` ones."""
@@ -150,7 +152,7 @@ class Pollers:
         for batch in self._batches({"$or": [_NOT_ENDED, {PENDING: True}]}, lambda _: True):
             live = [subjob for subjob in batch if subjob.document["state"] in UNDER_WAY and not subjob.in_doubt]
             deaths = [(subjob, self._death(subjob)) for subjob in live]
-            failed += self.subjobs.write([_failure(subjob, death) for subjob, death in deaths if death])
+            failed += self._fail([(subjob, death) for subjob, death in deaths if death])
             self.clusters.open([one.job for one in batch if one.job and one.proc and one.proc.gated])
             self._finish_failures(batch, [subjob for subjob, death in deaths if death])
             recorded.update(one.job.job_id for one in batch if one.job and _has_just_left_created(one.job))
@@ -158,6 +160,17 @@ class Pollers:
         for job_id in self.jobs.read(sorted(marked_jobs)):
             if self._rolled_up(job_id):
                 self.jobs.collection.write([(({"id": job_id}, _UNMARK), f"Job {job_id!r}: clear our mark")])
+        return failed
+
+    def _fail(self, deaths: Sequence[tuple[_Subjob, JobStatus]]) -> int:
+        """Write each kind of failure by itself, since a write tells only how many of its subjobs it has changed."""
+        failed = 0
+        for kind in dict.fromkeys(death.failure for _, death in deaths):
+            alike = [(subjob, death) for subjob, death in deaths if death.failure == kind]
+            written = self.subjobs.write([_failure(subjob, death) for subjob, death in alike])
+            for subjob, death in alike[:written]:
+                self.observer.outcome(subjob.document["id"], death)
+            failed += written
         return failed
 
     def _death(self, subjob: _Subjob) -> JobStatus | None:

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import inspect
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Self
 
+from ... import metrics
 from ...htcondor import (
     FAILED,
     FAILURE_SUBMIT,
@@ -19,6 +21,8 @@ from ...htcondor import (
     Destination,
     JobSpec,
     JobStatus,
+    Observer,
+    StoreError,
     SubmitRejected,
     parse_duration,
 )
@@ -72,6 +76,7 @@ class Resolver:
         self.schema = schema = schema or Schema()
         self._warn = functools.lru_cache(1000)(lambda message: log.warning("%s", message))
         self._hook = roll_up
+        self._observer = (None if dry_run else metrics.observer_for(destination, "resolver")) or Observer()
         with contextlib.ExitStack() as closing:
             if isinstance(database, str):
                 database = connect(database)
@@ -86,6 +91,7 @@ class Resolver:
                 owner=owner,
                 report=functools.partial(report, dry_run=dry_run),
                 dry_run=dry_run,
+                observer=self._observer,
             )
             closing.callback(self._clusters.close)
             self._closing = closing.pop_all()
@@ -99,6 +105,7 @@ class Resolver:
             container_attribute,
             self._give_up_after,
             self._warn,
+            self._observer,
         )
 
     def get_cluster_id(self, job: object) -> int:
@@ -146,11 +153,21 @@ class Resolver:
 
     def detect_dead_subjobs(self) -> int:
         """Set to `error` the subjobs that can no longer finish, and remove their procs. Return how many there were."""
-        return self._pollers.detect_dead_subjobs()
+        return self._observed(self._pollers.detect_dead_subjobs)
 
     def backfill_stats(self) -> int:
         """Give finished subjobs their `stats`, or mark those as missing. Return how many were written."""
-        return self._pollers.backfill_stats()
+        return self._observed(self._pollers.backfill_stats)
+
+    def _observed(self, one_pass: Callable[[], int]) -> int:
+        began = time.monotonic()
+        try:
+            return one_pass()
+        except StoreError as error:
+            self._observer.store_error(error)
+            raise
+        finally:
+            self._observer.polled(time.monotonic() - began)
 
     def sweep(self) -> list[str]:
         """Remove duplicate clusters and the procs of jobs in error or canceled. Returns the procs' ids."""

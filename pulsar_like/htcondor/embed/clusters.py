@@ -11,7 +11,7 @@ import contextlib
 import functools
 import logging
 import re
-from typing import Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination, Pool
@@ -20,10 +20,11 @@ from ..core.quoting import quote_string
 from ..core.retrying import SYSTEM_TIMER
 from ..core.spec import JobSpec
 from ..core.status import COMPLETE, JobStatus
+from ..engine.observer import ObservedClient, Observer
 from ..engine.placement import Placement
 from ..engine.submit_once import SubmitOnce, wants_id
 from ..ledger.base import Ledger, load, update
-from ..schedd.base import REMOVE, Ad
+from ..schedd.base import REMOVE, Ad, ScheddClient
 from ..schedd.clients import Clients
 from ..schedd.lookup import Tagging, at
 from .cluster_description import describe_cluster
@@ -47,7 +48,8 @@ class Clusters:
 
     The attribute `tag` holds a job's id, and `number` a proc's number within the job. If `owner` is given, only that
     account's clusters are adopted or taken for strays. `report` is called with a sentence for each change that is made
-    to a queue. With `dry_run` it is called all the same, and the change is not made.
+    to a queue. With `dry_run` it is called all the same, and the change is not made. `observer` is told
+    of the calls to the schedds.
     """
 
     def __init__(
@@ -60,12 +62,13 @@ class Clusters:
         owner: str | None = None,
         report: Callable[[str], None] = log.info,
         dry_run: bool = False,
+        observer: Observer | None = None,
     ) -> None:
         self._ledger, self._destination, self._report, self._dry_run = ledger, destination, report, dry_run
         self._tag, self._number = _attribute(tag), _attribute(number)
         self._scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
-        self._clients = Clients()
-        self._placement = Placement(self._clients.__getitem__, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
+        self._clients, self._observer = Clients(), observer
+        self._placement = Placement(self._client, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
 
     @staticmethod
     def check_tag(job_id: str) -> None:
@@ -77,14 +80,19 @@ class Clusters:
         """Whether a cluster can still be recorded for this job."""
         return wants_id(attempt, whole_cluster=True)
 
+    def _client(self, pool: Pool) -> ScheddClient:
+        client, schedd = self._clients[pool], pool.name or pool.schedd or pool.collector or pool.config
+        observed = self._observer and ObservedClient(client, schedd, self._observer, SYSTEM_TIMER)
+        return cast(ScheddClient, observed or client)
+
     def _steps(self, pool: Pool, by_tag_alone: bool = False, patience: float = 0) -> SubmitOnce:
         # Id and tag together identify a recorded cluster, so a mistaken `owner` cannot make it seem gone.
         tagging = Tagging(self._tag, None, self._scope if by_tag_alone else "true")
-        lookup = ReportingLookup(self._clients[pool], tagging, self._report, self._dry_run)
+        lookup = ReportingLookup(self._client(pool), tagging, self._report, self._dry_run)
         return SubmitOnce(self._ledger, lookup, patience, schedd=pool.name or "")
 
     def _named(self, pool: Pool) -> Pool:
-        return pool._replace(name=self._clients[pool].name())
+        return pool._replace(name=self._client(pool).name())
 
     def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
         """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""

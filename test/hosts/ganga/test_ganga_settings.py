@@ -1,10 +1,12 @@
 """Settings in a real Ganga."""
 
 from hosts.ganga.session import Session
+from support import wait_for
+from support.scraping import Metrics
 
 
 def test_python_values_outlive_the_session_and_mistakes_are_shown_once(pool, tmp_path):
-    with Session(pool, tmp_path, {"htcondor_timout": 9}) as ganga:
+    with Session(pool, tmp_path, {"htcondor_timout": 9, "metrics": str(tmp_path / "ganga.prom")}) as ganga:
         ganga.run("""
             import datetime, pathlib
             settings = {"request_walltime": datetime.timedelta(days=2), "shared_paths": [pathlib.Path("/data")]}
@@ -14,6 +16,7 @@ def test_python_values_outlive_the_session_and_mistakes_are_shown_once(pool, tmp
             j.submit()
         """)
         assert ganga.ends("j")["status"] == "completed"
+        wait_for(lambda: Metrics((tmp_path / "ganga.prom").read_text())("outcomes_total", state="complete") == 2)
     for meant in ("htcondor_timeout", "request_cpus"):
         assert ganga.log.read_text().count(f"Did you mean {meant}?") == 1
     with Session(pool, tmp_path) as ganga:
