@@ -298,7 +298,15 @@ futures = [executor.submit(note_and_sleep), executor.submit(open, "second", "w")
 
 
 @pytest.mark.parametrize(
-    "ending", ["with executor: futures[0].result()", "futures[0].result()", "", "with executor: 0"]
+    "config, ending",
+    [
+        ("local", "with executor: futures[0].result()"),
+        ("local", "futures[0].result()"),
+        ("local", "with executor: pass"),
+        ("local", ""),
+        pytest.param("queued_htcondor", "futures[0].result()", marks=pytest.mark.daemons),
+    ],
+    indirect=["config"],
 )
 def test_ctrl_c_removes_the_jobs(config, home, ending):
     process, pid = start_script(config, ending)
