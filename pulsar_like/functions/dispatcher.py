@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 #: Calls are sent once none has come for the first time, or the oldest has waited for the second, or there are so many.
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS, BATCH_SIZE = 0.05, 1.0, 1000
 _POLL_SECONDS = 0.05
+#: Looking at a batch slows its launch down. One that takes this long, as with a full queue, may have jobs running.
+_SLOW_LAUNCH_SECONDS = 5.0
 #: When no call has run or ended for this long, the reason is logged. The time doubles after each report.
 IDLE_SECONDS = 30.0
 TERMINATED = JobStatus(CANCELLED, message="The job was removed, since its executor was terminated.")
@@ -67,6 +69,9 @@ class Dispatcher:
         #: The open calls that the sender has not taken yet, and those that it has.
         self._unsent: dict[str, _Call] = {}
         self._sent: dict[str, _Call] = {}
+        #: The batch that is being launched, and since when.
+        self._launching: dict[str, _Call] = {}
+        self._launch_began = 0.0
         self._to_remove: list[str] = []
         self._last_submit = 0.0
         self._closing = False
@@ -190,6 +195,7 @@ class Dispatcher:
                 self._changed.wait(pause)
             batch = {job_id: self._unsent.pop(job_id) for job_id in list(itertools.islice(self._unsent, self._room()))}
             self._sent.update(batch)
+            self._launching, self._launch_began = batch, time.monotonic()
             self._changed.notify_all()
             return batch
 
@@ -200,6 +206,7 @@ class Dispatcher:
         with self._failing_all_on_error():
             while (batch := self._next_batch()) is not None:
                 self._send(batch)
+                self._launching = {}
 
     def _send(self, batch: dict[str, _Call]) -> None:
         while job_ids := [job_id for job_id in batch if job_id in self._open]:
@@ -221,7 +228,8 @@ class Dispatcher:
     def _collect(self) -> bool:
         """Settle the calls that have ended, and return whether any call has ended or is running."""
         with self._changed:
-            sent = dict(self._sent)
+            skipped = self._launching if time.monotonic() - self._launch_began < _SLOW_LAUNCH_SECONDS else {}
+            sent = {job_id: call for job_id, call in self._sent.items() if job_id not in skipped}
         statuses = self._manager.status(list(sent))
         self._mark_started(statuses)
         for job_id, status in statuses.items():
