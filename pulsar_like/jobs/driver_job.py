@@ -188,7 +188,8 @@ class DriverJob:
         search = [os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]]
         search += map(os.path.abspath, filter(None, startup.get("PYTHONPATH", "").split(os.pathsep)))
         return JobSpec(
-            [sys.executable, "-m", f"{__package__}.driver", path],
+            # HTCondor 23 gives the program another argv[0], from which Python would not find itself or its packages.
+            ["/bin/sh", "-c", 'exec "$@"', "sh", sys.executable, "-m", f"{__package__}.driver", path],
             cwd=directory,
             env={**startup, "PYTHONPATH": os.pathsep.join(search)},
             stderr=os.path.join(directory, "stderr"),

@@ -141,7 +141,8 @@ def drivers(home):
 
 @pytest.mark.core
 def test_a_pipeline_finishes_unattended_through_kills_and_after_one_retry(pool, home, tmp_path):
-    small = {"manager": {"request_memory": "32M"}}
+    # A schedd that is killed just as it starts a job keeps that job until its lease is over.
+    small = {"manager": {"request_memory": "32M", "job_lease_duration": 20}}
     with Client(small) as client:
         client.submit(step("prepare", f"({until_file(tmp_path / 'go')})"), name="prepare", detach=True)
         fan = [step(n, "test -e mended" if n == 7 else "true") for n in range(20)]
@@ -151,15 +152,14 @@ def test_a_pipeline_finishes_unattended_through_kills_and_after_one_retry(pool, 
     chance = random.Random(int(os.environ.get("PULSAR_LIKE_TEST_SEED", "1")))
     (tmp_path / "go").touch()
     for progress, victim in ((1, "driver"), (3, "schedd"), (9, "driver")):
-        wait_for(lambda: len(ran()) >= progress and drivers(home), 120)  # noqa: B023
+        wait_for(lambda: len(ran()) >= progress and drivers(home), 150)  # noqa: B023
         time.sleep(chance.random() / 2)
         if victim == "schedd":
             pools.restart_schedd(pool)
         for pid in drivers(home) if victim == "driver" else ():
             os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: len(ran()) >= 20, 120)
-    pools.assert_empty(pool)
-    assert "'fan', which has failed" in cli("status", "merge", "--json")[0]
+    wait_for(lambda: len(set(ran())) == 20 and not pools.queue(pool), 150)
+    assert "'fan', which has failed" in cli("wait", "merge", "--json", code=1)[0]
     Path("mended").touch()
     cli("retry", "fan")
     wait_for(lambda: "merge" in ran(), 120)
