@@ -49,7 +49,7 @@ _PACKAGES = {
 
 
 def __getattr__(name: str) -> Any:
-    # A host's adapter needs the shared module alone, and should not pay for the rest.
+    # A host's adapter needs the shared module alone, so the rest is imported only when it is used.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_PACKAGES.get(name, ".jobs"), __name__), name)

@@ -1,4 +1,4 @@
-"""The two HTCondor managers. They differ only in how they reach the schedd and read the logs."""
+"""The two HTCondor managers. They differ only in how they reach the schedd."""
 
 import contextlib
 import os

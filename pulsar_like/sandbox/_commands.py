@@ -1,4 +1,4 @@
-"""Running a program to its end, with every kind of failure as a SandboxError."""
+"""Runs a program to its end, and raises SandboxError for every kind of failure."""
 
 import os
 import subprocess
@@ -24,6 +24,6 @@ def output_of(*argv: str | Path, env: Mapping[str, str] | None = None, timeout: 
 
 
 def environment(overrides: Mapping[str, str]) -> dict[str, str]:
-    """This process's environment, less the variables that would override a pool's configuration file."""
+    """Return this process's environment, without the variables that would override a pool's configuration file."""
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith(("_CONDOR_", "CONDOR_"))}
     return {**kept, **overrides}

@@ -1,4 +1,4 @@
-"""What a pool's directory holds: its configuration file, its tools and the daemons' own directories."""
+"""Writes a pool's directory: its configuration file, its tools and the daemons' own directories."""
 
 import os
 import re
@@ -110,7 +110,7 @@ SEC_FS_ENFORCE_CHANNEL_BINDING = False
 
 
 class Installation(NamedTuple):
-    prefix: Path  # holds bin and sbin
+    prefix: Path  # This directory holds bin and sbin.
     version: tuple[int, ...]
 
 

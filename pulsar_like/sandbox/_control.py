@@ -1,4 +1,4 @@
-"""Starting and stopping the keeper, through two files in the pool's directory.
+"""Starts and stops the keeper process, through a lock file and a FIFO in the pool's directory.
 
 The lock is held for as long as the keeper lives, and the FIFO carries its orders. Neither can go stale.
 """
@@ -56,7 +56,7 @@ def launch(
 
 
 def order(directory: Path, what: bytes) -> None:
-    """Tell the keeper, if there is one."""
+    """Write an order to the keeper's FIFO, if a keeper is running."""
     with suppress(OSError):
         fifo = os.open(directory / _FIFO, os.O_WRONLY | os.O_NONBLOCK)
         try:

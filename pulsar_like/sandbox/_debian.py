@@ -1,4 +1,4 @@
-"""Unpacking Debian's HTCondor into the user's cache, without root and without touching apt's own state."""
+"""Unpacks Debian's HTCondor into the user's cache, without root and without touching apt's own state."""
 
 import fcntl
 import logging
@@ -40,7 +40,7 @@ log = logging.getLogger("pulsar_like.sandbox")
 
 
 def unpacked(suite: str) -> Path:
-    """The `usr` directory of that suite's HTCondor, which is fetched on first use.
+    """Return the `usr` directory of that suite's HTCondor, which is fetched on first use.
 
     The tree gets its final name in one rename, so whatever has that name is complete.
     """

@@ -1,4 +1,4 @@
-"""Choosing which HTCondor a pool runs."""
+"""Chooses which HTCondor a pool runs."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _ADVICE = (
 
 
 def find(version: str | None) -> Installation:
-    """The installed HTCondor if it is of that version (or none is asked for), and otherwise Debian's."""
+    """Return the installed HTCondor if it is of that version or none is asked for, and otherwise Debian's."""
     version = version or os.environ.get("PULSAR_LIKE_SANDBOX_VERSION", "")
     wanted = _parse(version) if version else ()
     master = shutil.which("condor_master", path=os.pathsep.join([*os.get_exec_path(), *_SYSTEM_PATH]))

@@ -1,7 +1,7 @@
 """The process that a pool runs under: `python _keeper.py MASTER OWNER_PID [DIRECTORY_TO_REMOVE]`.
 
 It is a subreaper, so everything that the pool starts stays its descendant, even a job that
-daemonizes. It ends them all when told to on its standard input (a FIFO), when its owner or the
+daemonizes. It ends them all at an order on its standard input (a FIFO), when its owner or the
 master is gone, or when the FIFO is deleted. It runs as a script, and so imports nothing of ours.
 """
 
@@ -19,7 +19,7 @@ from typing import NamedTuple
 STOP = b"s"
 DETACH = b"d"
 
-_GRACE = 2.0  # seconds that the daemons get to shut down by themselves
+_GRACE = 2.0  # The daemons get this many seconds to shut down by themselves.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWUSER = 0x10000000
@@ -95,7 +95,7 @@ def _watch(master: int, owner: int, signalled: list[int]) -> bool:
     """Wait until the pool should end. False means that the master went first."""
     detached = False
     while not _has_ended(master):
-        orphaned = os.getppid() != owner  # before reading: an owner may detach and exit at once
+        orphaned = os.getppid() != owner  # This comes first: an owner may detach and exit at once.
         orders = os.read(0, 4096) if select.select([0], [], [], 0 if orphaned and not detached else 0.25)[0] else b""
         detached |= DETACH in orders
         if STOP in orders or signalled or (orphaned and not detached) or os.fstat(0).st_nlink == 0:
@@ -132,7 +132,7 @@ def main(master_path: str, owner: str, temporary: str = "") -> None:
             _shut_down(master)
     finally:
         _kill_descendants()
-    if temporary and deliberate:  # after a crash, the owner still wants the logs
+    if temporary and deliberate:  # After a crash, the owner still wants the logs.
         shutil.rmtree(temporary, ignore_errors=True)
 
 

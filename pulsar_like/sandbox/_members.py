@@ -1,4 +1,4 @@
-"""Recognising a pool's processes by a mark in their environment, where a recorded pid could be stale."""
+"""Recognizes a pool's processes by a mark in their environment, since a recorded pid could be stale."""
 
 import os
 import signal
@@ -13,13 +13,13 @@ _MARK = "PULSAR_LIKE_SANDBOX_ID"
 
 
 def mark(directory: Path) -> dict[str, str]:
-    """What the keeper and the daemons inherit. A copy of the directory, or its namesake in a container, differs."""
+    """Return the mark that a pool's processes inherit. A copy of the directory, in a container too, gets another."""
     status = directory.stat()
     return {_MARK: f"{status.st_dev}:{status.st_ino}:{directory}"}
 
 
 def members(directory: Path) -> set[Process]:
-    """The live processes that carry the mark, and their descendants: jobs do not inherit it."""
+    """Return the live processes that carry the mark, and their descendants, since jobs do not inherit it."""
     try:
         entry = os.fsencode(f"{_MARK}={mark(directory)[_MARK]}")
     except FileNotFoundError:
@@ -37,12 +37,12 @@ def members(directory: Path) -> set[Process]:
 def daemon_pid(directory: Path, name: str) -> int | None:
     program = f"condor_{name.lower().removeprefix('condor_')}".encode()
     named = [each for each in members(directory) if os.path.basename(_strings(each.pid, "cmdline")[0]) == program]
-    # The oldest, since a daemon forks copies of itself to answer queries.
+    # The oldest is the real one, since a daemon forks copies of itself to answer queries.
     return min(named, key=lambda each: (each.started, each.pid)).pid if named else None
 
 
 def kill_all(directory: Path, timeout: float) -> None:
-    """For a pool whose keeper is dead or stuck. All are frozen first, so that none forks out of sight."""
+    """Kill a pool whose keeper is dead or stuck. Its processes are frozen first, so that none can fork unseen."""
     deadline = time.monotonic() + timeout
     frozen: set[Process] = set()
     while (fresh := members(directory) - frozen) and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Finding Debian's archive among the machine's apt sources."""
+"""Finds Debian's archive among the machine's apt sources."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ class _Source(NamedTuple):
     signed_by: str
 
     def is_debian(self) -> bool:
-        """Vendors name their suites after Debian's too, but sign them with their own keys."""
+        """Say whether a source is Debian's. Vendors use the same names of suites, but sign with their own keys."""
         return (
             not _SUITES.isdisjoint(self.suites)
             and "main" in self.components
@@ -29,7 +29,7 @@ class _Source(NamedTuple):
 
 
 def debian_mirrors() -> list[str]:
-    """The URIs that may be Debian's main archive, in the order that apt reads them."""
+    """Return the URIs that may be Debian's main archive, in the order in which apt reads them."""
     settings = output_of("apt-config", "shell", "LIST", "Dir::Etc::sourcelist/f", "PARTS", "Dir::Etc::sourceparts/d")
     places = dict(word.split("=", 1) for word in shlex.split(settings))
     parts = Path(places["PARTS"])

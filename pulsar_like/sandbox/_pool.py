@@ -1,4 +1,4 @@
-"""The Sandbox class."""
+"""Defines Sandbox, which starts, uses and stops a private pool."""
 
 import os
 import shutil
@@ -55,7 +55,7 @@ class Sandbox:
             with ExitStack() as on_failure:
                 self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with _control.claimed(self.directory) as lock:
-                    on_failure.callback(self.stop)  # no earlier: a pool that was there already is not ours to stop
+                    on_failure.callback(self.stop)  # We must not stop a pool that was there already.
                     _config.populate(self.directory, installation, self._config)
                     master, env = installation.prefix / "sbin/condor_master", environment(self.environ)
                     keeper = self._keeper = _control.launch(self.directory, lock, master, env, self._temporary)
@@ -87,7 +87,7 @@ class Sandbox:
         self.stop()
 
     def pid(self, daemon: str) -> int:
-        """The current process id of a daemon, such as "schedd". Raises while that daemon is down."""
+        """Return the current process id of a daemon, such as "schedd". Raises while that daemon is down."""
         pid = _members.daemon_pid(self.directory, daemon)
         if pid is None:
             raise SandboxError(f"no {daemon} is running in {self.directory}")
@@ -115,7 +115,7 @@ class Sandbox:
         raise self._failure("condor_master exited")
 
     def _failure(self, what: str) -> SandboxError:
-        """An error that quotes the logs, since a temporary directory is about to go."""
+        """Return an error that quotes the logs, since a temporary directory is about to be deleted."""
         lines = [f"the pool in {self.directory} did not start: {what}"]
         for name in (_control.OUTPUT, "log/MasterLog", "log/SchedLog"):
             with suppress(OSError):

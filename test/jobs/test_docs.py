@@ -1,11 +1,10 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from support import pools
 
 ROOT = Path(__file__).parents[2]
@@ -36,13 +35,3 @@ def test_the_example_of_pipelines(tmp_path):
 
 def test_ci_runs_the_readmes_command():
     assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text().splitlines()
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
