@@ -22,7 +22,6 @@ from support.driving import (
     starts,
 )
 
-from pulsar_like import ConfigurationError
 from pulsar_like.sandbox import Sandbox
 
 pytestmark = pytest.mark.core
@@ -201,9 +200,12 @@ def test_a_kill_while_the_output_is_being_fetched(pool, remote, tmp_path):
     pools.assert_empty(pool)
 
 
-def test_spooling_needs_the_bindings():
-    with pytest.raises(ConfigurationError, match="needs the bindings"):
-        manager_of("queued_condor", spool=True)
+def test_the_command_line_tools_spool_too(pool, remote, tmp_path):
+    with manager_of("queued_condor", **remote) as manager:
+        manager.launch(copier(tmp_path, "job"))
+        assert outcomes(finish(manager, ["job"])) == {"job": "complete"}
+    assert delivered(tmp_path / "job") and (tmp_path / "job/out").read_text().startswith(str(pool.directory))
+    pools.assert_empty(pool)
 
 
 def test_a_job_whose_files_never_come_is_given_up_by_a_monitor(pool, remote, tmp_path):

@@ -96,7 +96,6 @@ def test_choosing_a_manager():
     [
         ("manager: {type: queued_condor, request_memory: lots}", "manager _default_: request_memory = 'lots'"),
         ("manager: {type: queued_htcondr}", "Did you mean queued_htcondor?"),
-        ("manager: {type: queued_condor, spool: true}", "needs the bindings"),
         ("manager: {request_cpus: 1, RequestCpus: 2}", "request_cpus and RequestCpus are the same"),
         ("manager:\n  spool: true\n  spool: false", "line 3: the key 'spool' is given twice"),
         ("manager: {}\nmanagers: {_default_: {}}", "the same manager"),
