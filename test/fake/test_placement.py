@@ -4,7 +4,16 @@ from collections import Counter
 
 import pytest
 
-from pulsar_like.htcondor import ConfigurationError, Destination, Engine, JobSpec, MemoryLedger, Observer, ScheddError
+from pulsar_like.htcondor import (
+    ConfigurationError,
+    Destination,
+    Engine,
+    JobSpec,
+    MemoryLedger,
+    Observer,
+    ScheddError,
+    StoreError,
+)
 from pulsar_like.htcondor.testing import FakeSchedd
 
 
@@ -60,6 +69,15 @@ def test_with_every_schedd_down_the_jobs_stay_submitting(schedds, engine_with):
     assert engine.launch(jobs("j"))["j"].state == "queued" and len(schedds[1].queue) == 1
 
 
+def test_schedds_that_answer_questions_and_stall_on_every_submit_are_given_up(schedds, engine_with):
+    began = schedds[0].timer.now()
+    for schedd in schedds:
+        schedd.fail_next("stall", "submit", times=50)
+    with pytest.raises(ScheddError):
+        engine_with(outage_grace=60).launch(jobs("j"))
+    assert schedds[0].timer.now() - began < 600
+
+
 def test_a_half_sent_job_leaves_a_schedd_that_is_off_the_list(schedds, engine_with):
     one, two = schedds
     one.fail_next("refuse", "submit")
@@ -84,6 +102,24 @@ def test_a_deferred_job_is_sent_when_a_schedd_is_back_unless_it_was_cancelled(sc
     assert engine.status(["kept"])["kept"].state == "queued"
     schedds[0].start_all()
     assert schedds[0].starts == {"kept": 1}
+
+
+def test_a_deferred_job_whose_record_cannot_be_read_for_a_while_is_still_sent(schedds, engine_with, monkeypatch):
+    schedd, engine = schedds[0], engine_with(htcondor_schedd="a", outage_grace="never")
+    schedd.down, read = True, engine.ledger.read
+    engine.launch_later(jobs("unreadable", "sound"))
+
+    def failing_read(job_ids):
+        if "unreadable" in job_ids:
+            raise StoreError("Stale file handle")
+        return read(job_ids)
+
+    schedd.down = False
+    schedd.timer.sleep(60)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.ledger, "read", failing_read)
+        assert engine.status(["sound"])["sound"].state == "queued"
+    assert engine.status(["unreadable"])["unreadable"].state == "queued"
 
 
 def test_the_observer_hears_of_each_outcome_once_and_cannot_harm_a_job(schedds, engine_with):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from typing import Callable, Iterable, Mapping, Tuple
+from typing import Callable, Container, Iterable, Mapping, Tuple
 
 from ..core.destination import Pool
 from ..core.errors import PulsarLikeError
@@ -22,13 +22,13 @@ _Pools = Tuple[Pool, ...]
 class DeferredLaunches:
     """Keeps the specs of recorded jobs that are not in the queue yet, and tries again and again to `send` them.
 
-    `send` makes one try, and raises if a schedd was needed and gave no answer. The specs are kept in memory only, so
-    after a restart the host has to hand them over again.
+    `send` makes one try, and raises if a schedd was needed and gave no answer. It returns the jobs that it has left for
+    another try. The specs are kept in memory only, so after a restart the host has to hand them over again.
     """
 
     def __init__(
         self,
-        send: Callable[[Mapping[str, JobSpec]], None],
+        send: Callable[[Mapping[str, JobSpec]], Container[str]],
         about: About,
         clock: Callable[[], float],
         timer: Timer,
@@ -75,7 +75,7 @@ class DeferredLaunches:
         with self._lock:
             jobs = dict(waiting)
         try:
-            self._send(jobs)
+            left = self._send(jobs)
         except PulsarLikeError:
             with self._lock:  # The first job goes last next time, so that trouble of its own holds up no other.
                 for first in list(waiting)[:1]:
@@ -83,4 +83,5 @@ class DeferredLaunches:
             raise
         with self._lock:
             for job_id in (job_id for job_id, spec in jobs.items() if waiting.get(job_id) is spec):
-                del waiting[job_id]
+                if job_id not in left:
+                    del waiting[job_id]

@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import threading
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, cast
+from typing import Any, Callable, Container, Iterable, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
@@ -183,9 +183,14 @@ class Engine:
             self._deferred.add(pools, group)
         return self.status(jobs)
 
-    def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> None:
+    def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> Container[str]:
+        """Send these jobs, and return those whose records cannot be read just now."""
+        attempts, errors = load_readable(self._ledger, list(jobs))
+        for job_id, error in errors.items():
+            self._monitor.warnings.warning(f"Job {job_id} cannot be submitted yet: {error}")
         # A job whose record is gone has been deleted by its host.
-        self._launch(jobs, [attempt for attempt in self._load(jobs) if attempt.revision], True, 0)
+        self._launch(jobs, [attempt for attempt in attempts if attempt.revision and is_ours(attempt)], True, 0)
+        return errors
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""

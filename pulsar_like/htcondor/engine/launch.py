@@ -122,6 +122,7 @@ class Launch:
             batch = self._adopt_if_possible(batch)
         # Each entry is a part of the batch, and whether it needs a new tag.
         pending = [(batch, drained or not batch[0].tag)] if batch else []
+        failures_in_a_row = 0
         while pending and not self._stopped:
             part, new = pending.pop()
             pool = destination.pool if new else pool_of(part[0])._replace(name=None)
@@ -131,10 +132,13 @@ class Launch:
                 halves = self._send_part(part, pool if new else None, 0 if several else patience)
                 pending += [(half, True) for half in reversed(halves)]
                 backoff.renew()
+                failures_in_a_row = 0
             except (ScheddError, ConfigurationError) as error:
                 if not several:
                     raise
-                left = self._after_failure(part, pool, error, destination, backoff)
+                failures_in_a_row += 1
+                all_tried = failures_in_a_row >= len(destination.pools)
+                left = self._after_failure(part, pool, error, destination, backoff, all_tried)
                 pending += [(left, True)] if left else []
 
     def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
@@ -154,9 +158,18 @@ class Launch:
             raise _NoSchedd(str(error)) from None
 
     def _after_failure(
-        self, part: Sequence[Attempt], pool: Pool, error: Exception, destination: Destination, backoff: Backoff
+        self,
+        part: Sequence[Attempt],
+        pool: Pool,
+        error: Exception,
+        destination: Destination,
+        backoff: Backoff,
+        all_tried: bool,
     ) -> list[Attempt]:
-        """Return the jobs of a part that can go to another schedd, once one is worth trying, or raise `error`."""
+        """Return the jobs of a part that can go to another schedd, once one is worth trying, or raise `error`.
+
+        After `all_tried`, every try costs patience. One schedd's rest can be over by the time the next has timed out.
+        """
         around = self._around
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
@@ -168,7 +181,7 @@ class Launch:
         if isinstance(error, _NoSchedd):
             another = False
         else:
-            another = around.placement.pass_over(destination.pools, pool)
+            another = around.placement.pass_over(destination.pools, pool) and not all_tried
             if another and left:
                 about = around.about(pool, [attempt.job_id for attempt in left])
                 log.warning("%s will go to another schedd. %s", about, error)

@@ -53,8 +53,7 @@ class Placement:
             due = [one for one in schedds if one.replied and now - one.asked_at >= FRESH_SECONDS]
             for schedd in due:
                 schedd.asked_at, schedd.replied = now, False
-        for schedd in due:
-            schedd.poller.request(urgent=True)
+        self._start_questions(due)
 
         def usable(schedd: _Schedd) -> bool:
             return schedd.replied and not schedd.error
@@ -63,16 +62,33 @@ class Placement:
             return not schedd.replied and not schedd.error and now - schedd.asked_at < STRAGGLER_SECONDS
 
         with self._changed:
+            answered: list[_Schedd] = []  # Their answers hold although another thread may ask again meanwhile.
             if self._timer.threads:
                 self._changed.wait_for(lambda: any(map(usable, schedds)) or all(one.replied for one in schedds))
+                answered = list(filter(usable, schedds))
                 self._changed.wait_for(lambda: not any(map(worth_waiting_for, schedds)), STRAGGLER_SECONDS)
-            candidates = [(pool, schedd) for pool, schedd in zip(pools, schedds) if usable(schedd)]
+            candidates = [
+                (pool, schedd)
+                for pool, schedd in zip(pools, schedds)
+                if usable(schedd) or (schedd in answered and not schedd.error)
+            ]
             if not candidates:
                 reasons = (f"{pool.label}: {schedd.error}" for pool, schedd in zip(pools, schedds))
                 raise ScheddUnreachable(f"None of the {len(pools)} schedds answers. {' '.join(reasons)}")
             pool, schedd = min(candidates, key=lambda one: (max(now, one[1].rests_until), one[1].jobs))
             schedd.jobs += jobs
             return pool
+
+    def _start_questions(self, due: Sequence[_Schedd]) -> None:
+        for index, schedd in enumerate(due):
+            try:
+                schedd.poller.request(urgent=True)
+            except BaseException:  # No reply will come to these, so nobody may wait for one.
+                with self._changed:
+                    for unasked in due[index:]:
+                        unasked.asked_at, unasked.replied = -math.inf, True
+                    self._changed.notify_all()
+                raise
 
     def pass_over(self, pools: Sequence[Pool], failed: Pool) -> bool:
         """Rest a schedd that has failed to take a batch. Return whether another one is worth trying at once."""

@@ -69,18 +69,25 @@ class ScheddPoller:
             if self._thread and not self._thread.is_alive():
                 self._thread, self.state = None, STOPPED if self.state == STOPPED else IDLE
             busy = self.state in (RUNNING, RUNNING_AND_DUE)
-            if self.state == STOPPED or (not urgent and (busy or self._clock() < self._retry_at)):
+            if self.state == STOPPED:
+                return 0
+            if not urgent and (busy or self._clock() < self._retry_at):
+                if self._has_more():  # The thread has ended if the failed round left nothing to do.
+                    self._start_thread()
                 return 0
             number = 0 if self.error else self._rounds + 1 + busy
             self._unrequested_rounds = 0
             self._apply("request")
-            if self._timer.threads and not self._thread:
-                thread = threading.Thread(target=self._run, name="pulsar_like poller", daemon=True)
-                thread.start()
-                self._thread = thread
+            self._start_thread()
         if not self._timer.threads:
             self._run_round()
         return number
+
+    def _start_thread(self) -> None:
+        if self._timer.threads and not self._thread:
+            thread = threading.Thread(target=self._run, name="pulsar_like poller", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def wait(self, number: int, timeout: float) -> None:
         """Wait until the round of this number is over."""

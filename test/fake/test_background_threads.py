@@ -1,0 +1,78 @@
+"""The engine's background work on real threads, which the simulation does not use."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+from support import wait_for
+
+from pulsar_like.htcondor import JobSpec, ScheddError
+from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.retrying import SYSTEM_TIMER, Timer
+from pulsar_like.htcondor.engine.deferred import DeferredLaunches
+from pulsar_like.htcondor.engine.placement import Placement
+
+A, B = Pool(config="", schedd="a"), Pool(config="", schedd="b")
+
+
+def poller_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "pulsar_like poller"}
+
+
+def test_a_job_is_sent_that_comes_just_after_a_failed_round_left_nothing_to_send():
+    sent, others = [], poller_threads()
+
+    def send(jobs):
+        if "cancelled" in jobs:
+            deferred.discard(["cancelled"])
+            raise ScheddError("The schedd did not answer")
+        sent.extend(jobs)
+        return ()
+
+    deferred = DeferredLaunches(send, lambda pool, job_ids: "Jobs", lambda: 0.0, SYSTEM_TIMER)
+    deferred.add((A,), {"cancelled": JobSpec(["true"])})
+    wait_for(lambda: poller_threads() <= others)
+    deferred.add((A,), {"next": JobSpec(["true"])})
+    wait_for(lambda: sent == ["next"], timeout=10)
+
+
+def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_it_again(monkeypatch):
+    monkeypatch.setattr("pulsar_like.htcondor.engine.placement.STRAGGLER_SECONDS", 1.0)
+    now, questions, over = [0.0], [], threading.Event()
+
+    class Frozen(Timer):
+        def monotonic(self):
+            return now[0]
+
+    def job_count(pool):
+        questions.append(pool)
+        if pool == B or questions.count(A) > 1:
+            over.wait()
+        return 0
+
+    def ask_again():
+        wait_for(lambda: A in questions)
+        over.wait(0.3)  # The first choice is waiting for B by now.
+        now[0] = 10.0
+        placement.choose([A, B], 1)
+
+    placement = Placement(lambda pool: SimpleNamespace(job_count=lambda: job_count(pool)), str, Frozen())
+    other = threading.Thread(target=ask_again)
+    other.start()
+    try:
+        assert placement.choose([A, B], 1) == A
+    finally:
+        over.set()
+        other.join()
+
+
+def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):
+    def no_thread(self):
+        raise RuntimeError("can't start new thread")
+
+    placement, chosen = Placement(lambda pool: SimpleNamespace(job_count=lambda: 0), str, SYSTEM_TIMER), []
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(threading.Thread, "start", no_thread)
+        placement.choose([A, B], 1)
+    threading.Thread(target=lambda: chosen.append(placement.choose([A, B], 1)), daemon=True).start()
+    wait_for(lambda: chosen, timeout=10)
