@@ -181,6 +181,6 @@ def test_an_outage_fails_no_job_that_may_wait_and_blocks_no_other_manager(pulsar
         [ad] = pools.history(maintained, trial.constraint)
         assert str(ad["ClusterId"]) in (pulsar.directory / "staging" / name / "external_id").read_text()
     assert not unwanted.queue() and not pools.history(maintained, unwanted.constraint)
-    schedd = "(schedd maintained@localhost|the schedd of " + str(maintained.config_file) + ")"
+    schedd = f"(the )?schedd (maintained@localhost|of {maintained.config_file})"
     assert pulsar.has_logged(f"Manager patient: job first on {schedd} cannot be submitted yet")
     assert pulsar.has_logged(rf"Manager hasty: job hasty on {schedd} failed \(submit\)")
