@@ -163,4 +163,4 @@ def test_the_example_in_the_manual(tmp_path):
     [example] = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/testing.md").read_text())
     (tmp_path / "test_example.py").write_text(example)
     output = subprocess.check_output([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, text=True)
-    assert "3 passed" in output
+    assert "5 passed" in output
