@@ -23,7 +23,7 @@ from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup
 from .deferred import DeferredLaunches
 from .launch import Launch, Surroundings
-from .monitor import Monitor
+from .monitor import Monitor, unreadable
 from .observer import ObservedClient, ObservedLedger, Observer, notify
 from .placement import Placement
 from .removals import RemovalQueue
@@ -64,6 +64,8 @@ class Engine:
         timer: Timer = SYSTEM_TIMER,
         name: str = "",
     ) -> None:
+        if not isinstance(destination or Destination(), Destination):
+            raise ConfigurationError(f"Expected a Destination(settings), not a {type(destination).__name__}")
         self.ledger = ledger
         self.destination = destination or Destination()
         self._name = name or self.destination.source
@@ -143,7 +145,7 @@ class Engine:
         schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
         launch them again, or `abandon` them.
         """
-        statuses = self._launch(jobs, self._load(jobs), keep_going, math.inf)
+        statuses = self._launch(jobs, self._load(_ids_of(jobs, JobSpec)), keep_going, math.inf)
         return statuses if len(statuses) == len(jobs) else self.status(jobs)
 
     def _launch(
@@ -175,10 +177,11 @@ class Engine:
         after a restart call this again for those that are. Raises ConfigurationError for unusable settings.
         """
         groups: dict[tuple[Pool, ...], dict[str, JobSpec]] = {}
+        job_ids = _ids_of(jobs, JobSpec)
         for job_id, spec in jobs.items():
             pinned = spec._replace(cwd=os.path.abspath(spec.cwd or "."))
             groups.setdefault(self.destination_for(spec.settings).pools, {})[job_id] = pinned
-        update(self._ledger, self._load(jobs), _waiting)
+        update(self._ledger, self._load(job_ids), _waiting)
         for pools, group in groups.items():
             self._deferred.add(pools, group)
         return self.status(jobs)
@@ -227,7 +230,10 @@ class Engine:
         The default is all that the ledger can list. If a schedd gives no answer where one is needed, its jobs stay
         `submitting`, and ScheddError is raised once the other jobs are settled.
         """
-        job_ids = self.ledger.unsettled() if job_ids is None else id_list(job_ids)
+        listed, job_ids = job_ids is None, self.ledger.unsettled() if job_ids is None else id_list(job_ids)
+        readable, damaged = load_readable(self._ledger, job_ids) if listed else ([], {})
+        if damaged and not readable:  # A host's start-up is not to fail over the one job that it cannot read.
+            return {job_id: unreadable(error) for job_id, error in damaged.items()}
         attempts = self._load(job_ids)
         unsent, errors = [attempt for attempt in attempts if attempt.phase == NEW], []
         for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
@@ -250,7 +256,8 @@ class Engine:
         It waits for the old attempt to leave the queue, and raises ScheddError if it does not. It returns the jobs that
         are open again.
         """
-        owing = [a for a in self._load(outcomes) if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
+        stored = self._load(_ids_of(outcomes, JobStatus))
+        owing = [a for a in stored if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
         if owing:
             self._monitor.take(owing)
             patience = min(from_terms(owing[0].terms).patience, _LONGEST_REOPEN_WAIT)
@@ -319,6 +326,13 @@ class Engine:
                 self.drain(timeout)
             except ScheddError as error:
                 log.warning("%s", error)
+
+
+def _ids_of(given: Mapping[str, object], kind: type) -> list[str]:
+    """Return the keys of an argument that has to map job ids to values of one kind."""
+    if not isinstance(given, Mapping) or not all(isinstance(value, kind) for value in given.values()):
+        raise ConfigurationError(f"Expected a mapping from each job's id to its {kind.__name__}")
+    return list(given)
 
 
 def _cancelled_if_seen(seen: Mapping[str, tuple[str, int | None]], attempt: Attempt) -> Attempt:

@@ -112,7 +112,7 @@ class Monitor:
         for job_id, error in errors.items():
             self.warnings.warning(f"Job {job_id} keeps its state: {error}")
             watches[job_id] = self.followed.add(Attempt(job_id))
-            watches[job_id].status = JobStatus(LOST, FAILURE_UNKNOWN, message=str(error))
+            watches[job_id].status = unreadable(error)
         return watches
 
     def take(self, attempts: Sequence[Attempt], wait: bool = False) -> None:
@@ -254,6 +254,11 @@ class Monitor:
         for reason, attempts in given_up.items():
             message = f"The job's outcome cannot be learned: it has left the queue, and no log tells how. {reason}"
             self.take(give_up(self._ledger, attempts, JobStatus(FAILED, FAILURE_UNKNOWN, message=message)))
+
+
+def unreadable(error: StoreError) -> JobStatus:
+    """Return the status of a job whose record is damaged."""
+    return JobStatus(LOST, FAILURE_UNKNOWN, message=str(error))
 
 
 def _is_worth_a_write(old: Attempt, new: Attempt) -> bool:

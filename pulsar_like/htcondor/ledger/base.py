@@ -117,7 +117,8 @@ def reopen(ledger: Ledger, outcomes: Mapping[str, JobStatus], notes: Notes | Non
     """Begin a new attempt of each job that is settled with the given outcome. Return the jobs that are now open."""
 
     def change(attempt: Attempt) -> Attempt:
-        if not attempt.settled or attempt.status != outcomes[attempt.job_id]:
+        given = outcomes[attempt.job_id]
+        if not attempt.settled or (attempt.status.attempt, attempt.status.state) != (given.attempt, given.state):
             return attempt
         return attempt.reopened()._replace(notes=notes(attempt)) if notes else attempt.reopened()
 

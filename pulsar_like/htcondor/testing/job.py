@@ -78,6 +78,10 @@ class FakeJob:
 
     def start(self) -> None:
         """Match the job to the machine. It is held instead if it has a `$$(Name)` that the machine cannot fill in."""
+        for name in ("Cpus", "Memory", "Disk"):
+            wanted, offered = self[f"Request{name}"], self[f"TARGET.{name}"]
+            fits = is_true(self[f"TARGET.{name} >= Request{name}"])
+            self._require(fits, f"start: its Request{name} is {wanted}, and the machine has {offered}")
         self._require(self.can_start, f"start with the requirements {self._source('Requirements')}")
         for name in _SUBSTITUTION.findall(" ".join(value for value in self.ad.values() if type(value) is str)):
             if name.lower() not in self._machine:
@@ -114,7 +118,8 @@ class FakeJob:
         self._enter(IDLE)
         self._log(events.EVICTED, "Job was evicted.", "(0) CPU times", *_RUN_USAGE, *_RUN_BYTES)
 
-    def hold(self, code: int = HOLD_REASON_USER, subcode: int = 0, reason: str = "via condor_hold") -> None:
+    def hold(self, code: int = HOLD_REASON_USER, subcode: int = 0, reason: str = "") -> None:
+        reason = reason or ("via condor_hold" if code == HOLD_REASON_USER else f"Held with code {code}")
         self._require(self.ad["jobstatus"] in (IDLE, RUNNING), "be held")
         self._enter(HELD, holdreason=reason, holdreasoncode=code, holdreasonsubcode=subcode)
         self.ad["numholds"] = self.ad.get("numholds", 0) + 1

@@ -12,7 +12,7 @@ from unittest import mock
 
 from ..core.destination import Pool
 from ..core.errors import PulsarLikeError, ScheddError, ScheddUnreachable
-from ..core.holds import HOLD_REASON_SPOOLING
+from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, HOLD_REASON_SPOOLING
 from ..core.retrying import SYSTEM_TIMER
 from ..schedd import clients
 from ..schedd.base import REASON, RELEASE, Ad, ScheddClient
@@ -55,7 +55,7 @@ class FakeSchedd(ScheddClient):
         self._queue: list[FakeJob] = []
         self._history: list[FakeJob] = []
         self._clusters = 0
-        self._failures: list[tuple[str | Exception, str | None]] = []
+        self._failures: list[tuple[str | BaseException, str | None]] = []
         self._lock = threading.RLock()
 
     def __enter__(self) -> FakeSchedd:
@@ -85,11 +85,16 @@ class FakeSchedd(ScheddClient):
         return Counter(job.job_id for job in self.jobs for _ in range(job["NumJobStarts"]))
 
     def job(self, job_id: str) -> FakeJob:
-        """Find a job by the engine's id or by HTCondor's. Of several, it is the last that has run or can, if any."""
+        """Find a job by the engine's id or by HTCondor's. Of several, it is the last that has run or may."""
         found = [job for job in reversed(self.jobs) if job_id in (job.job_id, job.external_id)]
         if not found:
             raise KeyError(f"No job {job_id!r} was submitted")
-        return max(found, key=lambda job: bool(job.can_start or job["NumJobStarts"]))
+        return max(
+            found,
+            key=lambda job: bool(
+                job["NumJobStarts"] or not (job.ended or job[BARRIER_ATTRIBUTE] not in (None, BARRIER_OPEN))
+            ),
+        )
 
     def start_all(self) -> list[FakeJob]:
         """Start each job that is idle and whose requirements are true, and return them."""
@@ -108,7 +113,7 @@ class FakeSchedd(ScheddClient):
             for job in self.queue:
                 job.apply_policy()
 
-    def fail_next(self, how: str | Exception, call: str | None = None, times: int = 1) -> None:
+    def fail_next(self, how: str | BaseException, call: str | None = None, times: int = 1) -> None:
         """Make the next calls fail, or only those of the method `call`. `how` is an error to raise, or one of these.
 
         refuse       The request is not sent.
@@ -116,7 +121,7 @@ class FakeSchedd(ScheddClient):
         lose_reply   The request is carried out, and the caller gets an error.
         commit_late  The caller waits for its timeout, and the request is carried out at `commit_late()`.
         """
-        if not isinstance(how, Exception) and how not in FAILURES:
+        if not isinstance(how, BaseException) and how not in FAILURES:
             raise ValueError(f"how = {how!r}: expected an exception or one of {', '.join(FAILURES)}")
         if call is not None and call not in CALLS:
             raise ValueError(f"call = {call!r}: expected one of {', '.join(CALLS)}")
@@ -180,7 +185,7 @@ class FakeSchedd(ScheddClient):
             how = "refuse" if self.down else failure and failure[0]
             if not how:
                 return request()
-            if isinstance(how, Exception):
+            if isinstance(how, BaseException):
                 raise how
             if how == "refuse":
                 raise ScheddUnreachable(f"Failed to connect to the schedd for the call `{call}`")
