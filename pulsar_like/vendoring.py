@@ -1,4 +1,4 @@
-"""Mirroring the shared module into another project, and comparing such a copy with it."""
+"""Mirrors the shared module into another project, and compares such a copy with it."""
 
 import glob
 import hashlib
@@ -35,7 +35,7 @@ def _release(version: str) -> list[int]:
 
 
 def _record(directory: Path) -> tuple[str, dict[str, str]]:
-    """The version and the digests of a copy. Without a usable record, no file is known to be unedited."""
+    """Return the version and the digests of a copy. Without a usable record, no file is known to be unedited."""
     try:
         record = json.loads((directory / RECORD).read_bytes())
         return str(record["version"]), dict(record["sha256"]) if record["format"] == FORMAT_VERSION else {}
@@ -57,12 +57,12 @@ def _package(directory: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _packages(names: Iterable[str]) -> set[str]:
-    """The sub-packages that hold these files."""
+    """Return the sub-packages that hold these files."""
     return {parent.as_posix() for name in names for parent in Path(name).parents[:-1]}
 
 
 def _entries(directory: Path, packages: set[str], prefix: str = "") -> Iterator[str]:
-    """Everything in a copy. A directory that is not one of `packages`, or is a link, counts as one entry."""
+    """List everything in a copy. A directory that is not one of `packages`, or is a link, counts as one entry."""
     for name in os.listdir(directory) if directory.exists() else ():
         path = directory / name
         if prefix + name in packages and path.is_dir() and not path.is_symlink():
@@ -89,7 +89,7 @@ def _differences(directory: Path, originals: dict[str, bytes]) -> dict[str, str]
 
 
 def compare(directory: str | os.PathLike[str]) -> dict[str, str]:
-    """The files by which a copy differs from the shared module: each is missing, outdated, edited or extra."""
+    """Return the files by which a copy differs from the shared module: each is missing, outdated, edited or extra."""
     with _package(directory) as path:
         return _differences(path, _originals())
 

@@ -56,7 +56,7 @@ class _State(AsynchronousJobState):  # type: ignore[misc]
         self.script = Script(tag, directory, *files)
         self.settings = galaxy_settings(wrapper.job_destination.params)
         self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
-        #: The last status that Galaxy has been told of.
+        #: The last status that was reported to Galaxy.
         self.reported: JobStatus | None = None
         self.has_entry_points = False
 

@@ -137,7 +137,7 @@ class CallbackDispatcher:
             status = (*attempt.earlier, attempt.status)[delivered(attempt)]
             result = job.result(index, status)
         try:
-            # The callback is not told of an interrupted attempt if the subjob has been sent again since.
+            # The callback does not get an interrupted attempt if the subjob has been sent again since.
             if status is attempt.status or not status.interrupted:
                 self._callback(result)
         except BaseException:

@@ -1,4 +1,4 @@
-"""What all the jobs of one client share."""
+"""Holds what all the jobs of one client share."""
 
 import contextlib
 import json

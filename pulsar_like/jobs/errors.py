@@ -1,4 +1,4 @@
-"""What can be wrong with a request for a named job."""
+"""Defines the errors that a request for a named job can raise."""
 
 from ..htcondor import ConfigurationError, PulsarLikeError
 

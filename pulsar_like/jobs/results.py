@@ -1,4 +1,4 @@
-"""What callers are told of a job and its subjobs."""
+"""Defines the results and reports that describe a job and its subjobs to callers."""
 
 import heapq
 from collections.abc import Mapping

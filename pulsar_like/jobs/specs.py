@@ -1,4 +1,4 @@
-"""A job's specs on their way into the store, and out of it.
+"""Writes a job's specs to the store, and reads them back.
 
 A stored spec is a row: a JSON object with those fields of the JobSpec that are set, and perhaps with these.
 

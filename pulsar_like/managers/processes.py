@@ -1,4 +1,4 @@
-"""Naming a process so that another one can tell later whether it is still there."""
+"""Names a process, so that another one can tell later whether it is still there."""
 
 import contextlib
 import functools

@@ -56,7 +56,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
         twin._data["settings"] = copy.deepcopy(self.settings)
         return twin
 
-    # Ganga's default for keep_going is False, and cannot be told from a choice. This backend always goes on.
+    # Ganga's default for keep_going is False, which looks the same as a user's choice. This backend always goes on.
     def master_submit(self, rjobs: Any, configs: Any, masterjobconfig: Any, keep_going: bool = True) -> bool:
         owner, jobs = self.getJobObject(), list(rjobs)
         try:

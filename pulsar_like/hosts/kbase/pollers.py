@@ -120,7 +120,7 @@ class Pollers:
         return is_known_state(state) and not odd
 
     def _find_procs(self, jobs: Mapping[str, Attempt], subjobs: Sequence[Document]) -> tuple[_Procs, set[str]]:
-        """Return the procs by job id and number, and the ids of the jobs whose procs cannot be told."""
+        """Return the procs by job id and number, and the ids of the jobs whose procs cannot be identified."""
         wanted: dict[str, list[int]] = {}
         for subjob in subjobs:
             wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
@@ -141,11 +141,11 @@ class Pollers:
         saved = subjob.get("_began")
         return isinstance(saved, datetime) and now(subjob) - saved.timestamp() > self.give_up_after
 
-    def _heard_of_lately(self, subjob: Document) -> bool:
+    def _reported_lately(self, subjob: Document) -> bool:
         """A container that has started can outlive the schedd's record of it, and still report."""
         grace = self.destination["missing_log_grace" if subjob.get("state") == SUBMITTED else "forgotten_job_grace"]
-        heard = subjob.get("_update_time") or subjob.get("_began")
-        return isinstance(heard, datetime) and now(subjob) - heard.timestamp() < grace
+        reported = subjob.get("_update_time") or subjob.get("_began")
+        return isinstance(reported, datetime) and now(subjob) - reported.timestamp() < grace
 
     def detect_dead_subjobs(self) -> int:
         failed, recorded = 0, set[str]()
@@ -153,7 +153,7 @@ class Pollers:
             live = [subjob for subjob in batch if subjob.document["state"] in UNDER_WAY and not subjob.in_doubt]
             deaths = [(subjob, self._death(subjob)) for subjob in live]
             failed += self._fail([(subjob, death) for subjob, death in deaths if death])
-            self.clusters.open([one.job for one in batch if one.job and one.proc and one.proc.gated])
+            self.clusters.open([one.job for one in batch if one.job and one.proc and one.proc.behind_barrier])
             self._finish_failures(batch, [subjob for subjob, death in deaths if death])
             recorded.update(one.job.job_id for one in batch if one.job and _has_just_left_created(one.job))
         marked_jobs = self.jobs.collection.ids({PENDING: True}) | (recorded if self.subjobs.dry_run else set())
@@ -180,7 +180,7 @@ class Pollers:
         stopped = _STOPPED.get(job.status.state)
         if job.cluster is None:
             return job.status if job.settled and job.status.state != CANCELLED else stopped
-        if proc is None and not job.status.final and self._heard_of_lately(document):
+        if proc is None and not job.status.final and self._reported_lately(document):
             return None
         outcome = proc.outcome(self.destination, read_at(job)) if proc else NO_RECORD
         if outcome is None or (stopped and outcome.failure in (FAILURE_REMOVED, FAILURE_UNKNOWN)):

@@ -1,1 +1,1 @@
-"""The nouns that every other layer uses: errors, statuses, specs, settings, holds and attempts."""
+"""Defines what every other layer uses: errors, statuses, specs, settings, holds and attempts."""

@@ -36,7 +36,7 @@ RESERVED = {
     **dict.fromkeys(("event_notes", "event_user_notes", "event_notes_attrs"), "the notes carry the job's tag"),
     **dict.fromkeys(("max_idle", "max_materialize"), "a batch is queued whole; use max_in_flight"),
     **dict.fromkeys(("queue", "include", "use", "if", "elif", "else", "endif", "warning"), "it is a keyword"),
-    "hold": "jobs are submitted on hold, and released once their id is recorded",
+    "hold": "the library uses that hold to keep a job from starting before its id is recorded",
 }
 #: The usual commands. A host may write them without `submit_`, and they are suggested for misspellings.
 KNOWN_COMMANDS = frozenset(

@@ -32,8 +32,8 @@ SUBCODE_IDLE = 7602
 
 #: These holds mean that an output file is missing, cannot be written or is over the size limit.
 OUTPUT_HOLDS = (12, 33)
-#: These holds keep a new cluster from running until its id is recorded.
-GATES = (HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_SPOOLING)
+#: These holds mean that a job is new: it was submitted on hold, or its input files are still being spooled.
+NEW_JOB_HOLDS = (HOLD_REASON_SUBMITTED_ON_HOLD, HOLD_REASON_SPOOLING)
 #: A job cannot start until this attribute of its ad is BARRIER_OPEN.
 BARRIER_ATTRIBUTE = "PulsarLikeBarrier"
 BARRIER_OPEN = "open"

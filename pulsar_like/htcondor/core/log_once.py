@@ -1,4 +1,4 @@
-"""Logging a message once, however often its cause recurs."""
+"""Logs a message once, however often its cause recurs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Time, and repeating a call through an outage."""
+"""Provides the clock, and repeats a call through an outage."""
 
 from __future__ import annotations
 

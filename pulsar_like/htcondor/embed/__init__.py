@@ -1,1 +1,1 @@
-"""What the adapters of several hosts share: job scripts, and jobs that are whole clusters."""
+"""Holds what several adapters share: the engines for job scripts, and for jobs that are whole clusters."""

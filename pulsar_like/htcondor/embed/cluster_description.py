@@ -1,4 +1,4 @@
-"""The submit description of a job that is a whole cluster."""
+"""Writes the submit description of a job that is a whole cluster."""
 
 from __future__ import annotations
 

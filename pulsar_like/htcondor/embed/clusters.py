@@ -48,8 +48,8 @@ class Clusters:
 
     The attribute `tag` holds a job's id, and `number` a proc's number within the job. If `owner` is given, only that
     account's clusters are adopted or taken for strays. `report` is called with a sentence for each change that is made
-    to a queue. With `dry_run` it is called all the same, and the change is not made. `observer` is told
-    of the calls to the schedds.
+    to a queue. With `dry_run` it is called all the same, and the change is not made. Each call to a schedd is
+    reported to `observer`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeping a removal on record when the host is about to delete or reuse the directory that holds the job's ledger."""
+"""Keeps a removal on record when the host is about to delete or reuse the directory that holds the job's ledger."""
 
 from __future__ import annotations
 
@@ -51,11 +51,11 @@ class DetachedRemovals:
             except StoreError as error:
                 log.warning("An ended job may still be in the queue, and cannot be removed: %s", error)
                 continue
-            owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
+            unremoved = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
             # An empty directory may be one that another process is filling just now.
-            if not owing and (attempts or _is_old(ledger.root)):
+            if not unremoved and (attempts or _is_old(ledger.root)):
                 ledger.delete()
-            self._queue.add(ledger, owing)
+            self._queue.add(ledger, unremoved)
 
     @staticmethod
     def _confirmed(ledger: Ledger) -> None:

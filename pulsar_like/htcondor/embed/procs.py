@@ -34,7 +34,7 @@ class Proc(NamedTuple):
     in_queue: bool
 
     @property
-    def gated(self) -> bool:
+    def behind_barrier(self) -> bool:
         return is_behind_barrier(self.ad)
 
     def outcome(self, destination: Destination, now: float) -> JobStatus | None:
@@ -71,7 +71,7 @@ class Proc(NamedTuple):
         ad = self.ad
         # A proc that is held or removed keeps its host until the shadow has written the last figures.
         stopped = ad.get("JobStatus") == 4 or (ad.get("JobStatus") in (3, 5) and not ad.get("RemoteHost"))
-        if self.in_queue and (self.gated or not stopped):
+        if self.in_queue and (self.behind_barrier or not stopped):
             return None
         return EventLogSummary.from_ad(ad).usage
 

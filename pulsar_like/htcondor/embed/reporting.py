@@ -1,4 +1,4 @@
-"""Saying what is done to a queue, or in a dry run what would be."""
+"""Reports each change that is made to a queue, or in a dry run would be."""
 
 from __future__ import annotations
 

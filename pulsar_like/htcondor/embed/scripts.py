@@ -28,12 +28,12 @@ _NO_EXIT_CODE = "no_exit_code"
 
 
 def host_destination(*layers: Mapping[str, Any], source: str = "") -> Destination:
-    """A host's settings, over what its scripts get by default."""
+    """Return a destination with a host's settings laid over the defaults for job scripts."""
     return Destination({"transfer_executable": True, "getenv": NEEDED}, *layers, source=source, lenient=True)
 
 
 class Script(NamedTuple):
-    """A host's job. All paths are absolute."""
+    """Describes a host's job script and its files. All paths are absolute."""
 
     job_id: str
     directory: str
@@ -45,17 +45,17 @@ class Script(NamedTuple):
 
 
 class _Job:
-    """What is kept of a script from one call to the next."""
+    """Holds what the engine remembers of a script from one call to the next."""
 
     def __init__(self, ledger_directory: str) -> None:
         self.ledger_directory = ledger_directory
-        #: As last read, in case the ledger goes missing.
+        #: The attempt as it was last read is kept in case the ledger goes missing.
         self.attempt: Attempt | None = None
         self.missing_since: float | None = None
 
 
 class ScriptEngine(Engine):
-    """Each job's ledger is the directory `ledger_name` in the job's own, so a new directory is a new attempt.
+    """Runs job scripts. A job's ledger is `ledger_name` in its directory, so a new directory is a new attempt.
 
     Once a final status has been returned the host may delete that directory: a removal that is still owed has moved to
     `root`. `complete` means here that the script ran to its end, and the tool's exit code is the host's to judge.
@@ -88,7 +88,7 @@ class ScriptEngine(Engine):
             return job
 
     def _held(self, script: Script) -> ContextManager[_Job]:
-        """Keeps the job locatable for the length of a block."""
+        """Return a context in which the ledger can locate the job's directory."""
         return contextlib.nullcontext(self._job(script))
 
     def _attempt(self, script: Script) -> Attempt:
@@ -106,16 +106,16 @@ class ScriptEngine(Engine):
         return self._about(pool, [script.job_id])
 
     def knows(self, script: Script) -> bool:
-        """True once the script may be running, and must not be written again."""
+        """Say whether the ledger has the script, which may then be running and must not be written again."""
         return bool(self._attempt(script).revision)
 
     def unsent(self, script: Script) -> bool:
-        """True if its submitter stopped halfway, and `start` is needed again."""
+        """Say whether the script's submitter stopped halfway, so that `start` is needed again."""
         attempt = self._attempt(script)
         return bool(attempt.revision) and (attempt.unrecorded or attempt.status.interrupted)
 
     def outcome(self, script: Script) -> JobStatus | None:
-        """As recorded, without a look at the log."""
+        """Return the job's recorded outcome, or None if it has none. The log is not read."""
         status = self._attempt(script).status
         return status if status.final else None
 
@@ -162,7 +162,7 @@ class ScriptEngine(Engine):
                 self.adopt(script.job_id, external_id, script.log, usable)
 
     def cancel(self, script: Script) -> None:
-        """Whether or not it has been started. A later `start` in that directory does nothing."""
+        """Cancel the job, whether or not it has been started. A later `start` in that directory does nothing."""
         job = self._job(script)
         if os.path.isdir(script.directory):
             self.kill([script.job_id])
@@ -171,22 +171,22 @@ class ScriptEngine(Engine):
         self._release(script)
 
     def poll(self, scripts: Sequence[Script]) -> dict[str, JobStatus]:
-        """The statuses by job id, never `lost`. A job whose ledger cannot be read just now is left out."""
+        """Return the statuses by job id, never `lost`. A job whose ledger cannot be read just now is left out."""
         jobs = [self._live.get(script.job_id) or self._job(script) for script in scripts]
         try:
             found = self.status([script.job_id for script in scripts])
         except StoreError:
-            found = {}  # One job's trouble is not to hide the others.
+            found = {}  # Each job is read alone below, so that one error does not hide the others.
         statuses = {}
         for script, job in zip(scripts, jobs):
             try:
                 self._live[script.job_id] = job
                 if job.attempt is None:
                     self._attempt(script)
-                heard = found.get(script.job_id)
-                if heard is None or heard.state == LOST:  # Asked alone, a damaged record raises.
-                    heard = self.status([script.job_id])[script.job_id]
-                status = self._judge(script, job, heard)
+                polled = found.get(script.job_id)
+                if polled is None or polled.state == LOST:  # Asked alone, a damaged record raises.
+                    polled = self.status([script.job_id])[script.job_id]
+                status = self._judge(script, job, polled)
                 if status is not None:
                     if status.final:
                         self._release(script)
@@ -221,21 +221,21 @@ class ScriptEngine(Engine):
         return status._replace(state=FAILED, failure=status.failure or FAILURE_UNKNOWN, message=message)
 
     def _missed_for_long(self, job: _Job) -> bool:
-        """A shared file system can be as late with any file as with a log."""
+        """Say whether a file has been missing for `missing_log_grace`, since a shared filesystem can show it late."""
         now = self._clock()
         job.missing_since = now if job.missing_since is None else job.missing_since
         destination = from_terms(job.attempt.terms) if job.attempt else self.destination
         return bool(now >= job.missing_since + destination["missing_log_grace"])
 
     def _disown(self, job: _Job, outcome: JobStatus) -> JobStatus:
-        """The ledger is gone, and the job is not to run on."""
+        """Have a job removed whose ledger is gone, and return `outcome`."""
         attempt, job.attempt = job.attempt, None
         if attempt is not None and attempt.closed(outcome).removal_owed:
             self._detached.add(attempt.closed(outcome))
         return outcome
 
     def _release(self, script: Script) -> None:
-        """Have no more need of the job's directory."""
+        """Move any pending removal out of the job's directory, so that the host may delete that directory."""
         job, attempt = self._job(script), self._attempt(script)
         if attempt.removal_owed:
             self._detached.add(attempt)
@@ -246,5 +246,5 @@ class ScriptEngine(Engine):
 
 
 def cluster_id(status: JobStatus) -> str:
-    """The id as Pulsar's and Galaxy's own integrations save it, so that they can take a job back."""
+    """Return the id as Pulsar's and Galaxy's own integrations save it, so that they can take a job back."""
     return (status.external_id or "").partition(".")[0]

@@ -1,4 +1,4 @@
-"""Sorting jobs into batches that can each go to HTCondor as one cluster. Nothing is sent or stored here."""
+"""Sorts jobs into batches that can each go to HTCondor as one cluster. Nothing is sent or stored here."""
 
 from __future__ import annotations
 

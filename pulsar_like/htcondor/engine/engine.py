@@ -92,7 +92,7 @@ class Engine:
 
     @property
     def observer(self) -> Observer | None:
-        """Set this to be told of outcomes, errors and times."""
+        """The engine reports outcomes, errors and times to this object, if one is set."""
         return self._ledger.observer
 
     @observer.setter

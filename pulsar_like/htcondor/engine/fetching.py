@@ -1,4 +1,4 @@
-"""Fetching the output of spooled jobs.
+"""Fetches the output of spooled jobs.
 
 The schedd keeps a job until a fetch has succeeded, and marks its ad then. Only that mark lets a job end, so a crash or
 a failure here only means fetching again.

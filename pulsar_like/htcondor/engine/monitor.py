@@ -1,4 +1,4 @@
-"""Following live jobs through their logs and their schedds, and recording what the policy decides.
+"""Follows live jobs through their logs and their schedds, and records what the policy decides.
 
 The monitor keeps a Watch for each live job, and nothing else changes a Watch. Logs are read in the caller's thread.
 Each schedd is asked on its own poller's thread. The lock guards the watches, and is never held during a call to a
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 #: How long a status call waits for the schedd before it goes on with what the logs say.
 SCHEDD_WAIT_SECONDS = 5.0
-#: How long a cancel waits to hear whether a job that has no usable log has already ended.
+#: How long a cancel waits to learn whether a job that has no usable log has already ended.
 CANCEL_WAIT_SECONDS = 30.0
 _DECISIONS_PER_WRITE = 2000
 _REVISION = operator.attrgetter("revision")
@@ -116,7 +116,7 @@ class Monitor:
         return watches
 
     def take(self, attempts: Sequence[Attempt], wait: bool = False) -> None:
-        """Hear of attempts that have been written or read elsewhere, and start the removals that they owe."""
+        """Take in attempts that have been written or read elsewhere, and start their pending removals."""
         with self._lock:
             for attempt in attempts:
                 watch = self.followed.get(attempt.job_id)

@@ -1,4 +1,4 @@
-"""Asking one schedd about many jobs at once. This takes attempts and returns ads, and changes no job's state."""
+"""Asks one schedd about many jobs at once. This takes attempts and returns ads, and changes no job's state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Removing ended jobs from the queue, until the queue shows that nothing of them is left."""
+"""Removes ended jobs from the queue, until the queue shows that nothing of them is left."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class RemovalQueue:
                 known = self._pending[pool].get(key)
                 has_news[pool] = has_news.get(pool, False) or known is None or known.tag != attempt.tag
                 self._pending[pool][key] = attempt
-        # A poller with a thread goes on by itself, so it is only told of what is new.
+        # A poller with a thread goes on by itself, so only a new removal requests a round.
         due = [(self._pollers[pool], news) for pool, news in has_news.items() if news or not self._timer.threads]
         return [(poller, poller.request(urgent=news)) for poller, news in due]
 
@@ -75,15 +75,15 @@ class RemovalQueue:
         """Wait until these jobs, or all, have left the queue. Raises ScheddError if some have not."""
         deadline, wanted = self._timer.monotonic() + timeout, None if job_ids is None else set(job_ids)
 
-        def owing(pool: Pool) -> int:
+        def left(pool: Pool) -> int:
             return sum(wanted is None or job_id in wanted for _, job_id in list(self._pending[pool]))
 
         problems = []
         for pool, poller in list(self._pollers.items()):
-            poller.run_until(lambda: not owing(pool), deadline - self._timer.monotonic())  # noqa: B023
-            if owing(pool):
+            poller.run_until(lambda: not left(pool), deadline - self._timer.monotonic())  # noqa: B023
+            if left(pool):
                 why = poller.error or "they are still shutting down"
-                problems.append(f"{owing(pool)} ended job(s) may still be in the queue; the removal stays owed: {why}")
+                problems.append(f"{left(pool)} ended job(s) may still be in the queue; the removal stays owed: {why}")
         if problems:
             raise ScheddError("\n".join(problems))
 

@@ -7,9 +7,9 @@ from typing import Any, Iterable, Mapping
 
 from ..core.holds import (
     BARRIER_ATTRIBUTE,
-    GATES,
     HOLD_REASON_SUBMITTED_ON_HOLD,
     HOLD_REASON_USER,
+    NEW_JOB_HOLDS,
     OUTPUT_HOLDS,
     Hold,
     is_closed,
@@ -151,10 +151,10 @@ class EventLogSummary:
         self._note_memory(memory)
 
     def _note_hold(self, hold: Hold) -> None:
-        if hold.code not in (*GATES, HOLD_REASON_USER) and (self.phase is not HELD or hold != self.hold):
+        if hold.code not in (*NEW_JOB_HOLDS, HOLD_REASON_USER) and (self.phase is not HELD or hold != self.hold):
             self.holds += (hold,)
             self.memory_at_holds += (self.provisioned_memory_mib,)
-        self.phase, self.hold = QUEUED if hold.code in GATES else HELD, hold
+        self.phase, self.hold = QUEUED if hold.code in NEW_JOB_HOLDS else HELD, hold
         self.untouched = hold.code == HOLD_REASON_SUBMITTED_ON_HOLD
 
     def complete_from(self, ad: EventLogSummary | None) -> None:
@@ -178,7 +178,7 @@ class EventLogSummary:
         elif self.phase is ABORTED:
             self.remove_reason = str(ad.get("RemoveReason") or "")
             latest_hold = self.hold = hold_at_removal(ad)
-            self.untouched = self.hold is not None and self.hold.code in GATES
+            self.untouched = self.hold is not None and self.hold.code in NEW_JOB_HOLDS
         elif self.phase is QUEUED and ad.get("LastJobStatus") == 5:
             latest_hold = _hold(ad, "LastHoldReason")
         if self.phase is TERMINATED or (latest_hold and _exited_before(latest_hold, ad)):
@@ -238,7 +238,7 @@ def hold_at_removal(ad: Mapping[str, Any]) -> Hold | None:
         return None
     # A removal moves the hold to LastHoldReason. After a restart of the schedd, HoldReason shows the cluster's own.
     shown, last = _hold(ad, "HoldReason"), _hold(ad, "LastHoldReason")
-    return last if "LastHoldReasonCode" in ad and shown.code in (0, *GATES) else shown
+    return last if "LastHoldReasonCode" in ad and shown.code in (0, *NEW_JOB_HOLDS) else shown
 
 
 def _hold(ad: Mapping[str, Any], attribute: str) -> Hold:

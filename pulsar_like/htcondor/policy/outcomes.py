@@ -9,8 +9,8 @@ from ..core.destination import Destination
 from ..core.errors import redact
 from ..core.holds import (
     BARRIER_ATTRIBUTE,
-    GATES,
     HOLD_REASON_SPOOLING,
+    NEW_JOB_HOLDS,
     OUTPUT_HOLDS,
     Hold,
     classify_hold,
@@ -136,7 +136,7 @@ def _removal_status(summary: EventLogSummary, destination: Destination) -> JobSt
         cause = _cause_message(summary, Hold(0), kind, destination)
         status = JobStatus(FAILED, kind, message=f"{cause} The pool removed it: {reason}.")
     else:
-        held = f" It was on hold: {_readable(hold.reason)}." if hold and hold.code not in GATES else ""
+        held = f" It was on hold: {_readable(hold.reason)}." if hold and hold.code not in NEW_JOB_HOLDS else ""
         status = JobStatus(FAILED, kind, message=f"The job was removed from the queue: {reason}.{held}")
     return stopped(status, summary, destination)
 

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination
-from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, GATES
+from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, NEW_JOB_HOLDS
 from ..core.values import format_size
 from .base import Ad, ScheddClient
 from .lookup import Lookup
@@ -168,7 +168,7 @@ def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) ->
     for job in _job_ads(lookup, samples.values()):
         kind = for_slots(_requirements(job), job, True)
         closed = job.get(BARRIER_ATTRIBUTE.lower(), BARRIER_OPEN) != BARRIER_OPEN
-        if closed or (job["jobstatus"] == 5 and job.get("holdreasoncode") in GATES):
+        if closed or (job["jobstatus"] == 5 and job.get("holdreasoncode") in NEW_JOB_HOLDS):
             by_cluster[job["clusterid"]] = "Its submitter has not let it start, or has not sent its input files, yet."
         elif held or job["jobstatus"] in (1, 2):
             if kind not in by_kind and len(by_kind) < _MOST_KINDS:

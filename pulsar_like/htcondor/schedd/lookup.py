@@ -1,4 +1,4 @@
-"""Finding our jobs on one schedd, and acting on them. Job ids can repeat, so every constraint names the tag too."""
+"""Finds our jobs on one schedd, and acts on them. Job ids can repeat, so every constraint names the tag too."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.errors import HistoryIncomplete
-from ..core.holds import BARRIER_ATTRIBUTE, GATES, is_closed
+from ..core.holds import BARRIER_ATTRIBUTE, NEW_JOB_HOLDS, is_closed
 from ..core.quoting import quote_string
 from ..eventlog.summary import AD_ATTRIBUTES, hold_at_removal
 from ..submitfile import barrier
@@ -40,7 +40,7 @@ def never_released(ad: Ad) -> bool:
     if BARRIER_ATTRIBUTE in ad:
         return ad.get("JobStatus") == 3 and is_closed(ad) and not ad.get("NumJobStarts")
     hold = hold_at_removal(ad)
-    return hold is not None and hold.code in GATES
+    return hold is not None and hold.code in NEW_JOB_HOLDS
 
 
 class Lookup:

@@ -262,7 +262,7 @@ def _parsed(parser: Callable[[str], T], text: str) -> T:
 
 
 def _unanswered(request: Callable[[], object]) -> None:
-    """Carry out a request whose caller will hear neither its answer nor its refusal."""
+    """Carry out a request whose caller will get neither its answer nor its refusal."""
     with contextlib.suppress(PulsarLikeError):
         request()
 
