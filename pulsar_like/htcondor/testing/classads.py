@@ -117,6 +117,10 @@ def _text(value: Any) -> str:
     return str(value).lower() if type(value) is bool else str(value)
 
 
+def _unparse(value: Any) -> str:
+    return value.text if isinstance(value, Expression) else _text(value)
+
+
 def _choice(condition: Compiled, yes: Compiled, no: Compiled) -> Compiled:
     def choose(scope: Scope) -> Any:
         value = condition(scope)
@@ -255,6 +259,10 @@ class _Parser:
             value = int(token) if token.isdigit() else float(token)
         elif name in _CONSTANTS:
             value = _CONSTANTS[name]
+        elif name == "unparse" and self._accept("("):
+            attribute = self._tokens.pop().lower()
+            self.expect(")")
+            return lambda scope: _unparse(scope.my.get(attribute, ""))
         else:
             return self._call(name, self._items(")")) if self._accept("(") else _reference(name)
         return lambda scope: value

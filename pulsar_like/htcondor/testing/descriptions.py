@@ -60,8 +60,6 @@ def make_ad(commands: Mapping[str, str]) -> dict[str, Any]:
         raise ValueError(f"No such directory: {commands['initialdir']}")
     ad = {}
     for key, value in {**_DEFAULTS, **commands}.items():
-        if key == "my.maxhosts":  # It matters only after a transform, and the fake has none.
-            continue
         if key.startswith("my."):
             ad[key[3:]] = parse_value(value)
         elif key in _PATHS:

@@ -26,7 +26,10 @@ IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 _STATES = {IDLE: "idle", RUNNING: "running", REMOVED: "removed", COMPLETED: "completed", HELD: "held"}
 _HOLD_ATTRIBUTES = ("holdreason", "holdreasoncode", "holdreasonsubcode")
 _DURATIONS = {"AllowedJobDuration": HOLD_REASON_JOB_DURATION, "AllowedExecuteDuration": HOLD_REASON_EXECUTE_DURATION}
-_MATCHES = "Requirements && TARGET.Cpus >= RequestCpus && TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk"
+_MATCHES = (
+    "Requirements && TARGET.Cpus >= RequestCpus && TARGET.Memory >= RequestMemory && TARGET.Disk >= RequestDisk"
+    " && MaxHosts =!= 0"
+)
 _SUBSTITUTION = re.compile(r"\$\$\((\w+)\)")
 _ADDRESS = "<127.0.0.1:9618>"
 _RUN_USAGE = [f"\tUsr 0 00:00:00, Sys 0 00:00:00  -  Run {side} Usage" for side in ("Remote", "Local")]
