@@ -27,7 +27,7 @@ from ..htcondor.core.attempt import INTERRUPTED, NOT_SUBMITTED, cancelled
 from ..htcondor.core.spec import check_job_id, current_directory, id_list, normalized
 from ..htcondor.core.values import parse_count
 from ..htcondor.engine.submit_once import new_tag
-from ..htcondor.ledger.base import give_up, load, update
+from ..htcondor.ledger.base import give_up, load_readable, update
 from ..htcondor.policy.outcomes import success_code
 from ..htcondor.submitfile.checks import refusal
 from .base import ManagerInterface
@@ -88,7 +88,8 @@ class LocalManager(ManagerInterface):
         return list(specs)
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
-        return load(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])
+        """Read the jobs whose records are not damaged."""
+        return load_readable(self.ledger, [check_job_id(job_id) for job_id in id_list(job_ids)])[0]
 
     def _admit(self, job_id: str, spec: JobSpec, layouts: LocalLayouts) -> LocalJob:
         """Check a job and work out how to run it. A ConfigurationError refuses the job."""
@@ -161,23 +162,29 @@ class LocalManager(ManagerInterface):
     def _record(self) -> None:
         with self._changed:
             for tag, (attempt, outcome) in list(self._unrecorded.items()):
-                self._close(attempt, outcome)
-                del self._unrecorded[tag]
+                for stored in self._load([attempt.job_id]):  # The outcome is kept while its record cannot be read.
+                    self._close(stored, tag, outcome)
+                    del self._unrecorded[tag]
 
-    def _close(self, attempt: Attempt, outcome: JobStatus) -> None:
-        stored = self._load([attempt.job_id])
-        update(self.ledger, stored, lambda a: a.closed(outcome, remove=False) if a.tag == attempt.tag else a)
+    def _close(self, stored: Attempt, tag: str, outcome: JobStatus) -> None:
+        update(self.ledger, [stored], lambda a: a.closed(outcome, remove=False) if a.tag == tag else a)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return self._status(job_ids, restarted=False)
 
-    def _status(self, job_ids: Iterable[str], restarted: bool) -> dict[str, JobStatus]:
+    def _status(self, job_ids: Iterable[str], restarted: bool, strict: bool = True) -> dict[str, JobStatus]:
+        """A job whose record is damaged is `lost`. If all are and `strict` is true, this raises StoreError."""
         self._record()
-        attempts = self._load(job_ids)
+        job_ids = [check_job_id(job_id) for job_id in id_list(job_ids)]
+        attempts, damaged = load_readable(self.ledger, job_ids)
+        if strict and damaged and not attempts:
+            raise next(iter(damaged.values()))
         live = {a.terms for a in attempts if a.tag and not a.status.final and _is_local(a)}
         dead = {process for process in live if _has_ended(process, restarted)}
         attempts = update(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
-        return {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
+        found = {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
+        found.update((key, JobStatus(LOST, FAILURE_UNKNOWN, message=str(error))) for key, error in damaged.items())
+        return {job_id: found[job_id] for job_id in job_ids}
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         # Whichever process runs the job sees this in the ledger, and stops it.
@@ -186,10 +193,11 @@ class LocalManager(ManagerInterface):
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
-        attempts = self._load(self.ledger.unsettled() if job_ids is None else job_ids)
-        attempts = [attempt for attempt in attempts if job_ids is not None or _is_local(attempt)]
+        wanted = self.ledger.unsettled() if job_ids is None else id_list(job_ids)
+        attempts = self._load(wanted)
+        of_pools = {attempt.job_id for attempt in attempts if job_ids is None and not _is_local(attempt)}
         give_up(self.ledger, [a for a in attempts if a.status.state == SUBMITTING and _is_local(a)], INTERRUPTED)
-        return self._status([attempt.job_id for attempt in attempts], restarted=True)
+        return self._status([key for key in wanted if key not in of_pools], restarted=True, strict=job_ids is not None)
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         reason = f"This machine runs {self.slots} local job(s) at a time, and is busy."
@@ -210,6 +218,8 @@ class LocalManager(ManagerInterface):
         self._stopping = True
         self._workers.shutdown()
         self._record()
+        for attempt, _ in list(self._unrecorded.values()):
+            log.warning("The outcome of job %s is lost, because its record cannot be read.", attempt.job_id)
 
 
 def _is_local(attempt: Attempt) -> bool:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support import until_file, wait_for
@@ -40,6 +41,23 @@ def test_it_runs_as_many_at_a_time_as_there_are_cpus_or_as_it_is_told(tmp_path, 
         (tmp_path / "go").touch()
         assert list(outcomes(finish(manager, jobs)).values()) == ["complete"] * (slots + 1) + ["cancelled"]
     assert set(starts(tmp_path)) == jobs.keys() - {cancelled}
+
+
+def test_a_damaged_record_costs_that_job_alone(tmp_path):
+    jobs = {name: noting(tmp_path, name, until_file(tmp_path / "go")) for name in ("damaged", "sound", "unwanted")}
+    with manager_of("local", num_concurrent_jobs=3) as manager:
+        manager.launch(jobs)
+        wait_for(lambda: len(starts(tmp_path)) == 3)
+        Path(manager.directory, "damaged", "3.jsonl").write_text("rubbish")
+        for statuses in (manager.recover(), manager.status(jobs), manager.launch(jobs)):
+            assert statuses["damaged"].state == "lost" and "is damaged" in statuses["damaged"].message
+            assert statuses["sound"].state == "running"
+        with pytest.raises(StoreError, match="is damaged"):
+            manager.status(["damaged"])
+        assert manager.kill(["damaged", "unwanted"])["unwanted"].state == "cancelled"
+        manager.drain()
+        (tmp_path / "go").touch()
+        assert finish(manager, ["sound"])["sound"].state == "complete"
 
 
 @pytest.mark.parametrize("how", ["walltime", "cancel", "shutdown"])
