@@ -20,7 +20,8 @@ from .context import Context
 from .coordinator import Coordinator
 from .environment import environment_to_keep
 from .errors import JobExists, NoSuchJob
-from .job import Job, remove_directory
+from .forgetting import remove_directory
+from .job import Job
 from .leases import NOBODY, with_work_to_send
 from .open_job import Interest, OpenJob
 from .recovery import Reconciliation

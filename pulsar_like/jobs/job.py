@@ -1,24 +1,23 @@
 """The handle on one job."""
 
 import contextlib
-import shutil
 import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from typing import Any, overload
 
-from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt, ConfigurationError, StoreError
+from ..htcondor import QUEUED, SUBMITTING, Attempt, ConfigurationError
 from ..htcondor.core.destination import overlaid, with_absolute_paths
-from ..htcondor.core.status import FINAL_STATES
-from . import pipelines, updates
+from . import updates
 from .coordinator import Coordinator
-from .errors import JobNotFinished, NoSuchJob
-from .leases import expecting_outcomes
-from .open_job import Interest, OpenJob
+from .errors import NoSuchJob
+from .forgetting import forget_job
+from .open_job import OpenJob
 from .outcome_reader import OutcomeReader
 from .output import Output, read_output
 from .results import WAITING, Changes, Report, Result, job_state, ordered
+from .retries import retry_subjobs
 from .subjob_table import is_finished
 from .usage import UsageReport, usage_of
 
@@ -124,27 +123,15 @@ class Job:
             picked.add(index)
         return sorted(picked)
 
-    def _present(self, picked: list[int] | None) -> Iterable[int]:
-        """Return the picked indices, less any that an update has dropped since. The caller holds the lock."""
-        return range(self.size) if picked is None else [index for index in picked if index < self.size]
-
     def _look(self, indices: Iterable[int] | None = None) -> list[int] | None:
         """Bring the job up to date, and return the checked indices."""
         self._context.check_open()
         self._coordinator.watcher.look(self._job)
         return self._checked(indices)
 
-    def _attempts(self, picked: list[int] | None) -> dict[int, Attempt]:
-        """Return the attempts that can be read, by index."""
-        with self._changed:
-            table = self._job.table
-            readable = (index for index in self._present(picked) if index not in table.damaged)
-            attempts = ((index, table.attempts[index]) for index in readable)
-            return {index: a if a.revision else Attempt(table.job_id(index)) for index, a in attempts}
-
     def _report(self, picked: list[int] | None) -> Report:
         with self._changed:
-            indices = self._present(picked)
+            indices = self._job.table.present(picked)
             for index in self._job.table.damaged.keys() & indices if self._job.table.damaged else ():
                 raise self._job.table.damaged[index]
             subjobs = list(map(self._job.result, indices))
@@ -164,7 +151,7 @@ class Job:
 
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
-        attempts = self._attempts(self._look(indices))
+        attempts = self._job.attempts(self._look(indices))
         queued = {attempt.job_id: index for index, attempt in attempts.items() if attempt.status.state == QUEUED}
         reasons = self._job.manager.why_idle(list(queued)) if queued else {}
         return {queued[job_id]: reason for job_id, reason in reasons.items()}
@@ -176,7 +163,7 @@ class Job:
         picked = self._checked(indices)
 
         def look() -> list[tuple[Result, Attempt | None]]:
-            subjobs, attempts = self.status(picked).subjobs, self._attempts(picked)
+            subjobs, attempts = self.status(picked).subjobs, self._job.attempts(picked)
             return [(subjob, attempts.get(subjob.index)) for subjob in subjobs]
 
         return read_output(look, stderr, follow)
@@ -289,7 +276,7 @@ class Job:
         If they have not, it raises ScheddError. They are cancelled all the same, and their removal stays owed.
         """
         picked, job = self._look(indices), self._job
-        job_ids = [a.job_id for a in self._attempts(picked).values() if not is_finished(a) or a.removal_owed]
+        job_ids = [a.job_id for a in self._job.attempts(picked).values() if not is_finished(a) or a.removal_owed]
         if job_ids:
             job.manager.kill(job_ids)
             self._context.cache.sync(job_ids)
@@ -319,37 +306,7 @@ class Job:
         asked = {"request_memory": memory, "request_walltime": walltime, "request_cpus": cpus}
         asked = {key: value for key, value in asked.items() if value is not None}
         changed = with_absolute_paths(overlaid(settings or {}, asked))
-        picked, job = self._look(indices), self._job
-        states = {FAILED, *[CANCELLED] * (picked is not None), *[SUBMITTING, QUEUED, HELD] * bool(force)}
-
-        def notes(attempt: Attempt) -> Mapping[str, Any]:
-            old = attempt.notes or {}
-            return {**old, "settings": overlaid(old.get("settings", {}), changed)} if changed else old
-
-        with self._changed:
-            chosen = {index: a for index, a in self._attempts(picked).items() if a.status.state in states}
-            specs = [job.spec(index, attempt._replace(notes=notes(attempt))) for index, attempt in chosen.items()]
-        again: list[int] = []
-        if chosen:
-            job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.
-            self._coordinator.note_pool(job, changed)
-        if any(not attempt.status.final for attempt in chosen.values()):
-            again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], changed)
-        elif chosen:
-            leases, reopened = self._context.leases, []
-            leases.take(job.record, "submitter")
-            try:
-                reopened = job.manager.reopen({a.job_id: a.status for a in chosen.values()}, notes)
-            finally:
-                # This write keeps a submitter or listener elsewhere from finishing without another look.
-                leases.update(job.record, expecting_outcomes)
-                self._context.cache.sync(reopened)
-                job.raise_interest(Interest.RUN)
-                job.sender.take_over()
-            index_of = {attempt.job_id: index for index, attempt in chosen.items()}
-            again = [index_of[job_id] for job_id in reopened]
-        self._coordinator.carry_on(job, has_new_work=bool(again))
-        return again
+        return retry_subjobs(self._coordinator, self._job, self._look(indices), changed, force)
 
     def forget(self, force: bool = False) -> None:
         """Drop a finished job and its directory of output and logs, which frees its name.
@@ -358,47 +315,7 @@ class Job:
         its records are damaged, or if other jobs wait for it.
         """
         self._look()
-        job, context = self._job, self._context
-        self._check_finished(force)
-        waiting = self._coordinator.dependents(job, directly=True)
-        if waiting and not force and not pipelines.is_complete(job):
-            raise JobNotFinished(f"The job {waiting[0].name!r} waits for {self.name!r}: cancel it first, or use force")
-        if job.table.in_flight and not force:
-            job.drain([attempt.job_id for attempt in self._attempts(None).values() if attempt.removal_owed])
-        with self._changed:  # Our own sender lets go of the lease a moment after it has sent the last subjob.
-            self._changed.wait_for(lambda: not job.sender.running, 5)
-        # While we hold the lease, no retry can send a subjob whose record is about to go.
-        with context.leases.as_submitter(job.record) as ours:
-            if not ours:
-                raise JobNotFinished(f"Another process is still at work on the job {self.name!r}")
-            if not force:
-                updates.finish_update(job)
-            context.cache.sync()
-            job.reload()
-            self._check_finished(force)
-            for dependent in waiting if pipelines.is_complete(job) else ():
-                with contextlib.suppress(NoSuchJob):
-                    pipelines.stop_waiting_for(context, dependent.record, [self.name])
-            remove_directory(job.record.directory)
-            context.store.delete_job(job.record)
-
-    def _check_finished(self, force: bool) -> None:
-        with self._changed:
-            job, damage = self._job, self._job.damage
-            if damage and not force:
-                raise damage
-            states = {attempt.status.state for attempt in self._attempts(None).values()} if damage else self.counts
-            if not FINAL_STATES.issuperset(states) or job.sender.launching or (job.wanted and job.table.interrupted):
-                raise JobNotFinished(f"The job {self.name!r} is still {self.state}: wait for it, or cancel it")
-
-
-def remove_directory(directory: str) -> None:
-    try:
-        shutil.rmtree(directory)
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise StoreError(f"The job is kept, as its files cannot be removed: {error}") from None
+        forget_job(self._coordinator, self._job, force)
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -145,6 +145,13 @@ class OpenJob:
                 counts[WAITING] = counts.pop(SUBMITTING)
         return ordered(counts)
 
+    def attempts(self, picked: Sequence[int] | None = None) -> dict[int, Attempt]:
+        """Return the attempts that can be read, by index."""
+        with self.context.cache.changed:
+            table = self.table
+            attempts = ((index, table.attempts[index]) for index in table.present(picked) if index not in table.damaged)
+            return {index: a if a.revision else Attempt(table.job_id(index)) for index, a in attempts}
+
     def result(self, index: int, status: JobStatus | None = None) -> Result:
         """Describe a subjob as it is now, or with an earlier status. The caller holds the cache's lock."""
         attempt, row = self.table.attempts[index], self.specs.row(index)

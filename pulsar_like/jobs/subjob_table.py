@@ -56,6 +56,10 @@ class SubjobTable:
             return self._index_of_key.get(key)
         return int(key) if key.isdigit() and int(key) < self.size else None
 
+    def present(self, picked: Iterable[int] | None) -> Sequence[int]:
+        """Return the picked indices, or all, less any that an update has dropped since they were picked."""
+        return range(self.size) if picked is None else [index for index in picked if index < self.size]
+
     def update(self, index: int, new: Attempt) -> None:
         old = self.attempts[index]
         if new.revision <= old.revision and not self.damaged.pop(index, None):

@@ -1,0 +1,48 @@
+"""Runs some of a job's subjobs again, as new attempts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt
+from ..htcondor.core.destination import overlaid
+from . import updates
+from .coordinator import Coordinator
+from .leases import expecting_outcomes
+from .open_job import Interest, OpenJob
+
+
+def retry_subjobs(
+    coordinator: Coordinator, job: OpenJob, picked: list[int] | None, changed: Mapping[str, Any], force: bool
+) -> list[int]:
+    """Do what `Job.retry` describes, with the `changed` settings, to a job that has just been brought up to date."""
+    context = job.context
+    states = {FAILED, *[CANCELLED] * (picked is not None), *[SUBMITTING, QUEUED, HELD] * bool(force)}
+
+    def notes(attempt: Attempt) -> Mapping[str, Any]:
+        old = attempt.notes or {}
+        return {**old, "settings": overlaid(old.get("settings", {}), changed)} if changed else old
+
+    with context.cache.changed:
+        chosen = {index: a for index, a in job.attempts(picked).items() if a.status.state in states}
+        specs = [job.spec(index, attempt._replace(notes=notes(attempt))) for index, attempt in chosen.items()]
+    again: list[int] = []
+    if chosen:
+        job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.
+        coordinator.note_pool(job, changed)
+    if any(not attempt.status.final for attempt in chosen.values()):
+        again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], changed)
+    elif chosen:
+        leases, reopened = context.leases, []
+        leases.take(job.record, "submitter")
+        try:
+            reopened = job.manager.reopen({a.job_id: a.status for a in chosen.values()}, notes)
+        finally:
+            # This write keeps a submitter or listener elsewhere from finishing without another look.
+            leases.update(job.record, expecting_outcomes)
+            context.cache.sync(reopened)
+            job.raise_interest(Interest.RUN)
+            job.sender.take_over()
+        index_of = {attempt.job_id: index for index, attempt in chosen.items()}
+        again = [index_of[job_id] for job_id in reopened]
+    coordinator.carry_on(job, has_new_work=bool(again))
+    return again
