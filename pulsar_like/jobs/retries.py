@@ -30,7 +30,7 @@ def retry_subjobs(
         job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.
         coordinator.note_pool(job, changed)
     if any(not attempt.status.final for attempt in chosen.values()):
-        again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], changed)
+        again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], states, changed)
     elif chosen:
         leases, reopened = context.leases, []
         leases.take(job.record, "submitter")

@@ -105,14 +105,14 @@ def _add_row(generation: _Generation, row: Row, index: int | None) -> str:
     return "kept"
 
 
-def replace_subjobs(job: "OpenJob", job_ids: Sequence[str], settings: Mapping[str, Any]) -> list[int]:
-    """Have these subjobs run anew with `settings`, whatever their state, and return their indices."""
+def replace_subjobs(job: "OpenJob", job_ids: Sequence[str], states: set[str], settings: Mapping[str, Any]) -> list[int]:
+    """Have those of these subjobs that are still in one of `states` run anew with `settings`. Return their indices."""
     chosen = {job_id.partition(".")[2] for job_id in job_ids}
     while True:
         generation, replaced = _Generation(job), []
         for index in range(generation.record.size):
             row = generation.old_row(index)
-            if row["key"] in chosen:
+            if row["key"] in chosen and generation.attempts[index].status.state in states:
                 generation.run_again(row, index, settings)
                 replaced.append(index)
             else:
