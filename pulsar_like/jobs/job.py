@@ -166,7 +166,7 @@ class Job:
             subjobs, attempts = self.status(picked).subjobs, self._job.attempts(picked)
             return [(subjob, attempts.get(subjob.index)) for subjob in subjobs]
 
-        return read_output(look, stderr, follow)
+        return read_output(look, lambda: self._job.blocked, stderr, follow)
 
     def usage(self, indices: Iterable[int] | None = None) -> UsageReport:
         """Compare what the subjobs requested with what they used, and suggest a request."""

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..htcondor import HELD, RUNNING, Attempt, ConfigurationError, ScheddError
+from ..htcondor import CANCELLED, HELD, RUNNING, Attempt, ConfigurationError, ScheddError
 from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
 from ..htcondor.engine.submit_once import pool_of
 from ..htcondor.schedd.base import client_environment
-from .results import Result
+from .results import WAITING, Result
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +55,13 @@ def _size(path: str, since: float = 0) -> int:
     return found.st_size if found.st_mtime >= since else 0
 
 
+def _failed_to_start(subjob: Result) -> bool:
+    return subjob.failure in _FAILURES_BEFORE_THE_START and subjob.usage.wall_seconds is None
+
+
 def last_stderr_line(subjob: Result) -> str:
     """Return the last line of stderr that is not blank, or an empty string if there is none that can be read."""
-    if subjob.failure in _FAILURES_BEFORE_THE_START and subjob.usage.wall_seconds is None:
+    if _failed_to_start(subjob):
         return ""  # The file, if there is one, is an earlier attempt's.
     try:
         end = next(file_pieces(subjob.stderr, max(0, _size(subjob.stderr) - _LAST_LINE_BYTES)), b"")
@@ -91,7 +95,13 @@ def _fetch(attempt: Attempt, stderr: bool) -> bytes:
 
 def _earliest_write(subjob: Result, attempt: Attempt | None) -> float:
     """Return the time before which this attempt cannot have written. A file's time may be rounded down."""
-    if subjob.final or attempt is None:
+    if attempt is None:
+        return 0
+    if _failed_to_start(subjob):
+        return math.inf
+    if subjob.state == CANCELLED:
+        return attempt.began - 1 if attempt.tag or attempt.cluster else math.inf
+    if subjob.final:
         return 0
     return attempt.began - 1 if subjob.state in (RUNNING, HELD) else math.inf
 
@@ -158,14 +168,17 @@ class _Reader:
 
 
 def read_output(
-    look: Callable[[], list[tuple[Result, Attempt | None]]], stderr: bool, follow: bool
+    look: Callable[[], list[tuple[Result, Attempt | None]]], blocked: Callable[[], bool], stderr: bool, follow: bool
 ) -> Iterator[Output]:
-    """Yield the output of the subjobs that `look` reports. With `follow`, go on until all of them have ended."""
+    """Yield the output of the subjobs that `look` reports. With `follow`, go on until all of them have ended.
+
+    If the job is `blocked` by a failed job before it, its waiting subjobs are not waited for.
+    """
     reader = _Reader(stderr, follow)
     while True:
         began, subjobs = time.monotonic(), look()
         looking_took = time.monotonic() - began
         yield from reader.read(subjobs)
-        if not follow or all(subjob.final for subjob, _ in subjobs):
+        if not follow or all(subjob.final or (subjob.state == WAITING and blocked()) for subjob, _ in subjobs):
             return
         time.sleep(max(_POLL_SECONDS, 4 * looking_took))

@@ -212,3 +212,29 @@ def test_a_job_is_a_sequence_and_a_report_is_a_short_table(client):
     assert (header.split(), first.split()) == ("index label state attempt message".split(), "0 s0 complete 1".split())
     assert failed.split()[:4] == ["12", "<b>\\x1b", "failed", "(exit_code)"]
     assert "&lt;b&gt;\\x1b" in report._repr_html_()
+
+
+def test_force_spares_a_subjob_that_has_run_since_it_was_seen_queued(tmp_path, monkeypatch):
+    with Client({"manager": {"type": "local", "num_concurrent_jobs": 1}}) as client:
+        job = client.submit([["sh", "-c", until_file(tmp_path / "go")], *rows(a="1")])
+        wait_for(lambda: job.counts == {"running": 1, "queued": 1})
+
+        def slow_check(specs):
+            (tmp_path / "go").touch()
+            job.wait()
+
+        monkeypatch.setattr(client.manager(), "prepare", slow_check)
+        assert job.retry(walltime="2h", force=True) == []
+        assert job.wait().state == "complete" and ran() == ["a=1"]
+
+
+def test_an_attempt_that_never_ran_does_not_show_the_output_of_an_earlier_one(client):
+    def logs(command, **options):
+        job = client.submit(JobSpec(command, stdout="out"), name="job", update=True, **options)
+        if job.wait().state == "waiting":
+            job.cancel()
+        return job.state, [piece.data for piece in job.logs()]
+
+    assert logs(["echo", "first"]) == ("complete", [b"first\n"])
+    assert logs(["echo", "second"], after=client.submit(["false"])) == ("cancelled", [])
+    assert logs(["./absent"], after=[]) == ("failed", [])
