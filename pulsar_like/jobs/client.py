@@ -23,7 +23,7 @@ from .errors import JobExists, NoSuchJob
 from .forgetting import remove_directory
 from .job import Job
 from .leases import NOBODY, with_work_to_send
-from .open_job import Interest, OpenJob
+from .open_job import OpenJob
 from .recovery import Reconciliation
 from .results import Changes, Result
 from .specs import Request, Subjob, chunks_of, pool_settings
@@ -228,7 +228,7 @@ class Client:
                 leases.update(before, lambda r: r._replace(after=before.after, waiting_for=before.waiting_for))
                 raise
         if not asked.detached:
-            self._coordinator.see_through(job, Interest.SEND)
+            self._coordinator.submit_again(job)
         elif self._coordinator.callbacks:
             self._coordinator.callbacks.listen(job)
             self._coordinator.watcher.follow(job)

@@ -15,7 +15,7 @@ from . import pipelines
 from .callbacks import CallbackDispatcher
 from .context import Context
 from .driver_job import DriverJob
-from .errors import NoSuchJob
+from .errors import DriverError, NoSuchJob
 from .open_job import Interest, OpenJob
 from .results import Result
 from .specs import pool_settings
@@ -73,6 +73,18 @@ class Coordinator:
         self.watcher.follow(job)
         if job.must_finish_sending and job.waiting:
             self._keep_process_alive()
+
+    def submit_again(self, job: OpenJob) -> None:
+        """Have a job sent that was asked for again without `detach`. A detached one that waits stays the driver's."""
+        if job.record.detached and job.waiting:
+            try:
+                self.driver.ensure_running(job)
+            except DriverError as error:
+                log.warning("%s\nThis process stays to send it.", error)
+            else:
+                self.see_through(job)
+                return
+        self.see_through(job, Interest.SEND)
 
     def carry_on(self, job: OpenJob, has_new_work: bool) -> None:
         """After a retry or an update, have the job sent, and then the jobs that wait for it."""

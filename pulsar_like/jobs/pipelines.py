@@ -105,10 +105,19 @@ def _upstream(parents: dict[str, "OpenJob | str"], reviewed: dict[str, "OpenJob"
 
 
 def stop_waiting_for(context: "Context", record: JobRecord, names: Sequence[str]) -> JobRecord:
-    """Strike out jobs that have been seen complete, and return the record as it then is."""
+    """Strike out jobs that have been seen complete, and return the record as it then is.
+
+    With the last of them, it looks again at those that were struck out earlier, since they may have been updated.
+    """
+
+    def runs_again(name: str) -> bool:
+        parent = _open(context, name)
+        return not isinstance(parent, str) and not is_complete(parent)
 
     def change(stored: JobRecord) -> JobRecord:
         rest = tuple(name for name in stored.waiting_for if name not in names)
+        if stored.waiting_for and not rest:
+            rest = tuple(name for name in stored.after if name not in names and runs_again(name))
         # After an update, those jobs may be running again, and have to be looked at afresh.
         unchanged = rest == stored.waiting_for or stored.generation != record.generation
         return stored if unchanged else stored._replace(waiting_for=rest)

@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from support import pools, until_file, wait_for
 from support.commands import cli, finish, start
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob
-from pulsar_like.jobs import DriverError, driver_job
+from pulsar_like.jobs import DriverError, driver_job, output
 from pulsar_like.sandbox import Sandbox
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
@@ -235,3 +236,51 @@ def test_a_pool_that_refuses_the_driver_and_has_room_for_two_jobs(htcondor_pool,
             wait_for(lambda: "waits for room in the schedd's queue" in caplog.text)
             idle.cancel()
             assert client.job("job").wait().state == "complete" and ran() == ["job"]
+
+
+def test_a_job_waits_again_for_one_that_was_complete_and_has_been_updated(client):
+    left, right = client.submit(step("left1"), name="left"), client.submit(step("right", "test -e mended"))
+    left.wait(), right.wait()
+    merge = client.submit(step("merge"), after=[left, right])
+    assert merge.wait().state == "waiting"
+    client.submit(step("left2", "test -e repaired"), name="left", update=True).wait()
+    Path("mended").touch()
+    right.retry()
+    assert "'left', which has failed" in merge.wait().subjobs[0].message
+    Path("repaired").touch()
+    left.retry()
+    assert merge.wait().state == "complete" and ran() == ["left1", "right", "left2", "merge"]
+
+
+def test_following_the_logs_of_a_job_ends_if_it_waits_for_a_failed_one(client, monkeypatch):
+    job = client.submit(["true"], after=client.submit(["false"]))
+    assert job.wait().state == "waiting"
+    monkeypatch.setattr(output, "_POLL_SECONDS", None)  # A pause for another look would raise.
+    assert list(job.logs(follow=True)) == []
+
+
+@pytest.mark.parametrize("driver_starts", [True, False])
+def test_an_update_leaves_a_waiting_detached_job_to_the_driver(client, monkeypatch, tmp_path, driver_starts):
+    asked = []
+
+    def ensure_running(self, job):
+        asked.append(job.name)
+        if len(asked) > 1 and not driver_starts:
+            raise DriverError("It is refused.")
+
+    monkeypatch.setattr(driver_job.DriverJob, "check_possible", lambda self, manager: None)
+    monkeypatch.setattr(driver_job.DriverJob, "ensure_running", ensure_running)
+    client.submit(step("a", f"({until_file(tmp_path / 'go')})"), name="a").wait_submitted()
+    client.submit(step("b1"), name="b", after="a", detach=True)
+    with Client(LOCAL) as other:
+        job = other.submit(step("b2"), name="b", update=True)
+        if driver_starts:
+            closing = threading.Thread(target=other.close)
+            closing.start()
+            closing.join(10)
+        state = job.state if not driver_starts or not closing.is_alive() else "closing"
+        (tmp_path / "go").touch()
+        assert (asked, state) == (["b", "b"], "waiting")
+        if not driver_starts:
+            wait_for(lambda: "b2" in ran())
+    assert client.job("b").wait().state == "complete" and ran() == ["a", "b2"]
