@@ -32,7 +32,8 @@ class SharedOutputs:
                 if first != index and not path.startswith("/dev/"):
                     log.warning(
                         "Subjobs %d and %d both write %r, and of files with one name only the last will survive. Give"
-                        " each subjob a path of its own, for example with {} in --output.",
+                        " each subjob a path of its own, for example with {} for a line of --each, or with {column} for"
+                        " a cell of --table.",
                         *(first, index, path),
                     )
                     self._warned, self._first_writers = True, {}

@@ -115,6 +115,7 @@ def test_subjobs_that_write_one_path_get_one_notice(second, warned, caplog):
     for _ in range(1 + warned):
         outputs.add([normalized(JobSpec(["true"], **second), "/w")])
     assert [message[:26] for message in caplog.messages] == ["Subjobs 0 and 1 both write"] * warned
+    assert "--output" not in caplog.text and ("{column}" in caplog.text) == warned
 
 
 def test_the_exit_code_decides_before_a_missing_output_does(work):
