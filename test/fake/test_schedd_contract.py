@@ -167,7 +167,7 @@ STORIES = [
     ("exit 0", {"requirements": "MY.Go =?= 2"}, ("queued", None, None, None, "")),
     ("exit 0", {"hold": "true", "periodic_release": "true"}, ("terminated", 0, None, None, "")),
     ("exit 0", {"My.Needs": '"$$(Unheard)"'}, ("held", None, None, (0, 0), "Cannot expand $$ expression (Unheard)")),
-    ("exit 3", {"on_exit_hold": "ExitCode != 0"}, ("held", None, None, (3, 0), "The job attribute OnExitHold expr")),
+    ("exit 3", {"on_exit_hold": "ExitCode != 0"}, ("held", 3, None, (3, 0), "The job attribute OnExitHold expr")),
     ("sleep 600", {"allowed_job_duration": "1"}, ("held", None, None, (46, 0), "The job exceeded")),
     (
         "sleep 600",
@@ -212,12 +212,14 @@ def test_jobs_end_the_same_in_their_ads_and_in_both_readers_of_their_log(client,
             reason = (hold.reason if hold else job.remove_reason)[: len(expected[-1])]
             yield job.phase, job.exit_code, job.signal, hold and (hold.code, hold.subcode), reason
 
-    expected = [story for _, _, story in STORIES]
-    for source in (lambda: from_log(read_text), from_ads):
+    in_ads = [story for _, _, story in STORIES]
+    # Only its ad has the exit code of a job that is held on exit.
+    in_log = [(phase, None if phase == "held" else code, *rest) for phase, code, *rest in in_ads]
+    for source, expected in ((lambda: from_log(read_text), in_log), (from_ads, in_ads)):
         with contextlib.suppress(AssertionError):  # The comparison below shows the difference.
             eventually(client, lambda: list(stories(source())) == expected)  # noqa: B023
         assert list(stories(source())) == expected
-    assert list(stories(from_log(read_with_bindings))) == expected
+    assert list(stories(from_log(read_with_bindings))) == in_log
     for summaries in (from_ads(), from_log(read_text), from_log(read_with_bindings)):
         assert summaries[clusters[0], 0].provisioned_memory_mib == 128 and summaries[clusters[0], 0].usage.host
 

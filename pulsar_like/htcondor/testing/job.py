@@ -105,6 +105,7 @@ class FakeJob:
         else:
             self.ad.update(exitbysignal=True, exitsignal=signal, exitcode=None)
             how = [f"(0) Abnormal termination (signal {signal})", "(0) No core file"]
+        self.ad["numjobcompletions"] = self.ad.get("numjobcompletions", 0) + 1
         if is_true(self["OnExitHold"]):
             self._hold_by_policy("OnExitHold")
         elif self["OnExitRemove"] is False:
