@@ -19,6 +19,11 @@ def test_no_schedule_breaks_a_promise(tmp_path):
     assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, "late request", "late write", "launch_later"}
 
 
+def test_no_job_is_sent_before_its_schedd_is_on_record(tmp_path):
+    """In this schedule a retry replaces an intent, with one that names no schedd, while its submitter is frozen."""
+    assert simulation.run(76919, tmp_path).happened
+
+
 def test_a_seed_replays_in_another_process(tmp_path):
     code = f"import simulation\nfor seed in range(30): print(simulation.run(seed, {str(tmp_path)!r}).trace())"
     environment = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path))

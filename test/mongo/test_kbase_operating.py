@@ -123,11 +123,19 @@ def test_each_job_is_followed_on_its_own_schedd(service, pool, caplog):
             {}, {"$set": {"_update_time": service.job(there)["transition_times"][0]["time"]}}
         )
 
-        assert service.resolver().detect_dead_subjobs() == 0
+        with pools.paused(other.pid("schedd")):
+            fresh = service.resolver(settings=several.settings_for([other, pool], htcondor_timeout=900))
+            third = service.save()
+            fresh.submit(third, [IDLE_SPEC])
+        service.move(third, "canceled"), fresh.sweep()
+
+        service.resolver().detect_dead_subjobs()
+        assert service.subjobs(there)[0]["state"] == "download_submitted"
         assert f"{there!r} are left alone" in caplog.text and "other@localhost" in caplog.text
         other.run("condor_rm", "-all")
         assert wait_for(both.detect_dead_subjobs) == 1
-        assert service.subjobs(there)[0]["pulsar_like"]["failure"] == "removed" and len(pools.queue(pool)) == 1
+        assert service.subjobs(there)[0]["pulsar_like"]["failure"] == "removed"
+        wait_for(lambda: len(pools.queue(pool)) == 1)
 
 
 @pytest.mark.parametrize("version", [1, 2])

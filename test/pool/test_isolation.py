@@ -1,5 +1,7 @@
 """One job's trouble stays with that job, and a full queue or a missing log changes no outcome."""
 
+import os
+
 import pytest
 from support import pools, until_file, wait_for
 from support.driving import NEVER_STARTS, Tap, engine_in, finish, noting, outcomes, shell, starts
@@ -114,3 +116,30 @@ def test_a_launch_waits_while_our_own_jobs_drain_a_full_queue(pool, tmp_path):
         assert set(outcomes(finish(engine, [*first, *second])).values()) == {"complete"}
         engine.shutdown()
     assert starts(tmp_path) == dict.fromkeys("abc", 1)
+
+
+def test_old_jobs_with_different_settings_share_one_helper(pool):
+    for mib in range(128, 134):
+        with Client({"manager": {"type": "queued_htcondor", "request_memory": mib, **NEVER_STARTS}}) as client:
+            client.submit(["true"], name=str(mib))
+    before = pools.children(os.getpid()).keys()
+    with Client() as client:
+        assert client.reconcile().problems == []
+        started = [line for pid, line in pools.children(os.getpid()).items() if pid not in before]
+    assert sum("helper_process" in line for line in started) == 1
+
+
+def test_a_cancel_asks_the_schedd_although_the_last_question_failed(pool, tmp_path):
+    def down(real, *arguments):
+        raise ScheddError("down")
+
+    tap = Tap()
+    engine = engine_in(tmp_path, {"missing_log_grace": 0}, clients=tap)
+    engine.launch({"job": shell("true", tmp_path)})
+    pools.assert_empty(pool)
+    next(tmp_path.glob("*.log")).unlink()
+    tap.hooks["query"] = down
+    wait_for(lambda: engine.status(["job"]) and any(poller.error for poller in engine._monitor.pollers.values()))
+    del tap.hooks["query"]
+    assert outcomes(engine.kill(["job"])) == {"job": "complete"}
+    engine.shutdown()

@@ -68,6 +68,8 @@ class Clusters:
         self._tag, self._number = _attribute(tag), _attribute(number)
         self._scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
         self._clients, self._observer = Clients(), observer
+        #: For each schedd's name that has been learned, the pool of the destination that leads to it.
+        self._routes: dict[str, Pool] = {}
         self._placement = Placement(self._client, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
 
     @staticmethod
@@ -92,15 +94,18 @@ class Clusters:
         return SubmitOnce(self._ledger, lookup, patience, schedd=pool.name or "")
 
     def _named(self, pool: Pool) -> Pool:
-        return pool._replace(name=self._client(pool).name())
+        name = self._client(pool).name()
+        self._routes[name] = pool
+        return pool._replace(name=name)
 
     def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
         """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
         pools, names = self._destination.pools, {attempt.schedd for attempt in attempts} - {""}
-        routes = dict.fromkeys(names, pools[0])
-        for pool in pools[1:] if names else ():
-            with contextlib.suppress(ScheddError):
-                routes[self._clients[pool].name()] = pool
+        for pool in pools if len(pools) > 1 else ():
+            if names - self._routes.keys():
+                with contextlib.suppress(ScheddError):
+                    self._named(pool)
+        routes = {**dict.fromkeys(names, pools[0]), **self._routes}
         groups: dict[Pool, list[Attempt]] = {}
         for attempt in attempts:
             for pool in [routes[attempt.schedd]._replace(name=attempt.schedd)] if attempt.schedd else pools:
@@ -115,9 +120,10 @@ class Clusters:
         pools, patience = list(self._destination.pools), self._destination.patience
         if len(pools) > 1 and attempt.unrecorded:
             with contextlib.suppress(ScheddError):
-                [attempt] = self.resolve([attempt])
-            with contextlib.suppress(ScheddError):
-                pools.sort(key=self._placement.choose(pools, len(specs)).__ne__)
+                best, answering = self._placement.choose(pools, len(specs)), self._placement.answering(pools)
+                pools.sort(key=lambda pool: (pool != best, pool not in answering))
+                # What an earlier call may have left on a schedd that does not answer cannot start, and is swept later.
+                [attempt] = self._resolve([attempt], answering)
         for pool in pools if attempt.unrecorded else ():
             waits = patience if pool is pools[-1] else 0
             try:
@@ -143,8 +149,11 @@ class Clusters:
 
         Raises ScheddError if a job was not found and some schedd gave no answer.
         """
+        return self._resolve(attempts, self._destination.pools)
+
+    def _resolve(self, attempts: Sequence[Attempt], pools: Sequence[Pool]) -> list[Attempt]:
         current, errors = {attempt.job_id: attempt for attempt in attempts}, []
-        for pool in self._destination.pools:
+        for pool in pools:
             wanted = list(filter(self.wants_id, current.values()))
             try:
                 steps = self._steps(self._named(pool), by_tag_alone=True) if wanted else self._steps(pool)

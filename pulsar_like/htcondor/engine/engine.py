@@ -182,7 +182,7 @@ class Engine:
             pinned = spec._replace(cwd=os.path.abspath(spec.cwd or "."))
             groups.setdefault(self.destination_for(spec.settings).pools, {})[job_id] = pinned
         update(self._ledger, self._load(job_ids), _waiting)
-        for pools, group in groups.items():
+        for pools, group in () if self._stop.is_set() else groups.items():
             self._deferred.add(pools, group)
         return self.status(jobs)
 

@@ -202,7 +202,9 @@ class Launch:
             with contextlib.suppress(ScheddError, ConfigurationError):
                 schedd = self._around.steps(pool, 0).lookup.client.name()
             self._intend(part, tag, pool, schedd)
-        self._name_schedd(self._latest(part), patience)
+        # Another submitter may replace an intent meanwhile with one that names no schedd either.
+        while any(map(_names_no_schedd, self._latest(part))):
+            self._name_schedd(self._latest(part), patience)
         # Where another submitter came first, the jobs have its tags.
         by_tag: dict[tuple[str, str], list[Attempt]] = {}
         for attempt in (attempt for attempt in self._latest(part) if attempt.phase == INTENDED):
@@ -239,8 +241,7 @@ class Launch:
 
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
-        unnamed = (attempt for attempt in attempts if attempt.phase == INTENDED and not attempt.schedd)
-        for pool, group in by_pool(unnamed).items():
+        for pool, group in by_pool(filter(_names_no_schedd, attempts)).items():
             steps = self._around.steps(pool, patience)
             name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
@@ -262,6 +263,10 @@ class Launch:
 
 class _NoSchedd(ScheddError):
     """None of a destination's schedds has answered, so none has been tried."""
+
+
+def _names_no_schedd(attempt: Attempt) -> bool:
+    return attempt.phase == INTENDED and not attempt.schedd
 
 
 def _named(schedd: str, tags: set[str], attempt: Attempt) -> Attempt:

@@ -134,8 +134,8 @@ class Monitor:
             unsure = [watch for watch in watches if watch in self.followed and not watch.log_answers()]
             for watch in unsure:
                 watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = -math.inf
-        pollers = map(self._poller, dict.fromkeys(pool_of(watch.attempt) for watch in unsure))
-        self._wait([(poller, poller.request(urgent=True)) for poller in pollers], CANCEL_WAIT_SECONDS)
+        for poller in map(self._poller, dict.fromkeys(pool_of(watch.attempt) for watch in unsure)):
+            poller.run_once(SCHEDD_WAIT_SECONDS if poller.error else CANCEL_WAIT_SECONDS)
         return [watch.attempt for watch in watches]
 
     def stop(self) -> None:

@@ -90,6 +90,11 @@ class Placement:
                     self._changed.notify_all()
                 raise
 
+    def answering(self, pools: Sequence[Pool]) -> list[Pool]:
+        """Return those of the pools whose schedd has answered the question of the last `choose`."""
+        with self._changed:
+            return [pool for pool in pools if self._schedd(pool).replied and not self._schedd(pool).error]
+
     def pass_over(self, pools: Sequence[Pool], failed: Pool) -> bool:
         """Rest a schedd that has failed to take a batch. Return whether another one is worth trying at once."""
         now = self._timer.monotonic()

@@ -94,6 +94,13 @@ class ScheddPoller:
         with self._changed:
             self._changed.wait_for(lambda: self._rounds >= number or self.state == STOPPED, self._waitable(timeout))
 
+    def run_once(self, timeout: float) -> None:
+        """Have a round run that begins after this call, and wait for it even if the last one failed."""
+        with self._changed:
+            number = self._rounds + 1 + (self.state in (RUNNING, RUNNING_AND_DUE))
+        self.request(urgent=True)
+        self.wait(number, timeout)
+
     def run_until(self, done: Callable[[], bool], timeout: float) -> None:
         """Have rounds run until `done()`, a failed round or the timeout. Earlier failures do not count."""
         with self._changed:

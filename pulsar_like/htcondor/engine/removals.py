@@ -29,6 +29,7 @@ class RemovalQueue:
     def __init__(self, lookup: Callable[[Pool], Lookup], about: About, clock: Callable[[], float], timer: Timer):
         self._lookup, self._about, self._clock, self._timer = lookup, about, clock, timer
         self._lock = threading.Lock()
+        self._stopped = False
         self._pending: dict[Pool, dict[_Key, Attempt]] = {}
         self._pollers: dict[Pool, ScheddPoller] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.
@@ -61,6 +62,8 @@ class RemovalQueue:
             self._clock,
             self._timer,
         )
+        if self._stopped:
+            self._pollers[pool].stop()
 
     def discard(self, ledger: Ledger, attempts: Sequence[Attempt]) -> None:
         """Forget the removals that these later revisions of their attempts no longer owe."""
@@ -88,6 +91,7 @@ class RemovalQueue:
             raise ScheddError("\n".join(problems))
 
     def stop(self) -> None:
+        self._stopped = True
         for poller in list(self._pollers.values()):
             poller.stop()
 
