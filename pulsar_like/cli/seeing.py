@@ -25,8 +25,10 @@ def _explained(job: Job, indices: list[int] | None) -> Report:
     except PulsarLikeError as error:
         notice(f"This is what the logs say. The pool could not be asked why subjobs are queued: {error}")
         return report
-    subjobs = [s._replace(message=reasons.get(s.index, "")) if s.state == "queued" else s for s in report.subjobs]
-    return report._replace(subjobs=subjobs)
+    for position, subjob in enumerate(report.subjobs):  # A second list would double the memory of a large job.
+        if subjob.state == "queued":
+            report.subjobs[position] = subjob._replace(message=reasons.get(subjob.index, ""))
+    return report
 
 
 def _only_failed(report: Report) -> Report:

@@ -1,7 +1,9 @@
 """The state of one job that a client's handles, sender, watcher and callbacks share."""
 
 import enum
+import functools
 import inspect
+import operator
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from .context import Context
 
 _REQUESTS = ("request_cpus", "request_memory", "request_walltime")
+# A Result is made without keywords, which are slow in a report of many thousands.
+_status_fields = operator.attrgetter(*(name for name in Result._fields if name in JobStatus._fields))
 
 
 class Interest(enum.IntEnum):
@@ -52,6 +56,9 @@ class OpenJob:
         self.confirmed = 0
         self._manager: ManagerInterface | None = None
         self._requested: dict[str, Requested] = {}
+        self._last_requested: tuple[Mapping[str, Any] | None, Requested] = None, Requested()
+        #: This returns an equal word that it has seen lately, so that the results share their commands' common words.
+        self._shared_word = functools.lru_cache(256)(str)
         self._variables: dict[str, Mapping[str, str]] = {}
         self._applying = threading.Lock()
 
@@ -75,6 +82,7 @@ class OpenJob:
             with self.context.cache.changed:
                 if table is not self.table:
                     self.confirmed, self._manager, self._requested = 0, None, {}
+                    self._last_requested = None, Requested()
                 self.record, self.specs, self.table, self._variables = record, specs, table, {}
                 self.context.cache.changed.notify_all()
 
@@ -159,17 +167,11 @@ class OpenJob:
         if status.state == SUBMITTING and self.waiting:
             status = status._replace(state=WAITING, message=self.upstream.message)
         stdout, stderr = self._streams(row, index, status.attempt)
-        return Result(
-            self.name,
-            index,
-            **status._asdict(),
-            stdout=stdout,
-            stderr=stderr,
-            earlier=attempt.earlier[: status.attempt - 1],
-            label=row.get("label"),
-            command=row["command"],
-            requested=self._requests_in(settings_of(row, attempt)),
-        )
+        earlier = attempt.earlier[: status.attempt - 1]
+        command = list(map(self._shared_word, row["command"]))
+        requested = self._requests_in(settings_of(row, attempt))
+        details = (stdout, stderr, earlier, row.get("label"), command, requested)
+        return Result._make((self.name, index, *_status_fields(status), *details))
 
     def _streams(self, row: Row, index: int, attempt: int) -> tuple[str, str]:
         """Return the paths of stdout and stderr. By default each attempt has its own."""
@@ -178,10 +180,14 @@ class OpenJob:
         return row.get("stdout") or f"{stem}.out", row.get("stderr") or f"{stem}.err"
 
     def _requests_in(self, settings: Mapping[str, Any]) -> Requested:
-        key = repr(settings)
-        if key not in self._requested:
-            self._requested[key] = _requested(self.record.manager["settings"], settings)
-        return self._requested[key]
+        last_settings, requested = self._last_requested
+        if settings != last_settings:
+            key = repr(settings)
+            if key not in self._requested:
+                self._requested[key] = _requested(self.record.manager["settings"], settings)
+            requested = self._requested[key]
+            self._last_requested = settings, requested
+        return requested
 
     def spec(self, index: int, attempt: Attempt) -> JobSpec:
         """Return what the manager is to run for this attempt of a subjob. The caller holds the cache's lock."""
@@ -227,6 +233,8 @@ class OpenJob:
 def settings_of(row: Row, attempt: Attempt) -> Mapping[str, Any]:
     """Return a subjob's own settings, with those of its retries laid over them."""
     settings: Mapping[str, Any] = row.get("settings", {})
+    if not attempt.notes and "overrides" not in row:
+        return settings
     for layer in (row.get("overrides"), (attempt.notes or {}).get("settings")):
         settings = overlaid(settings, layer) if layer else settings
     return settings

@@ -35,6 +35,8 @@ Subjob = JobSpec | Sequence[str | os.PathLike[str]]
 Row = dict[str, Any]
 
 encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=str).encode
+# This takes half the time of json.loads, which also looks for spaces around the value.
+_decode_row = json.JSONDecoder().raw_decode
 
 
 def _row(spec: JobSpec) -> Row:
@@ -139,7 +141,7 @@ class StoredSpecs:
 
     def row(self, index: int) -> Row:
         try:
-            row: Row = json.loads(self._rows[index])
+            row: Row = _decode_row(self._rows[index])[0]
             if row["command"]:
                 return row
         except (ValueError, LookupError, TypeError):
