@@ -103,7 +103,7 @@ def test_faults_are_found_before_queueing_in_the_same_words_everywhere(pool, tmp
         "no-program": (JobSpec(["./absent"]), "executable", "absent' does not exist"),
         "no-input": (JobSpec(["true"], inputs=["absent"]), "files", "absent' does not exist", "skip_filechecks"),
         "dangling": (JobSpec(["true"], inputs=["dangling"]), "files", "a link to 'nowhere'"),
-        "no-directory": (JobSpec(["true"], cwd="absent"), "files", "directory", "absent' does not exist"),
+        "no-directory": (JobSpec(["true"], cwd="absent"), "submit", "directory", "absent' does not exist"),
         "stdout-directory": (JobSpec(["true"], stdout="a"), "files", "stdout", "is a directory"),
         "stderr-under-file": (JobSpec(["true"], stderr="run/err"), "files", "run' is not a directory"),
         "output-under-file": (JobSpec(["true"], outputs=["run/r"]), "files", "run' is not a directory"),

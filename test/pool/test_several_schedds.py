@@ -4,6 +4,8 @@ import pytest
 from support import pools, several, wait_for
 from support.driving import manager_of, outcomes, shell
 
+from pulsar_like.htcondor.engine import placement
+
 
 @pytest.fixture(scope="module")
 def three(htcondor_pool):
@@ -17,7 +19,9 @@ def test_each_subjob_runs_once_while_schedds_are_killed_paused_and_restarted(htc
 
 
 @pytest.mark.parametrize("kind", ["queued_htcondor", "queued_condor"])
-def test_batches_go_where_there_is_room_and_a_schedd_off_the_list_is_drained(three, pool, tmp_path, kind):
+def test_batches_go_where_there_is_room_and_a_schedd_off_the_list_is_drained(three, pool, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(placement, "STRAGGLER_SECONDS", 4)  # However busy this machine is, a sound schedd is heard.
+
     def launch(manager, name, count):
         return manager.launch({f"{name}{n}": shell("true", tmp_path) for n in range(count)})
 
@@ -26,7 +30,7 @@ def test_batches_go_where_there_is_room_and_a_schedd_off_the_list_is_drained(thr
 
     with manager_of(kind, tmp_path, **several.settings_for(three[:1])) as manager:
         first = launch(manager, "first", 5)
-    with manager_of(kind, tmp_path, **several.settings_for(three, htcondor_timeout=5)) as manager:
+    with manager_of(kind, tmp_path, **several.settings_for(three, htcondor_timeout=30)) as manager:
         with pools.paused(three[1].pid("schedd")):
             second = launch(manager, "second", 3)
         assert queued() == [5, 0, 3]

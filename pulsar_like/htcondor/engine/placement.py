@@ -15,7 +15,7 @@ from .poller import ScheddPoller
 
 #: A schedd is asked again how many jobs it has when its last answer is this many seconds old.
 FRESH_SECONDS = 2.0
-#: Once one schedd has answered, the others get this long before they are passed over.
+#: Once one schedd has answered, the others get at least this long before they are passed over.
 STRAGGLER_SECONDS = 0.25
 #: A schedd that has failed to take a batch gets none for this long, unless no other will do.
 REST_SECONDS = 30.0
@@ -28,6 +28,8 @@ class _Schedd:
 
     def __init__(self) -> None:
         self.jobs = 0
+        #: How many seconds its latest answer took.
+        self.took = 0.0
         self.asked_at = self.rests_until = -math.inf
         #: Whether the latest question has been answered, or has failed.
         self.replied = True
@@ -59,14 +61,16 @@ class Placement:
             return schedd.replied and not schedd.error
 
         def worth_waiting_for(schedd: _Schedd) -> bool:
-            return not schedd.replied and not schedd.error and now - schedd.asked_at < STRAGGLER_SECONDS
+            return not schedd.replied and not schedd.error and now - schedd.asked_at < grace
 
         with self._changed:
             answered: list[_Schedd] = []  # Their answers hold although another thread may ask again meanwhile.
             if self._timer.threads:
                 self._changed.wait_for(lambda: any(map(usable, schedds)) or all(one.replied for one in schedds))
                 answered = list(filter(usable, schedds))
-                self._changed.wait_for(lambda: not any(map(worth_waiting_for, schedds)), STRAGGLER_SECONDS)
+                # A distant pool or a busy machine makes every answer slow, and that is not a stall.
+                grace = max(STRAGGLER_SECONDS, min(2 * max(one.took for one in schedds), FRESH_SECONDS))
+                self._changed.wait_for(lambda: not any(map(worth_waiting_for, schedds)), grace)
             candidates = [
                 (pool, schedd)
                 for pool, schedd in zip(pools, schedds)
@@ -127,4 +131,5 @@ class Placement:
         finally:
             with self._changed:
                 schedd.jobs, schedd.error, schedd.replied = jobs, error, True
+                schedd.took = 0.0 if error else self._timer.monotonic() - schedd.asked_at
                 self._changed.notify_all()

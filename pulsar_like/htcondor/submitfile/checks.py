@@ -37,10 +37,11 @@ def _reason(error: OSError | ValueError, path: str) -> str:
 
 
 def check_directory(path: str) -> None:
+    """A job without its directory fails as `submit`, which is how HTCondor itself refuses it."""
     try:
         os.stat(os.path.join(path, "."))
     except (OSError, ValueError) as error:
-        raise UnusableFile(f"The job's directory {path!r} {_reason(error, path)}.") from None
+        raise ConfigurationError(f"The job's directory {path!r} {_reason(error, path)}.") from None
 
 
 def check_input(path: str) -> None:
