@@ -19,9 +19,19 @@ def test_no_schedule_breaks_a_promise(tmp_path):
     assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, "late request", "late write", "launch_later"}
 
 
-def test_no_job_is_sent_before_its_schedd_is_on_record(tmp_path):
-    """In this schedule a retry replaces an intent, with one that names no schedd, while its submitter is frozen."""
-    assert simulation.run(76919, tmp_path).happened
+#: Rare schedules that have each shown a fault. They replay the same race only while the simulation draws alike.
+RARE = {
+    76919: "a retry replaces an intent with one that names no schedd",
+    4544: "another submitter retags a deferred job, and dies",
+    78211: "the same, without spooling",
+    39243: "a slow launch hands the monitor an earlier attempt's outcome",
+    60823: "the same, after a cancel",
+}
+
+
+@pytest.mark.parametrize("seed", RARE, ids=RARE.values())
+def test_a_rare_schedule_breaks_no_promise(tmp_path, seed):
+    assert simulation.run(seed, tmp_path).happened
 
 
 def test_a_seed_replays_in_another_process(tmp_path):

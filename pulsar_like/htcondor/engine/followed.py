@@ -72,6 +72,10 @@ class Followed:
         # A lower revision of the same attempt was read before our own last write.
         if stored == known or (0 < stored.revision < known.revision and stored.tag == known.tag):
             return
+        if 0 < stored.revision < known.revision:
+            # It is an earlier attempt, or else the host has replaced the record. Only the ledger can say which.
+            self.remove(watch)
+            return
         watch.status, watch.review_at = stored.status if stored.revision else _LOST, -math.inf
         if stored.phase != LIVE or (stored.tag, stored.cluster) != (known.tag, known.cluster):
             self.remove(watch)

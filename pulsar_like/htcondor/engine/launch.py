@@ -131,6 +131,9 @@ class Launch:
                     pool = self._choose(destination, part)
                 halves = self._send_part(part, pool if new else None, 0 if several else patience)
                 pending += [(half, True) for half in reversed(halves)]
+                taken_over = self._taken_over(part, halves)
+                if taken_over:
+                    pending.append((taken_over, False))
                 backoff.renew()
                 failures_in_a_row = 0
             except (ScheddError, ConfigurationError) as error:
@@ -140,6 +143,15 @@ class Launch:
                 all_tried = failures_in_a_row >= len(destination.pools)
                 left = self._after_failure(part, pool, error, destination, backoff, all_tried)
                 pending += [(left, True)] if left else []
+
+    def _taken_over(self, part: Sequence[Attempt], halves: Sequence[Sequence[Attempt]]) -> list[Attempt]:
+        """Return the jobs that another submitter has given a new tag and not yet sent. It may have died since."""
+        halved = {attempt.job_id for half in halves for attempt in half}
+        return [
+            now
+            for before, now in zip(part, self._latest(part))
+            if now.phase == INTENDED and now.job_id not in halved and now.status.attempt == before.status.attempt
+        ]
 
     def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
         with contextlib.suppress(ScheddError, ConfigurationError):

@@ -56,7 +56,7 @@ class RemovalQueue:
     def _add_pool(self, pool: Pool) -> None:
         pending = self._pending[pool] = {}
         self._pollers[pool] = ScheddPoller(
-            lambda: f"{self._about(pool, [job_id for _, job_id in list(pending)])} may still be in the queue",
+            lambda: f"{self._about(pool, sorted({job_id for _, job_id in list(pending)}))} may still be in the queue",
             functools.partial(self._remove, pool),
             lambda: bool(pending),
             self._clock,
