@@ -15,14 +15,14 @@ from .results import job_state
 def forget_job(coordinator: Coordinator, job: OpenJob, force: bool) -> None:
     """Do what `Job.forget` describes to a job that has just been brought up to date."""
     context = job.context
+    with context.cache.changed:  # Our own sender stops a moment after the last subjob has been sent or cancelled.
+        context.cache.changed.wait_for(lambda: not job.sender.running or not FINAL_STATES.issuperset(job.counts), 30)
     _check_finished(job, force)
     waiting = coordinator.dependents(job, directly=True)
     if waiting and not force and not pipelines.is_complete(job):
         raise JobNotFinished(f"The job {waiting[0].name!r} waits for {job.name!r}: cancel it first, or use force")
     if job.table.in_flight and not force:
         job.drain([attempt.job_id for attempt in job.attempts().values() if attempt.removal_owed])
-    with context.cache.changed:  # Our own sender lets go of the lease a moment after it has sent the last subjob.
-        context.cache.changed.wait_for(lambda: not job.sender.running, 5)
     # While we hold the lease, no retry can send a subjob whose record is about to go.
     with context.leases.as_submitter(job.record) as ours:
         if not ours:

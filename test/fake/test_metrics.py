@@ -86,6 +86,7 @@ def test_a_forked_child_counts_nothing_twice_and_serves_when_its_parent_has_gone
     wait_for(lambda: figures(scrape(port)) == (1, 1))
     child = "(manager.kill(['c']), os.read(0, 1), os._exit(0))"
     process.stdin.write(f"os.fork() and os._exit(0) or {child}\n")
+    process.wait()  # A request that the parent accepted just before the fork would never be answered.
     wait_for(lambda: scrape(port)("outcomes_total", state="cancelled") == 1)
     assert scrape(port)("outcomes_total") == 3
 

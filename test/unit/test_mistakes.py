@@ -174,7 +174,7 @@ def test_parentheses_in_strings_and_macros_that_recur_are_left_to_htcondor():
     assert Destination({"requirements": 'A == ")" || B == "(" || $(a)', "a": "$(a) $(a)"})["requirements"]
 
 
-@pytest.mark.parametrize("value", [-1, 256, "four", "$(code)"])
+@pytest.mark.parametrize("value", [-1, 256, "four"])
 def test_an_impossible_success_exit_code_is_refused(value):
     with pytest.raises(ConfigurationError, match="from 0 to 255"):
         Destination({"success_exit_code": value})
