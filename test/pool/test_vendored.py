@@ -18,7 +18,7 @@ RUN_A_JOB = """
 import glob, json, time
 import {name} as copy
 
-engine = copy.Engine(copy.FileLedger("ledger"))
+engine = copy.Engine(copy.FileLedger("ledger"), copy.Destination({settings}))
 engine.launch(dict(job=copy.JobSpec(["sh", "-c", "echo hello; exit 3"], stdout="out", log="events.log")))
 children = [pid for path in glob.glob("/proc/self/task/*/children") for pid in open(path).read().split()]
 commands = [open("/proc/%s/cmdline" % pid).read() for pid in children]
@@ -69,11 +69,19 @@ def run(python, directory, code):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_copy_runs_a_job_through_its_helper_on_python_38(python38, pool, tmp_path, name):
     package = vendored(tmp_path, name)
-    status, [helper] = json.loads(run(python38, tmp_path, RUN_A_JOB.format(name=name)))
+    status, [helper] = json.loads(run(python38, tmp_path, RUN_A_JOB.format(name=name, settings={})))
     assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 3)
     assert (tmp_path / "out").read_text() == "hello\n"
     assert helper.startswith(str(python38)) and str(package) in helper
     assert "".join(path.read_text() for path in tmp_path.glob("imports")) == "x" * name.count(".")
+
+
+def test_a_copy_runs_a_job_through_the_tools_on_python_37(python37, pool, tmp_path):
+    vendored(tmp_path, NAMES[1])
+    code = RUN_A_JOB.format(name=NAMES[1], settings={"htcondor_client": "tools"})
+    status, _ = json.loads(run(python37, tmp_path, code))
+    assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 3)
+    assert (tmp_path / "out").read_text() == "hello\n"
 
 
 def test_a_copy_imports_and_reads_a_log_on_python_37(python37, pool, tmp_path):
