@@ -65,6 +65,8 @@ class Sender:
         self.launching = False
         self.has_launched = False
         self._resume_at = -math.inf
+        #: The queue had subjobs of this store when it was last found full.
+        self._waited_for_room = False
         self._warned = LogOnce(log)
 
     @property
@@ -213,7 +215,9 @@ class Sender:
         """Pause if the full queue has subjobs of this store, which will make room as they end. Otherwise raise."""
         job_ids = [job_id for job_id in self._context.store.unsettled() if not job_id.startswith(DRIVER_ID)]
         attempts, _ = load_readable(self._context.cache, job_ids)
-        if all(attempt.cluster is None for attempt in attempts):
+        waited, self._waited_for_room = self._waited_for_room, any(a.cluster is not None for a in attempts)
+        # The last of them may have ended since the schedd refused us, so one more try follows every wait.
+        if not (waited or self._waited_for_room):
             raise error
         self._warned.warning(f"The rest of {self._job.name} waits for room in the schedd's queue. {error}")
         self._context.closed.wait(CHECK_SECONDS)
