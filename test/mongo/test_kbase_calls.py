@@ -12,12 +12,13 @@ from types import SimpleNamespace
 
 import pymongo
 import pytest
-from support import pools
+from support import pools, wait_for
 from support.kbase import IDLE, OLD, answer, live, schedd_down, service  # noqa: F401
 
 from pulsar_like import JobSpec
 from pulsar_like.hosts.kbase import AsyncResolver, MayStillBeSubmitting, NoSuchJob, Resolver, WillNeverHaveId
 from pulsar_like.htcondor import ConfigurationError, ScheddError, SubmitRejected
+from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 RECORDED = ["created", "download_submitted"]
@@ -35,7 +36,10 @@ def test_every_shape_of_no_id_takes_one(service):
     assert resolver.get_cluster_id(SimpleNamespace(htcondor_details=SimpleNamespace(cluster_id=[4, 9]))) == 9
 
 
-def test_recording_needs_no_schedd_and_can_be_repeated(service, pool):
+def test_recording_needs_no_schedd_and_can_be_repeated(service, pool, monkeypatch):
+    asked = []
+    name = HelperClient.name
+    monkeypatch.setattr(HelperClient, "name", lambda client: asked.append(client) or name(client))
     service.db = service.database("hasty", w=1)
     resolver = service.resolver()
     with pools.paused(pool.pid("schedd")):
@@ -43,6 +47,19 @@ def test_recording_needs_no_schedd_and_can_be_repeated(service, pool):
             job_id = service.save()
             assert resolver.record_cluster_id(job_id, cluster) == resolver.record_cluster_id(job_id, cluster) == cluster
             assert service.story(job_id) == (RECORDED, [cluster])
+    assert 0 < len(asked) < 10, "Each call waited for a question of its own to the stalled schedd"
+
+
+def test_recording_stores_the_name_of_a_schedd_that_answers(service, pool):
+    resolver = service.resolver()
+
+    def recorded_schedd():  # On a busy machine the first answer can come too late.
+        job_id = service.save()
+        resolver.record_cluster_id(job_id, service.condor_submit(job_id, IDLE))
+        return service.job(job_id).get("pulsar_like", {}).get("schedd")
+
+    name = wait_for(lambda: pool.run("condor_status", "-schedd", "-af", "Name").strip())
+    assert wait_for(recorded_schedd) == name
 
 
 def test_of_duplicate_clusters_the_lowest_is_kept(service, pool):

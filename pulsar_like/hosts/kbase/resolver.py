@@ -139,7 +139,8 @@ class Resolver:
         """
         attempt = self._jobs.require(job)
         expected = field(attempt.notes, "job_input", "num_containers")
-        if isinstance(containers, list | tuple) and containers and expected not in (None, len(containers)):
+        is_list = isinstance(containers, Sequence) and not isinstance(containers, JobSpec | str)
+        if is_list and containers and expected not in (None, len(containers)):
             raise ConfigurationError(f"The job {attempt.job_id!r} has {expected} containers, not {len(containers)}")
         try:
             sent = [self._clusters.submit(attempt, containers)]

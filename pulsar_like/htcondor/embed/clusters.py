@@ -11,11 +11,13 @@ import contextlib
 import functools
 import logging
 import re
+import threading
+import time
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination, Pool
-from ..core.errors import ConfigurationError, ScheddError
+from ..core.errors import ConfigurationError, PulsarLikeError, ScheddError
 from ..core.quoting import quote_string
 from ..core.retrying import SYSTEM_TIMER
 from ..core.spec import JobSpec
@@ -34,6 +36,8 @@ from .untagged import untagged_clusters
 
 log = logging.getLogger(__name__)
 _KEYWORDS = ("true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent")
+#: How long the recording of an id waits to learn the name of the schedd.
+NAME_PATIENCE_SECONDS = 2.0
 
 
 class FoundProcs(NamedTuple):
@@ -41,6 +45,24 @@ class FoundProcs(NamedTuple):
     procs: dict[tuple[str, int], Proc]
     #: For each job about whose procs nothing may be concluded, the reason.
     doubts: dict[str, str]
+
+
+class _NameQuestion(threading.Thread):
+    """Asks a schedd for its name in the background, so that a stalled schedd delays nobody for long."""
+
+    def __init__(self, client: ScheddClient) -> None:
+        super().__init__(name="pulsar_like schedd name", daemon=True)
+        self._client, self._deadline = client, time.monotonic() + NAME_PATIENCE_SECONDS
+        self._answer: str | None = None
+        self.start()
+
+    def run(self) -> None:
+        with contextlib.suppress(PulsarLikeError):
+            self._answer = self._client.name()
+
+    def answer(self) -> str | None:
+        self.join(max(0, self._deadline - time.monotonic()))
+        return self._answer
 
 
 class Clusters:
@@ -71,6 +93,7 @@ class Clusters:
         #: For each schedd's name that has been learned, the pool of the destination that leads to it.
         self._routes: dict[str, Pool] = {}
         self._placement = Placement(self._client, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
+        self._name_question: _NameQuestion | None = None
 
     @staticmethod
     def check_tag(job_id: str) -> None:
@@ -175,8 +198,10 @@ class Clusters:
         """Record a cluster that the application has submitted, and remove it if it loses. No outage prevents that."""
         pools = self._destination.pools
         if not schedd and len(pools) == 1 and self.wants_id(attempt):
-            with contextlib.suppress(ScheddError):
-                schedd = self._clients[pools[0]].name()
+            question = self._name_question
+            if not (question and question.is_alive()):
+                question = self._name_question = _NameQuestion(self._clients[pools[0]])
+            schedd = question.answer()
         steps = self._steps(pools[0]._replace(name=schedd or None))
         [stored] = steps.record([attempt], {attempt.job_id: (cluster, None)})
         if stored.tag and _is_unwanted(stored, {"ClusterId": cluster}):
