@@ -133,5 +133,5 @@ def test_jobs_that_differ_in_their_requests_and_logs_share_a_cluster(pool, tmp_p
     assert [(ad["RequestMemory"], ad["RequestCpus"]) for ad in ads] == [(128, 1), (256, 2)]
     ended = finish(engine, ["short", "long"])
     assert outcomes(ended) == {"short": "walltime", "long": "complete"} and "limit of 1s" in ended["short"].message
-    assert "terminated" in (tmp_path / "2.log").read_text() and "terminated" not in (tmp_path / "1.log").read_text()
+    assert ["Job terminated." in (tmp_path / name).read_text() for name in ("1.log", "2.log")] == [False, True]
     engine.shutdown()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 
@@ -120,6 +121,12 @@ def test_every_way_to_a_schedd_gives_the_name_that_it_gives_itself(user, first, 
     assert user.client().name() == "second@localhost"
 
 
+def test_a_job_that_is_sent_to_an_address_keeps_the_name_of_its_output(user, first, second, tmp_path):
+    address = (second.directory / "run/schedd.address").read_text().splitlines()[0]
+    user.leads_to(first).client(schedd=address).submit(JOB + f"output = {tmp_path}/out\nqueue\n")
+    assert ([ad["Out"] for ad in pools.queue(second, "true", "Out")], pools.queue(first)) == ([f"{tmp_path}/out"], [])
+
+
 def test_a_named_client_never_talks_to_another_schedd(user, first, second):
     live = user.leads_to(first).client(name="first@localhost")
     live.submit(JOB + "queue\n")
@@ -166,12 +173,17 @@ def test_an_edit_that_matches_nothing_is_no_error_and_a_refused_one_is(user, fir
 def test_the_job_ad_is_the_one_that_condor_submit_makes(user, first, tmp_path):
     site = ("Site = 7", "SUBMIT_ATTRS = Site", "APPEND_REQUIREMENTS = HasCvmfs =?= true", "APPEND_RANK = Mips")
     user.leads_to(first, *site, "JOB_DEFAULT_REQUESTMEMORY = 2000", producer(tmp_path / "producer"))
-    description = JOB + "initialdir = /\nflavour = espresso\nqueue\n"
+    description = JOB + f"initialdir = {tmp_path}\noutput = {tmp_path}/out\nflavour = espresso\nqueue\n"
     ours, _ = user.client().submit(description)
     environment = {**os.environ, "CONDOR_CONFIG": str(user.path)}
     subprocess.run(["condor_submit", "-"], input=description, env=environment, text=True, check=True)
     names = ("Site", "Requirements", "Rank", "RequestMemory", "Flavour", "SendCredential", "Owner", "FileSystemDomain")
+    names += ("Out",)
     our_ad, their_ad = sorted(pools.queue(first, "true", *names), key=lambda ad: ad.pop("ClusterId") != ours)
+    for ad in (our_ad, their_ad):  # The bindings are of version 25 on every pool, and it words this clause differently.
+        ad["Requirements"] = re.sub(
+            r"\(versionGE\(.*?\|\| (\(TARGET.Disk >= RequestDisk\))\)", r"\1", ad["Requirements"]
+        )
     assert our_ad == their_ad and set(names) <= set(our_ad) and "HasCvmfs" in our_ad["Requirements"]
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import subprocess
-from typing import Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 from ..core.destination import Pool
 from ..core.errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
@@ -123,14 +123,33 @@ class ToolsClient(DirectClient):
             raise schedd_error("read HTCondor's settings", err or out)
         return {name: values[name].strip() for name in names if values.get(name, "").strip()}
 
+    @contextlib.contextmanager
+    def _submit_target(self, location: Location) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """Give the options and the settings that send condor_submit to this schedd.
+
+        Its -addr is of no use: 23.9 then takes the schedd for a very old one, and renames the job's stdout and stderr.
+        """
+        if location.advertised:
+            yield self._target(location), {}
+            return
+        own = self._settings(None, "SCHEDD_HOST", "SCHEDD_ADDRESS_FILE")
+        if "SCHEDD_HOST" not in own and self._address_in(own.get("SCHEDD_ADDRESS_FILE")) == location.address:
+            yield [], {}  # Settings are variables, which `getenv = true` would hand to the job.
+            return
+        with address_settings("SCHEDD", location.address, location.version) as settings:
+            yield [], settings
+
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
         feed = for_condor_submit(description)
 
         def submit(location: Location) -> tuple[int, int]:
             # With -disable, a missing file gives the same result as it does through the bindings.
-            options = [*self._target(location), *(["-spool"] if spool else []), "-terse", "-disable", "-"]
+            options = [*(["-spool"] if spool else []), "-terse", "-disable", "-"]
             timeout = self._pool.transfer_timeout if spool else 0
-            code, out, err = self._run("condor_submit", *options, feed=feed, timeout=timeout)
+            with self._submit_target(location) as (target, settings):
+                code, out, err = self._run(
+                    "condor_submit", *target, *options, feed=feed, settings=settings, timeout=timeout
+                )
             procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
             if not procs or (code and not spool):
                 raise _submit_failure(code, out, err, description)
