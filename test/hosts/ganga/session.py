@@ -36,7 +36,7 @@ def facts(job):
 
 def after_submit(count, action):
     "Act when HTCondor has accepted that many clusters, before the backend hears of the last."
-    from pulsar_like.htcondor.helper import HelperClient
+    from pulsar_like.htcondor.schedd.helper import HelperClient
     calls = []
     def wrap(real):
         def submit(*arguments, **options):

@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hosts.ganga.session import GangaDied, Session
+from hosts.ganga.session import GangaDied, GangaError, Session
 from hosts.scenarios import QUICK, SCENARIOS, Trial
 from support import pools
 
@@ -38,7 +38,11 @@ def _last_word(ganga, job, patience):
 
 def _run(ganga, trial, backend, patience):
     job = _create(ganga, trial, backend)
-    ganga.run(f"{job}.submit()")
+    try:
+        ganga.run(f"{job}.submit()")
+    except GangaError as error:  # As condor_submit does, we refuse a job whose input is missing.
+        if trial.scenario.name != "missing_input" or "absent.txt" not in str(error):
+            raise
     trial.disturb()
     return _last_word(ganga, job, patience)
 
