@@ -200,6 +200,14 @@ def test_holds_that_only_the_schedd_tells_of_are_counted_as_seen(new):
             assert job.schedd_says(JobStatus=5, HoldReasonCode=26, NumHolds=6) == (state, "hold")
 
 
+def test_a_hold_that_is_seen_again_between_older_answers_does_not_use_up_the_memory_retries(new):
+    job = new(request_memory="128M", retry_request_memory="256M, 384M")
+    hold = dict(JobStatus=5, HoldReasonCode=34, HoldReasonSubCode=102, MemoryProvisioned=128, NumHolds=1)
+    for _ in range(8):
+        job.schedd_says(JobStatus=2)
+        assert job.schedd_says(**hold) == ("held", "memory")
+
+
 def test_a_persons_hold_just_waits(new):
     job = new(hold_grace=0, max_held_count=1)
     assert job.logs(SUBMIT, *[held(1), RELEASED] * 3, held(1)) == job.after(365 * DAY) == ("held", "hold")

@@ -28,7 +28,7 @@ PHASES = {1: QUEUED, 2: RUNNING, 3: ABORTED, 4: TERMINATED, 5: HELD, 6: RUNNING,
 #: The attributes that a query must ask for, so that `EventLogSummary.from_ad` can read its answer.
 AD_ATTRIBUTES = (
     *("JobStatus", "LastJobStatus", "EnteredCurrentStatus", "RemoveReason", "ExitBySignal", "ExitCode", "ExitSignal"),
-    *("HoldReason", "HoldReasonCode", "HoldReasonSubCode"),
+    *("HoldReason", "HoldReasonCode", "HoldReasonSubCode", "NumHolds"),
     *("LastHoldReason", "LastHoldReasonCode", "LastHoldReasonSubCode"),
     *("NumJobStarts", "NumJobCompletions", "LastVacateTime", "ToE", "SuccessCheckpointExitCode"),
     *("RemoteUserCpu", "RemoteSysCpu", "ResidentSetSize", "MemoryUsage", "DiskUsage_RAW"),
@@ -47,7 +47,7 @@ class EventLogSummary:
     __slots__ = (
         *("cluster", "proc", "phase", "exit_code", "signal", "exit_unknown", "hold", "holds", "memory_at_holds"),
         *("remove_reason", "untouched", "tag", "ambiguous", "in_scratch", "event_count", "host", "cpu_seconds"),
-        *("peak_memory_mib", "requested_memory_mib", "provisioned_memory_mib"),
+        *("peak_memory_mib", "requested_memory_mib", "provisioned_memory_mib", "most_holds"),
         *("peak_disk_kib", "requested_disk_kib", "provisioned_disk_kib", "_started", "_stopped", "_inputs_sent"),
     )
 
@@ -60,6 +60,8 @@ class EventLogSummary:
         #: Every hold so far, except a person's and the start barrier's, and the size of the slot before each.
         self.holds: tuple[Hold, ...] = ()
         self.memory_at_holds: tuple[int | None, ...] = ()
+        #: An ad's own count of holds, which can be too high but is a limit for ours.
+        self.most_holds: int | None = None
         self.remove_reason = ""
         #: Nothing shows that the job has passed its start barrier.
         self.untouched = False
@@ -175,6 +177,7 @@ class EventLogSummary:
         if self.phase is HELD:
             latest_hold = _hold(ad, "HoldReason")
             self._note_hold(latest_hold)
+            self.most_holds = ev.whole(ad.get("NumHolds"))
         elif self.phase is ABORTED:
             self.remove_reason = str(ad.get("RemoveReason") or "")
             latest_hold = self.hold = hold_at_removal(ad)

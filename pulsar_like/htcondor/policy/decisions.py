@@ -101,6 +101,8 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
         holds = len(summary.holds)
         if evidence.from_schedd or holds < attempt.holds:
             holds = attempt.holds + (attempt.held_since is None)
+            # Two monitors whose answers differ in age can each count the same hold.
+            holds = min(holds, summary.most_holds or holds)
         since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
         attempt = attempt._replace(holds=holds, held_since=since)
         status, review_at = judge_hold(summary, destination, holds, since, now, evidence.idle_reason)
