@@ -202,7 +202,7 @@ def test_holds_that_only_the_schedd_tells_of_are_counted_as_seen(new):
 
 def test_a_hold_that_is_seen_again_between_older_answers_does_not_use_up_the_memory_retries(new):
     job = new(request_memory="128M", retry_request_memory="256M, 384M")
-    hold = dict(JobStatus=5, HoldReasonCode=34, HoldReasonSubCode=102, MemoryProvisioned=128, NumHolds=1)
+    hold = {"JobStatus": 5, "HoldReasonCode": 34, "HoldReasonSubCode": 102, "MemoryProvisioned": 128, "NumHolds": 1}
     for _ in range(8):
         job.schedd_says(JobStatus=2)
         assert job.schedd_says(**hold) == ("held", "memory")
