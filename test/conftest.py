@@ -23,10 +23,7 @@ def htcondor_pool_config():
 @pytest.fixture
 def pool(htcondor_pool, monkeypatch):
     """The session's pool as this machine's own. Its queue is empty at the start of each test."""
-    for name, value in htcondor_pool.environ.items():
-        monkeypatch.setenv(name, value)
-    yield htcondor_pool
-    pools.empty(htcondor_pool)
+    yield from pools.as_own(htcondor_pool, monkeypatch)
 
 
 @pytest.fixture(scope="session")

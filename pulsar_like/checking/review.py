@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ..htcondor import ConfigurationError, Destination, ScheddError, StoreError, StoreUnavailable
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
-from ..htcondor.core.destination import SETTING_NAMES, Pool, canonical_key, key_mistakes
+from ..htcondor.core.destination import Pool
 from ..htcondor.core.mistakes import is_known
+from ..htcondor.core.settings import SETTING_NAMES, canonical_key, key_mistakes
 from ..htcondor.core.values import conceal, excerpt, format_size
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients

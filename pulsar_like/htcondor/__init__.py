@@ -7,7 +7,7 @@ Applications may keep a copy of this package under any name. MIT licence: see LI
 """
 
 from .core.attempt import Attempt
-from .core.destination import Destination, overlaid, own_settings, stray_settings, with_absolute_paths
+from .core.destination import Destination
 from .core.errors import (
     AccessDenied,
     ConfigurationError,
@@ -31,6 +31,7 @@ from .core.holds import (
     HOLD_REASON_USER,
 )
 from .core.retrying import Timer, retry_store
+from .core.settings import overlaid, own_settings, stray_settings, with_absolute_paths
 from .core.spec import JobSpec
 from .core.status import (
     CANCELLED,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast, overload
 
 from ..htcondor import ConfigurationError, Destination, JobSpec
-from ..htcondor.core.destination import SETTINGS, canonical_key
+from ..htcondor.core.settings import SETTINGS, canonical_key
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt
 from ..jobs.specs import Subjob, check_size

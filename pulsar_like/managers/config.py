@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ..htcondor import ConfigurationError, Ledger
 from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
-from ..htcondor.core.destination import SETTINGS, SYSTEM_CONFIG, canonical_key, key_mistakes, precedence
 from ..htcondor.core.errors import redact
+from ..htcondor.core.settings import SETTINGS, SYSTEM_CONFIG, canonical_key, key_mistakes, precedence
 from ..htcondor.core.values import excerpt
 from .base import DEFAULT_MANAGER, ManagerInterface, ReviewedSettings
 from .local import LocalManager

@@ -34,10 +34,7 @@ def unshared_pool(htcondor_pool):
 
 @pytest.fixture
 def unshared(unshared_pool, monkeypatch):
-    for name, value in unshared_pool.environ.items():
-        monkeypatch.setenv(name, value)
-    yield unshared_pool
-    pools.empty(unshared_pool)
+    yield from pools.as_own(unshared_pool, monkeypatch)
 
 
 def run_everywhere(tmp_path, jobs_for, names=tuple(MANAGERS)):

@@ -59,6 +59,14 @@ def empty(pool):
         assert_empty(pool)
 
 
+def as_own(pool, monkeypatch):
+    """The body of a fixture that makes a pool this machine's own for one test, and empties its queue afterwards."""
+    for name, value in pool.environ.items():
+        monkeypatch.setenv(name, value)
+    yield pool
+    empty(pool)
+
+
 def restart_schedd(pool):
     """SIGKILL the schedd, and return when the next one answers."""
     os.kill(pool.pid("schedd"), signal.SIGKILL)

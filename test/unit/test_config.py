@@ -7,7 +7,7 @@ import pytest
 
 from pulsar_like import ConfigurationError, build_managers
 from pulsar_like.htcondor import Destination
-from pulsar_like.htcondor.core.destination import SETTINGS
+from pulsar_like.htcondor.core.settings import SETTINGS
 from pulsar_like.managers import load_config
 
 SAMPLE = """\

@@ -4,7 +4,7 @@ import pytest
 
 from pulsar_like.hosts.sections import failure_exit_code, galaxy_settings, own_settings
 from pulsar_like.htcondor import ConfigurationError, Destination
-from pulsar_like.htcondor.core.destination import overlaid
+from pulsar_like.htcondor.core.settings import overlaid
 from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 
 RUNNING = """\

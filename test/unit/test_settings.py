@@ -11,7 +11,8 @@ from support.seeded import SEEDED
 
 from pulsar_like.htcondor import ConfigurationError, Destination
 from pulsar_like.htcondor.core.commands import KNOWN_COMMANDS
-from pulsar_like.htcondor.core.destination import SETTINGS, from_terms
+from pulsar_like.htcondor.core.destination import from_terms
+from pulsar_like.htcondor.core.settings import SETTINGS
 from pulsar_like.htcondor.core.values import decode_text, format_duration, format_size, parse_duration, parse_size
 from pulsar_like.htcondor.submitfile.description import Describer
 

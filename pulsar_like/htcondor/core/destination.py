@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import itertools
 import json
 import logging
 import math
-import os
-import re
-from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from .commands import (
-    COMMAND_OF_ATTRIBUTE,
     EXPRESSION_COMMANDS,
     KNOWN_COMMANDS,
     RESERVED,
@@ -24,110 +19,41 @@ from .commands import (
     with_units,
 )
 from .errors import ConfigurationError
-from .holds import HoldRule, parse_rules
+from .holds import HoldRule
 from .log_once import LogOnce
-from .mistakes import MACRO, command_mistake, intended_key, key_mistake, macros_used, unused_key, why_dropped
-from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size, storable
+from .mistakes import MACRO, command_mistake, intended_key, why_dropped
+from .settings import (
+    NEVER,
+    POOL_KEYS,
+    SETTING_NAMES,
+    SETTINGS,
+    SYSTEM_CONFIG,
+    ambient_config,
+    canonical_key,
+    is_empty,
+    key_mistakes,
+    overlaid,
+    precedence,
+    prefixed,
+    with_absolute_paths,
+)
+from .values import excerpt, parse_boolean, storable
+
+__all__ = ["NEVER", "Destination", "Pool", "canonical_key", "from_terms", "log", "overlaid", "terms_on"]
+__all__ += ["with_absolute_paths"]
+    "NEVER",
+    "Destination",
+    "Pool",
+    "canonical_key",
+    "from_terms",
+    "log",
+    "overlaid",
+    "terms_on",
+    "with_absolute_paths",
+]
 
 log = logging.getLogger(__name__)
 
-#: As `htcondor_config`: the files that HTCondor finds by itself, whatever CONDOR_CONFIG says.
-SYSTEM_CONFIG = "system"
-NEVER = "never"
-_POOL_KEYS = ("htcondor_config", "htcondor_collector", "htcondor_schedd")
-
-
-def _positive(value: object) -> float:
-    seconds = parse_duration(value)
-    if not seconds:
-        raise ValueError("expected a duration above zero")
-    return seconds
-
-
-def _limit(value: object) -> int:
-    return math.ceil(parse_duration(value))
-
-
-def _grace(value: object) -> float | str:
-    return NEVER if str(value).strip().lower() == NEVER else parse_duration(value)
-
-
-def _one_of(*words: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        word = str(value).strip().lower().replace("-", "_")
-        if word not in words:
-            raise ValueError(f"expected one of {', '.join(words)}")
-        return word
-
-    return parse
-
-
-def _daemon(value: object) -> str:
-    name = ",".join(parse_list(value))
-    if not re.fullmatch(r"[\w<\[][\w.@:,<>?&=+\[\]-]*", name):
-        raise ValueError("expected a name such as submit.example.org or collector.example.org:9618")
-    return name
-
-
-def _config(value: object) -> str:
-    if not isinstance(value, str) or re.search("[\n\0]", value):
-        raise ValueError("expected the path of a file")
-    return value if value in (SYSTEM_CONFIG, "ONLY_ENV") else os.path.abspath(os.path.expanduser(value))
-
-
-def _pools(value: object) -> list[dict[str, str]]:
-    expected = ValueError(f"expected a list of up to 100 pools, each with one or more of {', '.join(_POOL_KEYS)}")
-    entries = [value] if isinstance(value, Mapping) else value
-    if not isinstance(entries, list) or len(entries) > 100 or not all(isinstance(one, Mapping) for one in entries):
-        raise expected
-    pools = [{canonical_key(key): item for key, item in one.items() if not _is_empty(item)} for one in entries]
-    if not all(pool and pool.keys() <= set(_POOL_KEYS) for pool in pools):
-        raise expected
-    return [{key: SETTINGS[key][0](item) for key, item in pool.items()} for pool in pools]
-
-
-def _sizes(value: object) -> list[int]:
-    sizes = [parse_size(size) for size in parse_list(value)]
-    if sizes != sorted(set(sizes)) or len(sizes) > 20:
-        raise ValueError("expected up to 20 sizes that grow, such as 2G, 8G")
-    return sizes
-
-
-def _directories(value: object) -> list[str]:
-    paths = [os.path.join(os.path.normpath(path), "") for path in parse_list(value)]
-    if not all(map(os.path.isabs, paths)):
-        raise ValueError("expected absolute paths")
-    return paths
-
-
-#: Our own settings: the parser and the default of each. They are never passed on as submit commands.
-SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
-    "request_walltime": (_limit, 0),
-    "max_idle_time": (_limit, 0),
-    "retry_request_memory": (_sizes, ()),
-    "max_held_count": (parse_count, 3),
-    "hold_grace": (_grace, None),
-    "hold_rules": (parse_rules, ()),
-    "spool": (parse_boolean, False),
-    "shared_paths": (_directories, ()),
-    "missing_log_grace": (parse_duration, 60.0),
-    "status_error_grace": (parse_duration, 30.0),
-    # HTCondor's default job lease: for that long a job can run on without a schedd that knows it.
-    "forgotten_job_grace": (parse_duration, 2400.0),
-    "silence_interval": (_positive, 180.0),
-    "query_interval": (_positive, 5.0),
-    "outage_grace": (_grace, 60.0),
-    "htcondor_pools": (_pools, ()),
-    "htcondor_collector": (_daemon, None),
-    "htcondor_schedd": (_daemon, None),
-    "htcondor_config": (_config, None),
-    "htcondor_client": (_one_of("helper", "in_process", "tools"), "helper"),
-    "htcondor_timeout": (_positive, 60.0),
-    "transfer_timeout": (_positive, 3600.0),
-    "event_log_reader": (_one_of("bindings", "text"), None),
-    # The shared module leaves this one to whoever observes its engine.
-    "metrics": (str, None),
-}
 #: A ledger keeps the values of these commands with a job, and of the next ones only whether they are on.
 _COMMANDS_IN_TERMS = (
     "request_memory",
@@ -137,13 +63,6 @@ _COMMANDS_IN_TERMS = (
     "success_exit_code",
 )
 _SWITCHES_IN_TERMS = ("periodic_release", "leave_in_queue", "stream_output", "stream_error")
-SETTING_NAMES = frozenset(SETTINGS)
-# HTCondor also takes RequestMemory for request_memory, and so on.
-_SPELLINGS = {key.replace("_", ""): key for key in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED)}
-# To HTCondor, `submit.x` is `x` too, and it beats the `x` that we write.
-_PREFIX = re.compile(r"(?i)^(?:submit[_.])*")
-# Each unknown key is compared with every known one, so a mapping of thousands has only its first ones looked at.
-_MOST_REVIEWED = 500
 
 
 class Pool(NamedTuple):
@@ -166,83 +85,6 @@ class Pool(NamedTuple):
 
     def is_reached_like(self, other: Pool) -> bool:
         return (self.config, self.collector, self.schedd) == (other.config, other.collector, other.schedd)
-
-
-def ambient_config() -> str:
-    """Return the configuration that HTCondor's tools would read if they were started from this process."""
-    return _config(os.environ.get("CONDOR_CONFIG") or SYSTEM_CONFIG)
-
-
-def canonical_key(key: object) -> str:
-    """Return a key in lower case and without its `submit_` prefix, or an attribute as `+Name`."""
-    name = _PREFIX.sub("", str(key).strip())
-    if name.lower().startswith(("+", "my.")):
-        attribute = name[1 if name[0] == "+" else 3 :]
-        return COMMAND_OF_ATTRIBUTE.get(attribute.lower(), "+" + attribute)
-    return _SPELLINGS.get(name.lower().replace("_", "").replace("-", ""), name.lower())
-
-
-def overlaid(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge two mappings so that `strong` wins, however either spells a key. An empty value is no value."""
-    taken = {canonical_key(key).lower() for key, value in strong.items() if value not in (None, "")}
-    kept = {key: value for key, value in weak.items() if canonical_key(key).lower() not in taken}
-    return {**kept, **{key: value for key, value in strong.items() if key not in kept}}
-
-
-def prefixed(key: object) -> bool:
-    return str(key).strip().lower().startswith("submit_")
-
-
-def precedence(key: object) -> tuple[bool, bool]:
-    """Within a layer, an attribute beats the command that it stands for, and a prefixed key beats a bare one."""
-    return _PREFIX.sub("", str(key).strip()).lower().startswith(("+", "my.")), prefixed(key)
-
-
-def with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return settings as JSON data that names the same pool from any directory."""
-    stored: dict[str, Any] = storable(settings)
-    for key, value in stored.items():
-        if canonical_key(key) == "htcondor_config" and isinstance(value, str) and value.strip():
-            with contextlib.suppress(ValueError):  # Destination refuses it, with the key's name.
-                stored[key] = _config(value)
-        elif canonical_key(key) == "htcondor_pools" and isinstance(value, list):
-            stored[key] = [with_absolute_paths(one) if isinstance(one, Mapping) else one for one in value]
-    return stored
-
-
-def key_mistakes(
-    settings: Mapping[str, Any], other_values: Iterable[object] = (), unused: bool = False
-) -> dict[str, str]:
-    """Say, by canonical name, which keys are misspelt, useless or dropped. With `unused`, name unknown ones too.
-
-    A key that these values or `other_values` use as a macro is the user's own, and may have any name.
-    """
-    macros, found = macros_used([*settings.values(), *other_values]), {}
-    for key, value in itertools.islice(settings.items(), _MOST_REVIEWED):
-        written, name = excerpt(str(key)), canonical_key(key)
-        if not _is_empty(value) and (name not in macros or why_dropped(name)):
-            found[name] = key_mistake(written, name, SETTING_NAMES) or unused * unused_key(written, name, SETTING_NAMES)
-    return {name: message for name, message in found.items() if message}
-
-
-def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick our keys from a section of a host's configuration: those with `submit_`, and those that we know bare."""
-
-    def is_ours(key: str) -> bool:
-        name = canonical_key(key)
-        return prefixed(key) or name in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED) or name.startswith("+")
-
-    return {key: value for key, value in section.items() if is_ours(key)}
-
-
-def stray_settings(section: Mapping[str, Any]) -> list[str]:
-    """Return a warning for each key that `own_settings` leaves to the host, although it looks meant for us."""
-    ours = own_settings(section)
-    return list(key_mistakes({key: value for key, value in section.items() if key not in ours}, ours.values()).values())
-
-
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
 
 
 class Destination:
@@ -273,7 +115,7 @@ class Destination:
             return self
         job = copy.copy(self)
         job._values = dict(self._values, htcondor_config=self.config)
-        if any(canonical_key(key) in _POOL_KEYS and not _is_empty(value) for key, value in settings.items()):
+        if any(canonical_key(key) in POOL_KEYS and not is_empty(value) for key, value in settings.items()):
             job._values.pop("htcondor_pools", None)  # The job has chosen its own pool.
         # An unknown key of a destination may be a macro for its jobs, but nothing comes after a job's own settings.
         job._add([settings], "", lenient, unused=not lenient)
@@ -328,7 +170,7 @@ class Destination:
 
     def _set(self, name: str, value: object, spellings: dict[str, str]) -> None:
         """Store one value. `spellings` has the case in which each name is stored, since HTCondor ignores case."""
-        if _is_empty(value) or why_dropped(name):
+        if is_empty(value) or why_dropped(name):
             return
         if name in SETTINGS:
             self._values[name] = SETTINGS[name][0](value)
@@ -378,7 +220,7 @@ class Destination:
     def pool_mistake(self) -> str:
         """The warnings about keys that look like misspelt names of the pool. "Not found" proves nothing then."""
         meant = {name: intended_key(name, SETTING_NAMES) for name in self.mistakes}
-        return " ".join(text for name, text in self.mistakes.items() if meant[name] in (*_POOL_KEYS, "htcondor_pools"))
+        return " ".join(text for name, text in self.mistakes.items() if meant[name] in (*POOL_KEYS, "htcondor_pools"))
 
     @property
     def patience(self) -> float:

@@ -185,15 +185,15 @@ class DirectClient(ScheddClient):
             return Location(ad["Name"], address, ad["CondorVersion"], advertised=False)
         raise ScheddUnreachable(f"No schedd is at the address {address}")
 
-    @staticmethod
-    def _address_in(path: str | None) -> str | None:
-        """Read a daemon's address file."""
+    def _local_schedd(self) -> tuple[str | None, bool]:
+        """Return the address in the local schedd's address file, and whether HTCondor goes there by default."""
+        settings = self._settings(None, "SCHEDD_HOST", "SCHEDD_ADDRESS_FILE")
         try:
-            with open(path or os.devnull, encoding="utf-8", errors="replace") as file:
+            with open(settings.get("SCHEDD_ADDRESS_FILE", os.devnull), encoding="utf-8", errors="replace") as file:
                 address = file.readline().strip()
         except OSError:
-            return None
-        return address if address.startswith("<") else None
+            address = ""
+        return address if address.startswith("<") else None, "SCHEDD_HOST" not in settings
 
     def edit(self, constraint: str, attribute: str, value: str) -> None:
         def edit(location: Location) -> None:
@@ -257,7 +257,7 @@ class DirectClient(ScheddClient):
             files = [os.path.join(directory, file) for file in os.listdir(directory) if file.startswith(name)]
         except OSError:
             return False
-        address = self._address_in(self._settings(None, "SCHEDD_ADDRESS_FILE").get("SCHEDD_ADDRESS_FILE"))
+        address, _ = self._local_schedd()
         if not address or not all(os.access(file, os.R_OK) for file in files):
             return False
         return address == location.address or self._schedd_at(address).name == location.name

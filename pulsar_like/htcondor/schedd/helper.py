@@ -17,8 +17,9 @@ import weakref
 from typing import Any, Iterator, Sequence
 
 from ..core import errors
-from ..core.destination import Pool, ambient_config
+from ..core.destination import Pool
 from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
+from ..core.settings import ambient_config
 from .base import NAME_SECONDS, Ad, ScheddClient, client_environment
 from .child_process import ChildProcess
 from .messages import submit_warnings

@@ -93,9 +93,8 @@ class ToolsClient(DirectClient):
         raise ScheddError(f"Could not {doing}: {tool} printed {out[:200]!r}")
 
     def _default_schedd(self) -> Location:
-        settings = self._settings(None, "SCHEDD_HOST", "SCHEDD_ADDRESS_FILE")
-        address = self._address_in(settings.get("SCHEDD_ADDRESS_FILE"))
-        if address and "SCHEDD_HOST" not in settings:
+        address, is_default = self._local_schedd()
+        if address and is_default:
             return self._schedd_at(address)
         # The heading of condor_q has the name of the schedd that it found, and the beginning of its address.
         _, out, err = self._run("condor_q", "-totals", "-constraint", "false")
@@ -132,8 +131,8 @@ class ToolsClient(DirectClient):
         if location.advertised:
             yield self._target(location), {}
             return
-        own = self._settings(None, "SCHEDD_HOST", "SCHEDD_ADDRESS_FILE")
-        if "SCHEDD_HOST" not in own and self._address_in(own.get("SCHEDD_ADDRESS_FILE")) == location.address:
+        address, is_default = self._local_schedd()
+        if is_default and address == location.address:
             yield [], {}  # Settings are variables, which `getenv = true` would hand to the job.
             return
         with address_settings("SCHEDD", location.address, location.version) as settings:
