@@ -39,8 +39,7 @@ from .settings import (
 )
 from .values import excerpt, parse_boolean, storable
 
-__all__ = ["NEVER", "Destination", "Pool", "canonical_key", "from_terms", "log", "overlaid", "terms_on"]
-__all__ += ["with_absolute_paths"]
+__all__ = [
     "NEVER",
     "Destination",
     "Pool",
