@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key, overlaid
 from ..inputs import from_lines, from_table
 from ..jobs import Client, Job, Report
 from ..jobs.output import file_pieces

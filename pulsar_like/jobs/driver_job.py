@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..htcondor import COMPLETE, HELD, Attempt, ConfigurationError, JobSpec, JobStatus, Ledger, PulsarLikeError
-from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.core.values import conceal
 from ..htcondor.ledger.base import load, update
 from ..managers import ManagerInterface, QueuedCondorManager, QueuedHTCondorManager

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..htcondor import ConfigurationError
 from ..htcondor.core.commands import command_value
-from ..htcondor.core.destination import canonical_key, overlaid
 from ..htcondor.core.quoting import quote_environment
+from ..htcondor.core.settings import canonical_key, overlaid
 
 
 def _text(settings: Mapping[str, Any], command: str) -> str:

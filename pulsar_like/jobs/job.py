@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from typing import Any, overload
 
 from ..htcondor import QUEUED, SUBMITTING, Attempt, ConfigurationError
-from ..htcondor.core.destination import overlaid, with_absolute_paths
+from ..htcondor.core.settings import overlaid, with_absolute_paths
 from . import updates
 from .coordinator import Coordinator
 from .errors import NoSuchJob

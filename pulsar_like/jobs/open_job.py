@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..htcondor import SUBMITTING, Attempt, ConfigurationError, Destination, JobSpec, JobStatus, ScheddError
-from ..htcondor.core.destination import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.ledger.base import load
 from ..managers import ManagerInterface
 from ..stores.records import JobRecord

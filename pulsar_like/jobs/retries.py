@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt
-from ..htcondor.core.destination import overlaid
+from ..htcondor.core.settings import overlaid
 from . import updates
 from .coordinator import Coordinator
 from .leases import expecting_outcomes

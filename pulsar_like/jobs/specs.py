@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.core.destination import canonical_key, with_absolute_paths
+from ..htcondor.core.settings import canonical_key, with_absolute_paths
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt, storable
 from ..managers import ManagerInterface

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..htcondor import CANCELLED, FAILED, SUBMITTING, Attempt, JobSpec, JobStatus
-from ..htcondor.core.destination import overlaid
+from ..htcondor.core.settings import overlaid
 from ..htcondor.core.values import excerpt
 from ..htcondor.ledger.base import load, update
 from ..stores.records import JobRecord

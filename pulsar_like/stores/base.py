@@ -23,7 +23,8 @@ class Store(Ledger):
     """Every operation is durable when it returns, and is safe from any thread.
 
     An operation that gets no answer is repeated for `patience` seconds, and then raises StoreUnavailable. The ledger's
-    `read` and `write` are the exception: whoever uses a ledger repeats those.
+    `read` and `write` are exceptions, because whoever uses a ledger repeats those. So is `mark_summarized`, which only
+    saves later work.
     """
 
     #: This names the store in messages.
@@ -32,7 +33,8 @@ class Store(Ledger):
     address: str | None
 
     def __init_subclass__(cls) -> None:
-        for name in (Store.__abstractmethods__ - {"_attempt_rows", "write", "close"}) & vars(cls).keys():
+        repeated = Store.__abstractmethods__ - {"_attempt_rows", "write", "mark_summarized", "close"}
+        for name in repeated & vars(cls).keys():
             setattr(cls, name, _repeated_until_answered(vars(cls)[name]))
 
     def read(
@@ -101,6 +103,14 @@ class Store(Ledger):
     @abstractmethod
     def changes(self, cursor: Any) -> tuple[dict[str, int], Any]:
         """Return the revisions of at least the subjobs written since `cursor` (None is now), and the next cursor."""
+
+    @abstractmethod
+    def unsummarized(self, uid: str) -> list[str]:
+        """Return the ids of a job's attempts that have no mark. The time that it takes does not grow with the rest."""
+
+    @abstractmethod
+    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
+        """Mark those of these attempts that still have their revision. The next write of one takes its mark away."""
 
     @abstractmethod
     def beat(self, client: str, alive: bool = True) -> None:

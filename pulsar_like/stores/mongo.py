@@ -10,7 +10,7 @@ from pymongo import MongoClient
 from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
-from ..htcondor import ConfigurationError
+from ..htcondor import Attempt, ConfigurationError
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
 from ..htcondor.ledger.encoding import encode
@@ -20,6 +20,7 @@ from .records import Chunk, JobRecord
 
 _IDS_PER_CALL = 2000
 _MANY, _MOST_BYTES = 10, 8_000_000
+_BY_MARK = [("summarized", 1), ("_id", 1)]
 _STAMP = {"$currentDate": {"written": True}}
 # A write can be read only some time after it was stamped: a moment as a rule, but far longer across a failover.
 _NEAR, _FAR, _FAR_EVERY = timedelta(seconds=2), timedelta(minutes=5), timedelta(seconds=15)
@@ -68,9 +69,9 @@ class MongoStore(Store):
                 write_if(about, [({"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}})], upsert=True)
                 found = about.find_one({"_id": "format"}) or {}
             self._check_version(found.get("version"))
-            if found["version"] < FORMAT_VERSION:
-                # Format 2 only adds fields to the JSON, which a reader of format 1 would take for damage.
-                write_if(about, [({"_id": "format"}, {"$max": {"version": FORMAT_VERSION}})])
+            if found["version"] < FORMAT_VERSION or not found.get("marks"):
+                self._attempts.create_index(_BY_MARK)
+                write_if(about, [({"_id": "format"}, {"$max": {"version": FORMAT_VERSION}, "$set": {"marks": True}})])
             # A restored dump has new collection ids, so a copy cannot take the original's clusters for its own.
             listed = self._db.list_collections(filter={"name": about.name}).next()
         self.owner = hashlib.sha256(bytes(listed["info"]["uuid"])).hexdigest()[:24]
@@ -97,7 +98,7 @@ class MongoStore(Store):
         made, singly = 0, dict[bool, list[Conditional]]()
         for (revision, tag, *values), data in alike.items():
             old_fields = {"revision": revision, "tag": tag}
-            fields = dict(zip(("revision", "tag", "settled"), values, strict=True))
+            fields = dict(zip(("revision", "tag", "settled"), values, strict=True), summarized=None)
             if len(data) >= _MANY and sum(map(len, data.values())) < _MOST_BYTES:
                 made += self._write_alike(old_fields, fields, data)
             else:
@@ -122,6 +123,21 @@ class MongoStore(Store):
     def unsettled(self) -> list[str]:
         with translated():
             return [document["_id"] for document in self._attempts.find({"settled": False}, {"_id": 1})]
+
+    def unsummarized(self, uid: str) -> list[str]:
+        low, high = id_range(uid)
+        wanted = {"summarized": None, "_id": {"$gte": low, "$lt": high}}  # None also matches a field that is absent.
+        with translated():
+            return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
+
+    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
+        by_revision: dict[int, list[str]] = {}
+        for attempt in attempts:
+            by_revision.setdefault(attempt.revision, []).append(attempt.job_id)
+        with translated():
+            for revision, job_ids in by_revision.items():
+                unchanged = {"_id": {"$in": job_ids}, "revision": revision}
+                self._attempts.update_many(unchanged, {"$set": {"summarized": True}})
 
     def changes(self, cursor: tuple[datetime, datetime] | None) -> tuple[dict[str, int], tuple[datetime, datetime]]:
         with translated():

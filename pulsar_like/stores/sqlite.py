@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..htcondor import StoreError
+from ..htcondor import Attempt, StoreError
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
 from ..htcondor.ledger.encoding import encode
@@ -29,6 +29,10 @@ _SCHEMA = (
     "CREATE TABLE clients (name TEXT PRIMARY KEY, beat REAL) WITHOUT ROWID",
     f"PRAGMA application_id = {_APPLICATION_ID}",
 )
+_ADDED_IN_FORMAT_2 = (
+    "ALTER TABLE attempts ADD COLUMN summarized INTEGER",
+    "CREATE INDEX unsummarized ON attempts (job_id) WHERE summarized IS NULL",
+)
 _IDS_PER_QUERY = 500
 
 
@@ -45,12 +49,13 @@ class SQLiteStore(Store):
 
     def _prepare(self, db: sqlite3.Connection) -> str:
         """Make the tables of a new store or migrate an old one, and return the store's id."""
-        if self._version(db) < FORMAT_VERSION:
+        if self._version(db) < FORMAT_VERSION or not _has_marks(db):
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 for statement in () if self._version(db) else _SCHEMA:
                     db.execute(statement)
-                # Format 2 only adds fields to the JSON, which a reader of format 1 would take for damage.
+                for statement in () if _has_marks(db) else _ADDED_IN_FORMAT_2:
+                    db.execute(statement)
                 db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         return "".join(found for (found,) in db.execute("SELECT id FROM store"))
 
@@ -84,11 +89,23 @@ class SQLiteStore(Store):
             stored = {job_id: (revision, tag) for job_id, revision, tag in found}
             valid = [new for old, new in changes if stored.get(old.job_id, (0, "")) == (old.revision, old.tag)]
             rows = ((new.job_id, new.revision, new.tag, new.settled, encode(new)) for new in valid)
-            db.executemany("REPLACE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?)", rows)
+            db.executemany("REPLACE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?, NULL)", rows)
         return len(valid) == len(changes)
 
     def unsettled(self) -> list[str]:
         return [job_id for (job_id,) in self._rows("SELECT job_id FROM attempts WHERE NOT settled")]
+
+    def unsummarized(self, uid: str) -> list[str]:
+        query = (
+            "SELECT job_id FROM attempts INDEXED BY unsummarized WHERE summarized IS NULL AND job_id BETWEEN ? AND ?"
+        )
+        with self._file.connection() as db:
+            return [job_id for (job_id,) in db.execute(query, id_range(uid))]
+
+    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
+        with self._writing() as db:
+            rows = ((attempt.job_id, attempt.revision) for attempt in attempts)
+            db.executemany("UPDATE attempts SET summarized = 1 WHERE job_id = ? AND revision = ?", rows)
 
     def changes(self, cursor: int | None) -> tuple[dict[str, int], int]:
         if cursor is None:
@@ -150,6 +167,10 @@ class SQLiteStore(Store):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _has_marks(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unsummarized'").fetchall())
 
 
 def _select_attempts(db: sqlite3.Connection, columns: str, job_ids: Sequence[str]) -> Iterator[Any]:

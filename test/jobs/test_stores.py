@@ -110,6 +110,19 @@ def test_changes_tell_of_another_connections_writes(two):
         assert changed == {"aa.0": revision, "aa.1": revision}
 
 
+def test_a_mark_lasts_until_the_next_write_and_needs_the_latest_revision(two):
+    def rewritten(attempts):
+        return update(two[1], attempts, lambda attempt: attempt._replace(holds=attempt.holds + 1))
+
+    job_ids = [f"aa.{index}" for index in range(40)]
+    *attempts, _ = rewritten(load(two[1], [*job_ids, "aab.0"]))
+    rewritten(attempts[:1])
+    two[0].mark_summarized(attempts)
+    assert two[1].unsummarized("aa") == ["aa.0"]
+    rewritten(attempts[1:2]), rewritten(attempts[2:30])
+    assert sorted(two[0].unsummarized("aa")) == sorted(job_ids[:30])
+
+
 def test_signs_of_life(two):
     assert two[1].silence("me") is None
     two[0].beat("me")
