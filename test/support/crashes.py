@@ -14,6 +14,9 @@ DYING = str(Path(__file__).with_name("dying.py"))
 class Trial:
     """One named job, whose subjobs each append their line to a file."""
 
+    #: A random kill comes at one of this many first steps, or a moment after it.
+    STEPS = 14
+
     def __init__(self, directory, store, size=4, options=()):
         directory.mkdir()
         self.directory, self.store, self.lines = directory, store, [f"line-{index}" for index in range(size)]
@@ -24,9 +27,12 @@ class Trial:
     def command(self, verb, **options):
         return start(verb, *self._arguments, home=self.directory, cwd=self.directory, **options)
 
+    def doomed(self, when, verb):
+        return self.command(verb, program=[sys.executable, DYING, when])
+
     def kill(self, when, verb="run"):
         """Where it was killed, or None if it came to its end first."""
-        process = self.command(verb, program=[sys.executable, DYING, when])
+        process = self.doomed(when, verb)
         err = finish(process, None)[1]
         assert process.returncode in (0, -signal.SIGKILL), err
         return err.rpartition("killed ")[2].strip() if process.returncode else None
@@ -36,7 +42,7 @@ class Trial:
         chance, deaths = random.Random(seed), 0
         for _ in range(chance.randint(1, 3)):
             delay = chance.choice((0.005, 0.05, 0.5, 2)) * chance.random()
-            deaths += bool(self.kill(f"{chance.randint(1, 14)}+{delay:.4f}"))
+            deaths += bool(self.kill(f"{chance.randint(1, self.STEPS)}+{delay:.4f}"))
             if chance.random() < 0.3:
                 cli("status", "--store", self.store, home=self.directory)
         return deaths

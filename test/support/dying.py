@@ -19,7 +19,7 @@ from pulsar_like.stores.sqlite import SQLiteStore
 CALLS = ("beat", "add_job", "write", "update_job", "submit", "act", "edit", "query", "history")
 
 
-def _arm(when):
+def arm(when):
     only, _, when = when.rpartition("#")
     fatal, _, delay = when.partition("+")
     steps = itertools.count(1)
@@ -52,5 +52,5 @@ def _arm(when):
 
 
 if __name__ == "__main__":
-    _arm(sys.argv.pop(1))
+    arm(sys.argv.pop(1))
     main()

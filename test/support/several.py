@@ -20,9 +20,12 @@ _SETTINGS = {"htcondor_timeout": 4, "query_interval": 0.5, "outage_grace": "neve
 
 
 @contextlib.contextmanager
-def three_schedds(*config):
+def three_schedds(*config, directory=None):
+    """Three pools with a schedd each. Their logs are kept only if there is a `directory` for them."""
+    names = [f"ap{n}" for n in range(3)]
+    boxes = [Sandbox(directory and directory / n, config=[f"SCHEDD_NAME = {n}@localhost", *config]) for n in names]
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(Sandbox(config=[f"SCHEDD_NAME = ap{n}@localhost", *config])) for n in range(3)]
+        yield list(map(stack.enter_context, boxes))
 
 
 def settings_for(sandboxes, **more):
