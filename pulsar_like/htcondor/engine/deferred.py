@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import threading
 from typing import Callable, Container, Iterable, Mapping, Tuple
 
 from ..core.destination import Pool
 from ..core.errors import PulsarLikeError
 from ..core.retrying import Timer
 from ..core.spec import JobSpec
-from .poller import ScheddPoller
+from .poller import Backlog
 from .submit_once import About
 
 #: How long a caller waits for its job to be sent, unless the schedd is known to be failing or slow.
@@ -19,7 +17,7 @@ WAIT_SECONDS = 1.0
 _Pools = Tuple[Pool, ...]
 
 
-class DeferredLaunches:
+class DeferredLaunches(Backlog[_Pools, str, JobSpec]):
     """Keeps the specs of recorded jobs that are not in the queue yet, and tries again and again to `send` them.
 
     `send` makes one try, and raises if a schedd was needed and gave no answer. It returns the jobs that it has left for
@@ -33,26 +31,12 @@ class DeferredLaunches:
         clock: Callable[[], float],
         timer: Timer,
     ) -> None:
-        self._send, self._about, self._clock, self._timer = send, about, clock, timer
-        self._lock = threading.Lock()
-        self._waiting: dict[_Pools, dict[str, JobSpec]] = {}
-        self._pollers: dict[_Pools, ScheddPoller] = {}
-
-    def __len__(self) -> int:
-        return sum(map(len, list(self._waiting.values())))
+        super().__init__(clock, timer)
+        self._send, self._about = send, about
 
     def add(self, pools: _Pools, jobs: Mapping[str, JobSpec]) -> None:
         with self._lock:
-            if pools not in self._pollers:
-                waiting = self._waiting[pools] = {}
-                self._pollers[pools] = ScheddPoller(
-                    lambda: f"{self._about(pools[0], list(waiting))} cannot be submitted yet",
-                    functools.partial(self._round, waiting),
-                    lambda: bool(waiting),
-                    self._clock,
-                    self._timer,
-                )
-            self._waiting[pools].update(jobs)
+            self._items_of(pools).update(jobs)
         poller = self._pollers[pools]
         poller.wait(poller.request(), WAIT_SECONDS)
 
@@ -67,11 +51,11 @@ class DeferredLaunches:
             if self._waiting[pools] and not self._timer.threads:
                 poller.request()
 
-    def stop(self) -> None:
-        for poller in list(self._pollers.values()):
-            poller.stop()
+    def _describe(self, place: _Pools) -> str:
+        return f"{self._about(place[0], list(self._waiting[place]))} cannot be submitted yet"
 
-    def _round(self, waiting: dict[str, JobSpec]) -> None:
+    def _round(self, place: _Pools) -> None:
+        waiting = self._waiting[place]
         with self._lock:
             jobs = dict(waiting)
         try:

@@ -309,7 +309,8 @@ class Engine:
     def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:
         """Wait until the jobs that we failed or cancelled have left the queue. Raises ScheddError if some have not.
 
-        With `job_ids`, only those jobs are waited for, and no other job's trouble is raised.
+        It gives up when none has left for `timeout` seconds. With `job_ids`, only those jobs are waited for, and no
+        other job's trouble is raised.
         """
         self._removals.drain(timeout, None if job_ids is None else id_list(job_ids))
 
@@ -323,7 +324,7 @@ class Engine:
                 closing.callback(part.stop)
             self._stop.set()
             try:
-                self.drain(timeout)
+                self._removals.drain(timeout, renew=False)
             except ScheddError as error:
                 log.warning("%s", error)
 

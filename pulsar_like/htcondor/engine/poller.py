@@ -6,16 +6,20 @@ requested. If `work` reports that it has more to do, another round follows by it
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import threading
-from typing import Callable
+from typing import Callable, Generic, Hashable, TypeVar
 
 from ..core.errors import PulsarLikeError, ScheddError
 from ..core.log_once import LogOnce
-from ..core.retrying import Backoff, Timer, backoff_delay
+from ..core.retrying import Timer, backoff_delay
 
 log = logging.getLogger(__name__)
+Place = TypeVar("Place", bound=Hashable)
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 IDLE, DUE, RUNNING, RUNNING_AND_DUE = "idle", "due", "running", "running, and due again"
 BACKING_OFF, STOPPED = "backing off", "stopped"
@@ -101,22 +105,30 @@ class ScheddPoller:
         self.request(urgent=True)
         self.wait(number, timeout)
 
-    def run_until(self, done: Callable[[], bool], timeout: float) -> None:
-        """Have rounds run until `done()`, a failed round or the timeout. Earlier failures do not count."""
+    def run_until(self, done: Callable[[], bool], time_left: Callable[[], float]) -> None:
+        """Have rounds run until `done()`, a failed round, or no time is left. Earlier failures do not count."""
         with self._changed:
             first = self._rounds + 1 + (self.state in (RUNNING, RUNNING_AND_DUE))
 
         def over() -> bool:
             return done() or self.state == STOPPED or (self.error is not None and self._rounds >= first)
 
-        backoff = Backoff(timeout, timer=self._timer)
-        while not over():
+        if not over():
             self.request(urgent=True)
-            with self._changed:
-                if self._changed.wait_for(over, self._waitable(timeout)) or self._timer.threads:
-                    return
-            if not backoff.pause():
-                return
+        pauses = 0
+        while not over() and time_left() > 0:
+            if self._timer.threads:
+                with self._changed:
+                    if not over():
+                        self._changed.wait(self._waitable(time_left()))
+            else:
+                self._timer.sleep(min(backoff_delay(pauses, 0.1, 5.0), max(time_left(), 0.001)))
+                pauses += 1
+                self.request(urgent=True)
+
+    def note_progress(self) -> None:
+        """Begin again with short pauses between the rounds that nobody requests."""
+        self._unrequested_rounds = 0
 
     def _waitable(self, timeout: float) -> float:
         return min(max(timeout, 0), threading.TIMEOUT_MAX) if self._timer.threads else 0
@@ -164,3 +176,40 @@ class ScheddPoller:
             self._retry_at = self._clock() + backoff_delay(self._failures_in_a_row, 1, 30) if error else -math.inf
             self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
             self._apply("fail" if error else "succeed")
+
+
+class Backlog(Generic[Place, Key, Item]):
+    """Items that wait for a schedd, kept by the place that they wait for. Each place has a poller to work them off."""
+
+    def __init__(self, clock: Callable[[], float], timer: Timer) -> None:
+        self._clock, self._timer = clock, timer
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._waiting: dict[Place, dict[Key, Item]] = {}
+        self._pollers: dict[Place, ScheddPoller] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self._waiting.values())))
+
+    def _round(self, place: Place) -> None:
+        """Work on the items of one place, and delete those that are done."""
+        raise NotImplementedError
+
+    def _describe(self, place: Place) -> str:
+        """Return the words with which the warning about a failed round begins."""
+        raise NotImplementedError
+
+    def _items_of(self, place: Place) -> dict[Key, Item]:
+        """Return the items of a place, which gets its poller if it is new. The caller holds the lock."""
+        if place not in self._waiting:
+            items = self._waiting[place] = {}
+            about, work = functools.partial(self._describe, place), functools.partial(self._round, place)
+            self._pollers[place] = ScheddPoller(about, work, lambda: bool(items), self._clock, self._timer)
+            if self._stopped:
+                self._pollers[place].stop()
+        return self._waiting[place]
+
+    def stop(self) -> None:
+        self._stopped = True
+        for poller in list(self._pollers.values()):
+            poller.stop()

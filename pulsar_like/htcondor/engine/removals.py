@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from typing import Callable, Collection, Iterable, Sequence, Tuple
+from typing import Callable, Collection, Dict, Iterable, Mapping, Sequence, Tuple
 
 from ..core.attempt import Attempt
 from ..core.destination import Pool, from_terms
-from ..core.errors import PulsarLikeError, ScheddError
+from ..core.errors import AccessDenied, PulsarLikeError, ScheddError
 from ..core.retrying import Timer
 from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
-from .poller import ScheddPoller
+from .poller import Backlog, ScheddPoller
 from .submit_once import About, pool_of
 
 # The ledger that records a removal as owed, and the job's id in it.
 _Key = Tuple[Ledger, str]
+# The schedd lets jobs go in the order of their removal. While this many of one part are still there, listing the later
+# parts would only slow it. They are listed after these seconds all the same, in case the earlier jobs are stuck.
+_MANY_LEAVING = 1000
+_LONGEST_SKIP = 15.0
 
 
-class RemovalQueue:
+class _Removal:
+    __slots__ = ("attempt", "sent")
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        #: This process has asked the schedd to remove the recorded proc, or there is no such proc.
+        self.sent = attempt.cluster is None
+
+
+# Removals by job id, each with its ledger.
+_Batch = Dict[str, Tuple[Ledger, _Removal]]
+
+
+class RemovalQueue(Backlog[Pool, _Key, _Removal]):
     """Holds the attempts that owe a removal, and works through them in the background, with a poller for each schedd.
 
     The queue itself is not durable. Each attempt says in its ledger that a removal is owed, until it is confirmed here.
     """
 
     def __init__(self, lookup: Callable[[Pool], Lookup], about: About, clock: Callable[[], float], timer: Timer):
-        self._lookup, self._about, self._clock, self._timer = lookup, about, clock, timer
-        self._lock = threading.Lock()
-        self._stopped = False
-        self._pending: dict[Pool, dict[_Key, Attempt]] = {}
-        self._pollers: dict[Pool, ScheddPoller] = {}
+        super().__init__(clock, timer)
+        self._lookup, self._about = lookup, about
+        self._skipping_since: dict[Pool, float] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.
         self.on_confirmed: Callable[[Ledger], None] = lambda _: None
-
-    def __len__(self) -> int:
-        return sum(map(len, list(self._pending.values())))
 
     def add(self, ledger: Ledger, attempts: Iterable[Attempt]) -> list[tuple[ScheddPoller, int]]:
         """Take those of the attempts that owe a removal. Return the rounds that this starts, to wait for."""
@@ -44,76 +54,97 @@ class RemovalQueue:
         with self._lock:
             for attempt in (attempt for attempt in attempts if attempt.removal_owed):
                 pool, key = pool_of(attempt), (ledger, attempt.job_id)
-                if pool not in self._pollers:
-                    self._add_pool(pool)
-                known = self._pending[pool].get(key)
-                has_news[pool] = has_news.get(pool, False) or known is None or known.tag != attempt.tag
-                self._pending[pool][key] = attempt
+                pending = self._items_of(pool)
+                known = pending.get(key)
+                if known is not None and known.attempt.tag == attempt.tag:
+                    known.attempt = attempt
+                    has_news.setdefault(pool, False)
+                else:
+                    pending[key], has_news[pool] = _Removal(attempt), True
         # A poller with a thread goes on by itself, so only a new removal requests a round.
         due = [(self._pollers[pool], news) for pool, news in has_news.items() if news or not self._timer.threads]
         return [(poller, poller.request(urgent=news)) for poller, news in due]
 
-    def _add_pool(self, pool: Pool) -> None:
-        pending = self._pending[pool] = {}
-        self._pollers[pool] = ScheddPoller(
-            lambda: f"{self._about(pool, sorted({job_id for _, job_id in list(pending)}))} may still be in the queue",
-            functools.partial(self._remove, pool),
-            lambda: bool(pending),
-            self._clock,
-            self._timer,
-        )
-        if self._stopped:
-            self._pollers[pool].stop()
+    def _describe(self, place: Pool) -> str:
+        job_ids = sorted({job_id for _, job_id in list(self._waiting[place])})
+        return f"{self._about(place, job_ids)} may still be in the queue"
 
     def discard(self, ledger: Ledger, attempts: Sequence[Attempt]) -> None:
         """Forget the removals that these later revisions of their attempts no longer owe."""
         with self._lock:
-            for pending in filter(None, self._pending.values()):
+            for pending in filter(None, self._waiting.values()):
                 for attempt in attempts:
                     known = pending.get((ledger, attempt.job_id))
-                    if known and known.revision < attempt.revision and not attempt.removal_owed:
+                    if known and known.attempt.revision < attempt.revision and not attempt.removal_owed:
                         del pending[ledger, attempt.job_id]
 
-    def drain(self, timeout: float, job_ids: Collection[str] | None = None) -> None:
-        """Wait until these jobs, or all, have left the queue. Raises ScheddError if some have not."""
-        deadline, wanted = self._timer.monotonic() + timeout, None if job_ids is None else set(job_ids)
+    def drain(self, timeout: float, job_ids: Collection[str] | None = None, renew: bool = True) -> None:
+        """Wait until these jobs, or all, have left the queue. Raises ScheddError if some have not.
+
+        With `renew`, the timeout begins again whenever the removal of one of them gets a step further.
+        """
+        with self._lock:  # Removals that are added later must not keep this call waiting for ever.
+            wanted = None if job_ids is None else set(job_ids)
+            watched = {
+                pool: [key for key in pending if wanted is None or key[1] in wanted]
+                for pool, pending in self._waiting.items()
+            }
 
         def left(pool: Pool) -> int:
-            return sum(wanted is None or job_id in wanted for _, job_id in list(self._pending[pool]))
+            return sum(wanted is None or job_id in wanted for _, job_id in list(self._waiting[pool]))
+
+        def steps_left() -> int:
+            removals = (self._waiting[pool].get(key) for pool, keys in watched.items() for key in keys)
+            return sum(1 if removal.sent else 2 for removal in removals if removal)
+
+        deadline, fewest = self._timer.monotonic() + timeout, steps_left()
+
+        def time_left() -> float:
+            nonlocal deadline, fewest
+            steps = steps_left() if renew else fewest
+            if steps < fewest:
+                deadline, fewest = self._timer.monotonic() + timeout, steps
+            return deadline - self._timer.monotonic()
 
         problems = []
         for pool, poller in list(self._pollers.items()):
-            poller.run_until(lambda: not left(pool), deadline - self._timer.monotonic())  # noqa: B023
+            poller.run_until(lambda: not left(pool), time_left)  # noqa: B023
             if left(pool):
                 why = poller.error or "they are still shutting down"
                 problems.append(f"{left(pool)} ended job(s) may still be in the queue; the removal stays owed: {why}")
         if problems:
             raise ScheddError("\n".join(problems))
 
-    def stop(self) -> None:
-        self._stopped = True
-        for poller in list(self._pollers.values()):
-            poller.stop()
-
-    def _remove(self, pool: Pool) -> None:
-        """Run one round: remove what the queue still has of the pending jobs, and confirm those that are gone."""
-        lookup = self._lookup(pool)
+    def _round(self, place: Pool) -> None:
+        """Remove what the queue still has of the pending jobs, and confirm those that are gone."""
+        lookup = self._lookup(place)
         # Two ledgers can have the same job id, and one call to the schedd takes each id once.
-        batches: list[dict[str, tuple[Ledger, Attempt]]] = []
-        for (ledger, job_id), attempt in list(self._pending[pool].items()):
+        batches: list[_Batch] = []
+        for (ledger, job_id), removal in list(self._waiting[place].items()):
             if not batches or job_id in batches[-1]:
                 batches.append({})
-            batches[-1][job_id] = (ledger, attempt)
+            batches[-1][job_id] = (ledger, removal)
         errors: list[PulsarLikeError] = []
         for batch in batches:
-            for part in parts([attempt for _, attempt in batch.values()]):
-                gone: dict[Ledger, list[Attempt]] = {}
-                for attempt in _remove_from_queue(lookup, part, errors):
-                    gone.setdefault(batch[attempt.job_id][0], []).append(attempt)
-                for ledger, attempts in gone.items():
-                    self._confirm(pool, ledger, attempts, errors)
+            _send(lookup, {job_id: removal for job_id, (_, removal) in batch.items() if not removal.sent}, errors)
+        for batch in batches:
+            self._check(place, lookup, batch, errors)
         if errors:
             raise errors[0]
+
+    def _check(self, pool: Pool, lookup: Lookup, batch: _Batch, errors: list[PulsarLikeError]) -> None:
+        """Confirm the removals of which the queue shows nothing, and repeat those that have had no effect."""
+        now = self._timer.monotonic()
+        since = self._skipping_since.pop(pool, now)
+        for part in parts([removal.attempt for _, removal in batch.values()]):
+            gone: dict[Ledger, list[Attempt]] = {}
+            for attempt in _remove_from_queue(lookup, part, errors):
+                gone.setdefault(batch[attempt.job_id][0], []).append(attempt)
+            for ledger, attempts in gone.items():
+                self._confirm(pool, ledger, attempts, errors)
+            if len(part) - sum(map(len, gone.values())) >= _MANY_LEAVING and now < since + _LONGEST_SKIP:
+                self._skipping_since[pool] = since
+                return
 
     def _confirm(self, pool: Pool, ledger: Ledger, attempts: list[Attempt], errors: list[PulsarLikeError]) -> None:
         tags = {attempt.job_id: attempt.tag for attempt in attempts}
@@ -124,10 +155,23 @@ class RemovalQueue:
             return
         with self._lock:
             for job_id, tag in tags.items():
-                latest = self._pending[pool].get((ledger, job_id))
-                if latest and latest.tag == tag:
-                    del self._pending[pool][ledger, job_id]
+                latest = self._waiting[pool].get((ledger, job_id))
+                if latest and latest.attempt.tag == tag:
+                    del self._waiting[pool][ledger, job_id]
+        self._pollers[pool].note_progress()
         self.on_confirmed(ledger)
+
+
+def _send(lookup: Lookup, removals: Mapping[str, _Removal], errors: list[PulsarLikeError]) -> None:
+    """Remove recorded procs without listing them first. This is tried once, and a later round goes by the queue."""
+    for part in parts([removal.attempt for removal in removals.values()]):
+        try:
+            lookup.act(REMOVE, part)
+        except AccessDenied as error:
+            errors.append(error)
+        finally:
+            for attempt in part:
+                removals[attempt.job_id].sent = True
 
 
 def _remove_from_queue(lookup: Lookup, attempts: Sequence[Attempt], errors: list[PulsarLikeError]) -> list[Attempt]:

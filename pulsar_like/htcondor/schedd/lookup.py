@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Iterable, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.errors import HistoryIncomplete
 from ..core.holds import BARRIER_ATTRIBUTE, NEW_JOB_HOLDS, is_closed
-from ..core.quoting import quote_string
 from ..eventlog.summary import AD_ATTRIBUTES, hold_at_removal
 from ..submitfile import barrier
 from ..submitfile.barrier import JOB_ATTRIBUTE, TAG_ATTRIBUTE
 from .base import Ad, ScheddClient
+from .constraints import MOST_CHARACTERS, exactly, having_any
 
 #: What it takes to tell whether a job is, or was until its removal, behind its start barrier.
 BARRIER_ATTRIBUTES = (*barrier.ATTRIBUTES, "LastJobStatus", "LastHoldReasonCode", "NumJobStarts", "StageInFinish")
-# Beyond this many tags, a constraint that lists them costs the schedd more than the ads that it saves.
-_MOST_TAGS = 200
-_ADS_PER_PART = 5000
-# To release or remove, the schedd spends time on a constraint's whole length for each job in its queue, and has 20 s.
-_CONSTRAINT_LENGTH = 12_000
+_MOST_TAGS = 2000
+_MOST_UNTAGGED = 200
+_ADS_PER_PART = 10_000
 # History is in the order of leaving the queue, by the schedd's clock.
 _HISTORY_SLACK = 3600
 
@@ -51,13 +48,14 @@ class Lookup:
         self.tagging = tagging
 
     def queued(
-        self, attempts: Sequence[Attempt], attributes: Sequence[str] = BARRIER_ATTRIBUTES
+        self, attempts: Sequence[Attempt], attributes: Sequence[str] = BARRIER_ATTRIBUTES, only_if: str = "true"
     ) -> dict[str, list[Ad]]:
         """Return, by job id, the ads in the queue that carry each attempt's tag, in whichever cluster."""
-        if not attempts:
-            return {}
-        ads = self.client.query(self._constraint(attempts), self._projection(attempts, attributes))
-        return self.by_job(attempts, ads)
+        found: dict[str, list[Ad]] = {}
+        for part in parts(attempts):
+            ads = self.client.query(_both(self._constraint(part), only_if), self._projection(part, attributes))
+            found.update(self.by_job(part, ads))
+        return found
 
     def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
         """Return the same from history, in one scan that stops before the oldest attempt began."""
@@ -98,22 +96,8 @@ class Lookup:
             self.client.edit(constraint, BARRIER_ATTRIBUTE, barrier.OPEN)
 
     def constraints(self, attempts: Iterable[Attempt]) -> list[str]:
-        """Return constraints that together match exactly these procs. One is enough for a few dozen clusters."""
-        clusters: dict[tuple[int | None, str, str], set[int | None]] = {}
-        for attempt in attempts:
-            clusters.setdefault((attempt.cluster, attempt.tag, attempt.log), set()).add(attempt.proc)
-        terms = []
-        for (cluster, tag, log), procs in clusters.items():
-            # A job that another program submitted has no tag, and its log's path is as good as one.
-            name = f"{self.tagging.tag} =?= {quote_string(tag)}" if tag else f"UserLog =?= {quote_string(log)}"
-            numbers = [0, 2**31] if None in procs else [proc or 0 for proc in procs]
-            text = f"ClusterId == {cluster} && {name}{_proc_constraint(procs)}"
-            terms.append(_Term(cluster or 0, min(numbers), max(numbers), text))
-        groups: dict[int, list[_Term]] = {}
-        terms.sort()
-        for term, end in zip(terms, itertools.accumulate(len(term.text) + 20 for term in terms)):
-            groups.setdefault(end // _CONSTRAINT_LENGTH, []).append(term)
-        return [_both(f"({_any_of(group)})", self.tagging.scope) for group in groups.values()]
+        """Return constraints that together match exactly these procs. One is enough for thousands of clusters."""
+        return [_both(f"({text})", self.tagging.scope) for text in exactly(attempts, self.tagging.tag)]
 
     def _projection(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> list[str]:
         log = None if all(attempt.tag for attempt in attempts) else "UserLog"
@@ -122,12 +106,12 @@ class Lookup:
 
     def _constraint(self, attempts: Sequence[Attempt]) -> str:
         """Return a constraint for all jobs with these tags. It may match others, which `by_job` drops."""
-        tags = sorted({attempt.tag for attempt in attempts if attempt.tag})
-        terms = [f"{self.tagging.tag} =?= {quote_string(tag)}" for tag in tags]
-        if len(terms) > _MOST_TAGS:
+        tags = {attempt.tag for attempt in attempts if attempt.tag}
+        terms = [having_any(self.tagging.tag, tags)] if tags else []
+        if terms and len(terms[0]) > MOST_CHARACTERS:
             terms = [f"isString({self.tagging.tag})"]
         untagged = sorted({attempt.cluster or 0 for attempt in attempts if not attempt.tag})
-        if len(untagged) > _MOST_TAGS:
+        if len(untagged) > _MOST_UNTAGGED:
             terms.append(f"ClusterId >= {untagged[0]} && ClusterId <= {untagged[-1]}")
         elif untagged:
             terms.append(f"member(ClusterId, {{{','.join(map(str, untagged))}}})")
@@ -164,15 +148,21 @@ def relevant(attempts: Sequence[Attempt], found: dict[str, list[Ad]]) -> dict[st
 
 
 def parts(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
-    """Divide very many attempts into parts to ask about separately, since the bindings take 2 KB for each ad."""
+    """Divide very many attempts into parts to ask about separately, since the bindings take 2 KB for each ad.
+
+    The attempts that share a tag stay together, because a question about one of them returns the ads of all.
+    """
     by_tag: dict[str, list[Attempt]] = {}
     for attempt in attempts:
         by_tag.setdefault(attempt.tag, []).append(attempt)
     found: list[list[Attempt]] = []
+    tags = 0
     for batch in by_tag.values():
-        if not found or (len(found[-1]) >= _ADS_PER_PART and len(by_tag) <= _MOST_TAGS):
+        if not found or len(found[-1]) >= _ADS_PER_PART or tags >= _MOST_TAGS:
             found.append([])
+            tags = 0
         found[-1] += batch
+        tags += 1
     return found
 
 
@@ -181,37 +171,5 @@ def at(attempt: Attempt, ad: Ad) -> Attempt:
     return attempt._replace(cluster=ad["ClusterId"], proc=ad["ProcId"])
 
 
-class _Term(NamedTuple):
-    cluster: int
-    first_proc: int
-    last_proc: int
-    text: str
-
-
 def _both(constraint: str, condition: str) -> str:
     return constraint if condition == "true" else f"{constraint} && ({condition})"
-
-
-def _any_of(terms: Sequence[_Term]) -> str:
-    """Join sorted terms as a tree of ranges. The schedd tries a constraint on every job, and a flat list stalls it."""
-    if len(terms) <= 8:
-        return " || ".join(term.text for term in terms)
-    first, last, middle = terms[0], terms[-1], len(terms) // 2
-    bounds = f"ClusterId >= {first.cluster} && ClusterId <= {last.cluster}"
-    if first.cluster == last.cluster:
-        bounds += f" && ProcId >= {first.first_proc} && ProcId <= {max(term.last_proc for term in terms)}"
-    return f"{bounds} && ({_any_of(terms[:middle])} || {_any_of(terms[middle:])})"
-
-
-def _proc_constraint(procs: set[int | None]) -> str:
-    if None in procs:
-        return ""
-    if len(procs) == 1:
-        return f" && ProcId == {next(iter(procs))}"
-    ranges = []
-    for _, run in itertools.groupby(enumerate(sorted(proc or 0 for proc in procs)), lambda pair: pair[1] - pair[0]):
-        numbers = [proc for _, proc in run]
-        ranges.append((numbers[0], numbers[-1]))
-    listed = f" && member(ProcId, {{{','.join(map(str, procs))}}})"
-    spanned = f" && ({' || '.join(f'ProcId >= {first} && ProcId <= {last}' for first, last in ranges)})"
-    return min(spanned, listed, key=len)
