@@ -7,9 +7,14 @@ from pulsar_like.htcondor import (
     FAILURE_FILES,
     FAILURE_REMOVED,
     FAILURE_SUBMIT,
+    HELD,
+    HOLD_REASON_SPOOLING,
     LOST,
+    QUEUED,
+    RUNNING,
     MemoryLedger,
 )
+from pulsar_like.htcondor.submitfile import barrier
 
 
 class Violation(AssertionError):
@@ -38,6 +43,8 @@ class Checks(MemoryLedger):
         self._finished = set()
         #: For each job and each call that cancels it, the procs that had finished by then.
         self._cancels = defaultdict(list)
+        #: The states that each proc has gone through, without those before the one that was recorded last.
+        self._states = defaultdict(lambda: [QUEUED])
         self.deleted_logs = set()
         #: The first violation. It is kept because the engine may catch what is raised inside one of its calls.
         self.violation = None
@@ -71,8 +78,28 @@ class Checks(MemoryLedger):
         if status.final and key not in self.outcomes:
             self.outcomes[key] = status
             self._is_true(job_id, status, self.procs.get(key))
+        if not status.final and key in self.procs:
+            self._is_not_older(status, self.procs[key])
         if attempt.settled and key in self.procs:
             require(self.procs[key].ended, "job left behind", "{} is on record as gone", self.procs[key])
+
+    def observe(self):
+        """Note the state of each proc. This has to be called whenever one may have changed."""
+        for proc in self.procs.values():
+            held = proc.state == "held" and not proc[barrier.ON_BARRIER_HOLD]
+            state = HELD if held and proc["HoldReasonCode"] != HOLD_REASON_SPOOLING else QUEUED
+            state = RUNNING if proc.state == "running" else state
+            if not proc.ended and self._states[proc][-1] != state:
+                self._states[proc].append(state)
+
+    def _is_not_older(self, status, proc):
+        self.observe()
+        states = self._states[proc]
+        if status.state in states:
+            del states[: states.index(status.state)]
+        else:  # A spooled job that has ended counts as running or held until its output is fetched.
+            fetching = proc.state == "completed" and proc["StageInFinish"]
+            require(fetching, "state stepped back", "{} is recorded as {} after {}", proc, status, states)
 
     def _is_true(self, job_id, status, proc):
         if status.state == CANCELLED:

@@ -136,6 +136,7 @@ class Schedule:
             chance = event_rate / yield_rate
             while rng.random() < chance:
                 getattr(self, rng.choice(self.events))()
+                self.checks.observe()
                 chance = event_rate
             if self.checks.violation:
                 raise self.checks.violation
@@ -271,7 +272,9 @@ class Schedule:
 
     def start(self):
         for proc in self.pick("start", [proc for proc in self.queue() if proc.can_start]):
+            self.checks.observe()
             proc.start()
+            self.checks.observe()
             if proc.state == "running":
                 self.checks.started(proc)
 

@@ -60,7 +60,8 @@ class Job:
         return self.after(0)
 
     def schedd_says(self, **ad):
-        self.watch.apply_ad(EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None, self.now)
+        summary = EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None
+        self.watch.apply_ad(summary, self.now, self.attempt.revision)
         return self.after(0)
 
     def schedd_confirms(self):

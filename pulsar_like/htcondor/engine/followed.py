@@ -19,6 +19,11 @@ _LOST = JobStatus(LOST, message="The ledger has no such job.")
 _MOST_OPENED_TAGS = 10_000
 
 
+def _state(attempt: Attempt) -> Attempt:
+    """Return the attempt without the fields that say nothing about the job's state in the pool."""
+    return attempt._replace(revision=0, doubted_since=None, notes=None)
+
+
 class Followed:
     def __init__(self) -> None:
         self._watches: dict[str, Watch] = {}
@@ -66,8 +71,11 @@ class Followed:
         self._watches[attempt.job_id] = watch
         return watch
 
-    def update(self, watch: Watch, stored: Attempt) -> None:
-        """Tell a watch what the ledger holds, and stop following it if that attempt is no longer live."""
+    def update(self, watch: Watch, stored: Attempt, own: bool) -> None:
+        """Tell a watch what the ledger holds, and stop following it if that attempt is no longer live.
+
+        `own` says that this monitor has just written it.
+        """
         known = watch.attempt
         # A lower revision of the same attempt was read before our own last write.
         if stored == known or (0 < stored.revision < known.revision and stored.tag == known.tag):
@@ -79,6 +87,9 @@ class Followed:
         watch.status, watch.review_at = stored.status if stored.revision else _LOST, -math.inf
         if stored.phase != LIVE or (stored.tag, stored.cluster) != (known.tag, known.cluster):
             self.remove(watch)
+        # Several revisions may have led away from the known state and back to it.
+        elif not own and (stored.revision > known.revision + 1 or _state(stored) != _state(known)):
+            watch.overtake(stored.revision)
         watch.attempt = stored
 
     def remove(self, watch: Watch) -> None:

@@ -13,7 +13,7 @@ import logging
 import math
 import operator
 import threading
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Pool, from_terms
@@ -24,12 +24,15 @@ from ..core.status import FAILED, FAILURE_UNKNOWN, LOST, JobStatus
 from ..eventlog.summary import EventLogSummary
 from ..ledger.base import Change, Ledger, give_up, load_readable, write
 from ..policy.decisions import decide
+from ..schedd.base import Ad
+from ..schedd.lookup import Lookup, parts
+from ..submitfile.barrier import is_behind_barrier
 from .followed import Followed
 from .poller import ScheddPoller
-from .questions import Answers, ask
+from .questions import Answers, ask, behind_barrier
 from .removals import RemovalQueue
 from .submit_once import About, SubmitOnce, awaits_input, pool_of
-from .watch import Watch
+from .watch import UNREAD, Watch
 
 log = logging.getLogger(__name__)
 
@@ -115,13 +118,13 @@ class Monitor:
             watches[job_id].status = unreadable(error)
         return watches
 
-    def take(self, attempts: Sequence[Attempt], wait: bool = False) -> None:
-        """Take in attempts that have been written or read elsewhere, and start their pending removals."""
+    def take(self, attempts: Sequence[Attempt], wait: bool = False, own: bool = False) -> None:
+        """Take in attempts as the ledger has them, and start their pending removals. `own` is for our decisions."""
         with self._lock:
             for attempt in attempts:
                 watch = self.followed.get(attempt.job_id)
                 if watch is not None:
-                    self.followed.update(watch, attempt)
+                    self.followed.update(watch, attempt, own)
             for written_meanwhile in self._loads.values():
                 written_meanwhile.update((attempt.job_id, attempt) for attempt in attempts)
         self._removals.discard(self._ledger, attempts)
@@ -156,6 +159,7 @@ class Monitor:
         """Return the decisions that have to be written. Their watches stay due: nothing is reported unrecorded."""
         changes = []
         with self._lock:
+            self.followed.read_logs([watch for watch in watches if watch.version == UNREAD], now)
             for watch in filter(self.followed.__contains__, watches):
                 evidence, old = watch.evidence(), watch.attempt
                 new, review_at = decide(old, evidence, now)
@@ -176,6 +180,7 @@ class Monitor:
             raise
         except StoreError as error:
             stored, failure = None, error
+        written = stored is not None
         if stored is None:
             stored, damaged = load_readable(self._ledger, [old.job_id for _, (old, _) in changes])
             if failure and not damaged:
@@ -185,7 +190,7 @@ class Monitor:
                 for watch, (old, _) in changes:
                     if old.job_id in damaged or 0 < revisions[old.job_id] < old.revision:
                         self.followed.remove(watch)
-        self.take(stored)
+        self.take(stored, own=written)
         return [watch for watch, _ in changes if watch in self.followed]
 
     def _poller(self, pool: Pool) -> ScheddPoller:
@@ -210,31 +215,55 @@ class Monitor:
             now = self._clock()
             # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
             due = [watch for watch in self.followed.of_pool(pool) if watch.ask_at <= now + _slack(watch)]
+        steps = self._steps(pool)
+        watches = {watch.attempt.job_id: watch for watch in self._without_opened(steps.lookup, due, now)}
+        stuck: list[Watch] = []
+        ads: dict[str, list[Ad]] = {}
+        for part in parts([watch.attempt for watch in watches.values()]):
+            answers = self._ask_about(steps.lookup, [watches[attempt.job_id] for attempt in part], now)
+            for attempt in part:
+                own = answers.ads.get(attempt.job_id, [])
+                if any(is_behind_barrier(ad) or awaits_input(attempt, ad) for ad in own):
+                    stuck.append(watches[attempt.job_id])
+                    ads[attempt.job_id] = own
+        with self._lock:
+            live = [watch.attempt for watch in stuck if watch in self.followed]
+            self._ask_at[pool] = min((watch.ask_at for watch in self.followed.of_pool(pool)), default=math.inf)
+        # These come last, so that a refusal does not cost the other jobs their answers.
+        steps.open_barriers(live, ads)
+        steps.remove_unspooled([a for a in live if _lacks_input_for_good(a, ads[a.job_id], now)])
+
+    def _without_opened(self, lookup: Lookup, due: list[Watch], now: float) -> list[Watch]:
+        """Settle the jobs that are due only for their start barrier, if it is not closed. Return the others."""
+        with self._lock:
+            unsure = {w: w.attempt for w in due if w.doubts_only_barrier() and w.silent_at() > now + _slack(w)}
+        closed = behind_barrier(lookup, list(unsure.values()))
+        with self._lock:
+            opened = {w for w in unsure if w.attempt.job_id not in closed and w.doubts_only_barrier()}
+            for watch in filter(self.followed.__contains__, opened):
+                watch.opened, watch.ask_at = True, watch.silent_at()
+        return [watch for watch in due if watch not in opened]
+
+    def _ask_about(self, lookup: Lookup, due: list[Watch], now: float) -> Answers:
         # Another process may have cancelled them, or their host may have deleted them.
         stored, _ = load_readable(self._ledger, [watch.attempt.job_id for watch in due])
         self.take(stored)
         self._review(due)
         with self._lock:
-            due = [watch for watch in due if watch in self.followed]
-            attempts = [watch.attempt for watch in due]
-            unexplained = [watch.attempt for watch in due if watch.waits_for_idle_reason()]
-            in_full = {watch.attempt.job_id for watch in due if watch.needs_exit_status()}
-        steps = self._steps(pool)
-        answers = ask(steps.lookup, attempts, unexplained, self._ledger.owner, in_full)
+            asked = {watch: watch.attempt for watch in due if watch in self.followed}
+            unexplained = [watch.attempt for watch in asked if watch.waits_for_idle_reason()]
+            in_full = {watch.attempt.job_id for watch in asked if watch.needs_exit_status()}
+        answers = ask(lookup, list(asked.values()), unexplained, self._ledger.owner, in_full)
         self._review(due)
-        self._apply(due, answers, now)
+        self._apply(asked, answers, now)
         self._review(due)
-        with self._lock:
-            live = [watch.attempt for watch in due if watch in self.followed]
-            self._ask_at[pool] = min((watch.ask_at for watch in self.followed.of_pool(pool)), default=math.inf)
-        # These come last, so that a refusal does not cost the other jobs their answers.
-        steps.open_barriers(live, answers.ads)
-        steps.remove_unspooled([attempt for attempt in live if _lacks_input_for_good(attempt, answers, now)])
+        return answers
 
-    def _apply(self, watches: Sequence[Watch], answers: Answers, asked_at: float) -> None:
+    def _apply(self, asked: Mapping[Watch, Attempt], answers: Answers, asked_at: float) -> None:
+        """Take in the answers. `asked` has each job's attempt as it was before the question."""
         given_up: dict[str, list[Attempt]] = {}
         with self._lock:
-            for watch in filter(self.followed.__contains__, watches):
+            for watch in filter(self.followed.__contains__, asked):
                 job_id, watch.review_at = watch.attempt.job_id, -math.inf
                 if job_id in answers.unanswered:  # That is not the same as "no such job".
                     watch.asked_at = asked_at
@@ -248,7 +277,7 @@ class Monitor:
                 watch.idle_reason = answers.idle_reasons.get(job_id, watch.idle_reason)
                 ad = answers.ads[job_id][0] if job_id in answers.ads else None
                 ad = dict(ad, JobStatus=2) if ad and watch.obstacle else ad
-                watch.apply_ad(EventLogSummary.from_ad(ad) if ad else None, asked_at)
+                watch.apply_ad(EventLogSummary.from_ad(ad) if ad else None, asked_at, asked[watch].revision)
         for reason in dict.fromkeys(answers.unanswered.values()):
             self.warnings.warning(f"Jobs have left the queue, and their outcome is not known yet. {reason}")
         for reason, attempts in given_up.items():
@@ -272,8 +301,8 @@ def _slack(watch: Watch) -> float:
     return float(destination["silence_interval"] / 2 if merely_silent else destination["query_interval"])
 
 
-def _lacks_input_for_good(attempt: Attempt, answers: Answers, now: float) -> bool:
+def _lacks_input_for_good(attempt: Attempt, ads: Sequence[Ad], now: float) -> bool:
     """Whether a spooled job has no input files, although its submitter has had all the time that it could take."""
     destination = from_terms(attempt.terms)
     waited = now > attempt.began + 2 * (destination["transfer_timeout"] + min(destination.patience, 3600))
-    return waited and any(awaits_input(attempt, ad) for ad in answers.ads.get(attempt.job_id, ()))
+    return waited and any(awaits_input(attempt, ad) for ad in ads)

@@ -16,12 +16,15 @@ from ..policy.decisions import CAUSE_GRACE, Evidence, doubt_grace
 _REFETCH_INTERVALS = 6
 # A hold shows in the ad a moment after it shows in the log, so that question is repeated after this many seconds.
 _EXIT_INTERVAL = 1.0
+#: A watch has this `version` while it has to read its log before the next decision.
+UNREAD = -1
 
 
 class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
         *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
+        "overtaken_by",
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
@@ -30,7 +33,7 @@ class Watch:
         self.status = attempt.status
         self.log = log
         #: These are the log's version at the last decision, and the time at which that decision expires.
-        self.version = -1
+        self.version = UNREAD
         self.review_at = -math.inf
         #: These say when the schedd is to be asked next, when it was last asked, and when the log last had an event.
         self.ask_at = math.inf
@@ -42,10 +45,12 @@ class Watch:
         self.event_count = 0
         #: The summary of the job's ad is kept for as long as it is later than the log's and differs from it.
         self.ad_summary: EventLogSummary | None = None
+        #: The revision with which another monitor has changed the job's state since we last asked the schedd, or 0.
+        self.overtaken_by = 0
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
-        #: The monitor sets this when this process has opened the job's start barrier itself.
+        #: This process has opened the job's start barrier itself, or has heard from the schedd that it is not closed.
         self.opened = False
 
     def read_log(self, now: float) -> bool:
@@ -54,7 +59,7 @@ class Watch:
         if log is None:
             return False
         self.version = log.version
-        summary = None if log.error else log.summaries.get((attempt.cluster or 0, attempt.proc or 0))
+        summary = None if log.error else log.summary(attempt.cluster or 0, attempt.proc or 0)
         if summary is not None and (summary.ambiguous or summary.tag not in (None, attempt.tag)):
             summary = None  # This is an older job with the same id.
         if summary is self.log_summary and (summary is None or summary.event_count == self.event_count):
@@ -67,8 +72,15 @@ class Watch:
         self.log_summary = summary
         return True
 
-    def apply_ad(self, ad: EventLogSummary | None, asked_at: float) -> None:
-        """Take in the schedd's answer to a question that was asked at `asked_at`. None means "no such job"."""
+    def overtake(self, revision: int) -> None:
+        """Note that another monitor has changed the job's state. What it saw may be later than what this one has."""
+        self.overtaken_by, self.version = revision, UNREAD
+
+    def apply_ad(self, ad: EventLogSummary | None, asked_at: float, revision: int) -> None:
+        """Take in the schedd's answer to a question that was asked at `asked_at`, when the attempt had `revision`.
+
+        None means "no such job".
+        """
         self.asked_at = asked_at
         logged = self.log_summary
         if logged is not None and self.last_event_at > asked_at:
@@ -84,8 +96,12 @@ class Watch:
         if ad is not None:
             agrees = logged is not None and _agree(logged, ad)
             self.ad_summary = None if agrees else ad
+            if revision >= self.overtaken_by:
+                self.overtaken_by = 0
             if logged is not None and agrees and not ad.untouched:
-                logged.untouched = False
+                self.opened = True
+                if logged.hold:
+                    logged.untouched = False
 
     def evidence(self) -> Evidence:
         problem, log, logged = "", self.log, self.log_summary
@@ -94,6 +110,8 @@ class Watch:
             state = "does not mention it" if log.error is None else "is missing"
             problem = f"its event log {log.path} " + (f"cannot be read ({log.error})" if error else state)
         summary = logged if logged is not None and logged.ended else self.ad_summary or logged
+        if self.overtaken_by and summary is self.ad_summary and summary is not None and not summary.ended:
+            summary = None  # The ledger may have a later state than this ad, and keeps it until the next answer.
         until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else -math.inf
         from_schedd = summary is not logged
         return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle, until)
@@ -109,6 +127,17 @@ class Watch:
     def waits_for_idle_reason(self) -> bool:
         summary = self.ad_summary or self.log_summary
         return self.idle_reason is None and summary is not None and is_idle_hold(summary.hold)
+
+    def silent_at(self) -> float:
+        """Return the time at which the job has been without news for `silence_interval`."""
+        return max(self.asked_at, self.last_event_at) + float(from_terms(self.attempt.terms)["silence_interval"])
+
+    def doubts_only_barrier(self) -> bool:
+        """Tell whether all is well by the job's log, but that nothing shows whether its start barrier is open."""
+        logged = self.log_summary
+        if self.opened or logged is None or not logged.untouched or logged.hold or not self.attempt.tag:
+            return False
+        return self.log_answers() and self.ad_summary is None and self.attempt.doubted_since is None
 
     def next_question(self, evidence: Evidence) -> float:
         """Return the time at which the schedd should next be asked about this job."""
@@ -130,7 +159,7 @@ class Watch:
         if attempt.tag and logged is not None and logged.untouched and (logged.hold or not self.opened):
             # The job's submitter may have died between recording its id and opening its start barrier.
             return max(soon, self.last_event_at + interval)
-        return max(self.asked_at, self.last_event_at) + float(destination["silence_interval"])
+        return self.silent_at()
 
 
 def _agree(logged: EventLogSummary, ad: EventLogSummary) -> bool:

@@ -6,30 +6,81 @@ import errno
 import os
 import stat
 import zlib
+from typing import Iterable, Iterator
 
-from .events import Reader, read_text
+from .events import SUBMIT, Event, Reader, read_text
 from .formats import read_pieces
 from .summary import EventLogSummary, fold
 
 _ANCHOR_BYTES = 1024
 
 
+class _Submitted:
+    """The procs from 1 to `last` of a cluster, which share one summary until they have a second event."""
+
+    __slots__ = ("summary", "last")
+
+    def __init__(self, cluster: int, tag: str | None) -> None:
+        self.summary, self.last = EventLogSummary(cluster, 1), 1
+        self.summary.add(SUBMIT, "", tag)
+
+
 class EventLog:
     """Holds the summaries of the jobs in one log. `poll` costs one stat while the file is unchanged."""
 
+    __slots__ = (
+        *("path", "error", "suspect", "version", "modified"),
+        *("_summaries", "_submitted", "_reader", "_size", "_inode", "_offset", "_anchor"),
+    )
+
     def __init__(self, path: str, reader: Reader = read_text) -> None:
         self.path = path
-        self.summaries: dict[tuple[int, int], EventLogSummary] = {}
         #: Why the file could not be read at the last poll.
         self.error: OSError | None = None
         #: The file has been damaged, truncated or replaced, so events may be missing from it.
         self.suspect = False
-        #: This number goes up whenever any of the attributes above changes.
+        #: This number goes up whenever a summary or one of the attributes above changes.
         self.version = 0
         self.modified = 0.0
+        self._summaries: dict[tuple[int, int], EventLogSummary] = {}
+        self._submitted: dict[int, _Submitted] = {}
         self._reader = reader
         self._size = self._inode = -1
         self._offset = self._anchor = 0
+
+    def summary(self, cluster: int, proc: int) -> EventLogSummary | None:
+        """Return what the log says of a job. Jobs that have only been submitted may share it, so do not change it."""
+        own = self._summaries.get((cluster, proc))
+        shared = None if own else self._submitted.get(cluster)
+        return shared.summary if shared and 1 <= proc <= shared.last else own
+
+    @property
+    def summaries(self) -> dict[tuple[int, int], EventLogSummary]:
+        """A summary of its own for each job, by cluster and proc."""
+        for cluster, shared in self._submitted.items():
+            for proc in range(1, shared.last + 1):
+                self._unshare(cluster, proc)
+        return self._summaries
+
+    def _unshare(self, cluster: int, proc: int) -> None:
+        if (cluster, proc) not in self._summaries:
+            fold([(SUBMIT, cluster, proc, "", self._submitted[cluster].summary.tag)], self._summaries)
+
+    def _unshared(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Take in the submit events that can share a summary, which saves 400 bytes a job, and yield the others."""
+        for event in events:
+            number, cluster, proc, _, tag = event
+            shared = self._submitted.get(cluster)
+            if (cluster, proc) in self._summaries:
+                yield event
+            elif number == SUBMIT and proc == 1 and cluster > 0 and not shared:
+                self._submitted[cluster] = _Submitted(cluster, tag)
+            elif number == SUBMIT and shared and proc == shared.last + 1 and tag == shared.summary.tag:
+                shared.last = proc
+            else:
+                if shared and 1 <= proc <= shared.last:
+                    self._unshare(cluster, proc)
+                yield event
 
     def poll(self) -> None:
         try:
@@ -53,9 +104,10 @@ class EventLog:
             file.seek(max(0, self._offset - _ANCHOR_BYTES))
             last = file.read(min(self._offset, _ANCHOR_BYTES))
             if self._inode not in (-1, seen.st_ino) or zlib.crc32(last) != self._anchor:
-                self.suspect, self.summaries, self._offset, self._anchor, last = True, {}, 0, 0, b""
+                self.suspect, self._offset, self._anchor, last = True, 0, 0, b""
+                self._summaries, self._submitted = {}, {}
             for data, events, damage in read_pieces(file, self._offset, seen.st_size, self._reader):
-                fold(events, self.summaries)
+                fold(self._unshared(events), self._summaries)
                 self.suspect |= damage > 0
                 last = (last + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
                 self._offset, self._anchor = self._offset + len(data), zlib.crc32(last)

@@ -6,8 +6,9 @@ import math
 from typing import NamedTuple
 
 from ..core.attempt import Attempt
-from ..core.destination import NEVER, Destination, from_terms
+from ..core.destination import Destination, from_terms
 from ..core.holds import HOLD_REASON_SYSTEM_POLICY, HOLD_REASON_USER, RUNS_PER_MEMORY_SIZE, classify_hold, is_idle_hold
+from ..core.settings import NEVER
 from ..core.status import (
     FAILED,
     FAILURE_EXIT_CODE,
@@ -101,7 +102,7 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
         holds = len(summary.holds)
         if evidence.from_schedd or holds < attempt.holds:
             holds = attempt.holds + (attempt.held_since is None)
-            # Two monitors whose answers differ in age can each count the same hold.
+            # A monitor whose copy of the log lags behind the schedd can make another see the same hold twice.
             holds = min(holds, summary.most_holds or holds)
         since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
         attempt = attempt._replace(holds=holds, held_since=since)
