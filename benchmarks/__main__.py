@@ -17,9 +17,9 @@ from support.mongod import Mongod
 
 from pulsar_like.sandbox import Sandbox
 
-from . import latency, polling, reading, scaling, sheets, submitting
+from . import cancelling, latency, polling, reading, scaling, sheets, submitting
 
-ROWS = ("submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "ganga")
+ROWS = ("submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "cancel", "ganga")
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -76,6 +76,9 @@ def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str
             row(f"Submit one, {kind}", *zip(*(submitting.one_by_one(new()) for _ in range(few)), strict=True), 2.5)
         for kind, new in kinds.items() if "scale" in rows else ():
             scale(kind, new, few)
+        for work, subjobs, per_cluster in cancelling.CASES if "cancel" in rows else ():
+            cancel, remove = cancelling.measure(kinds["SQLite"](), subjobs, per_cluster)
+            row(f"{work}, SQLite; `condor_rm`", [cancel], [remove], at_most=2)
     if "poll" in rows:
         with Sandbox(config=pools.NO_STARTD) as pool:
             row("Idle poll of 10,000 logs", *polling.measure(pool, directory / "poll", 5 * repeat), at_most=2)
