@@ -16,6 +16,7 @@ from pulsar_like.sandbox import Sandbox
 
 SUBJOBS = 3000
 _SINGLES = 200
+LAUNCHES, THREADS = 600, 16
 
 _BARE = """
 import sys, htcondor2
@@ -40,6 +41,38 @@ with pulsar_like.Client(store=sys.argv[2]) as client:
     for _ in range(int(sys.argv[1])):
         times.append((seconds(ours), seconds(lambda: schedd.submit(htcondor2.Submit(job)))))
 print(*map(statistics.median, zip(*times)))
+"""
+
+# Each of these defines `submit(n)`, which queues one job with a log of its own and returns when it is free to start.
+_BARE_LOOP = """
+import htcondor2
+schedd, threads = htcondor2.Schedd(), 1
+def submit(n):
+    files = {"output": f"{n}.out", "error": f"{n}.err", "log": f"{n}.log"}
+    schedd.submit(htcondor2.Submit({"executable": "/bin/echo", "arguments": str(n), **files}))
+"""
+_ENGINE = """
+from pulsar_like.htcondor import Engine, FileLedger, JobSpec
+engine = Engine(FileLedger("ledger"))
+def submit(n):
+    spec = JobSpec(["/bin/echo", str(n)], stdout=f"{n}.out", stderr=f"{n}.err", log=f"{n}.log")
+    assert engine.launch({f"job{n}": spec})[f"job{n}"].state == "queued"
+"""
+_CLIENT = """
+import pulsar_like
+client = pulsar_like.Client(store=store)
+def submit(n):
+    assert client.submit(["/bin/echo", str(n)]).wait_submitted().state == "queued"
+"""
+_FROM_THREADS = """
+import concurrent.futures, sys, time
+launches, threads, store = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+{}
+submit(launches)  # This loads the bindings and finds the schedd.
+began = time.perf_counter()
+with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+    list((pool.map if threads > 1 else map)(submit, range(launches)))
+print(time.perf_counter() - began)
 """
 
 
@@ -107,3 +140,25 @@ def one_by_one(store: str) -> tuple[float, float]:
         ours, theirs = map(float, here.run(sys.executable, "-c", _ONE_BY_ONE, _SINGLES, store).split())
         here.check_idle(2 * _SINGLES)
         return ours, theirs
+
+
+def _from_threads(script: str, store: str = "") -> float:
+    with bench() as here:
+        seconds = float(here.run(sys.executable, "-c", _FROM_THREADS.format(script), LAUNCHES, THREADS, store))
+        here.check_idle(LAUNCHES + 1)
+        if here.pool.run("condor_q", "-constraint", 'PulsarLikeBarrier =?= "closed"', "-af", "ProcId"):
+            raise RuntimeError("A start barrier was left closed")
+        return seconds
+
+
+def bare_loop() -> float:
+    """The seconds for LAUNCHES calls of Schedd.submit, one after another."""
+    return _from_threads(_BARE_LOOP)
+
+
+def engine_from_threads() -> float:
+    return _from_threads(_ENGINE)
+
+
+def client_from_threads(store: str) -> float:
+    return _from_threads(_CLIENT, store)

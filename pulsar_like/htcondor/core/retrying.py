@@ -25,6 +25,10 @@ class Timer:
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    def wait(self, event: threading.Event, seconds: float | None = None) -> None:
+        """Wait until another thread sets the event, or for so many seconds at most."""
+        event.wait(seconds)
+
     def monotonic(self) -> float:
         return time.monotonic() if self.threads else self.now()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
@@ -14,7 +15,11 @@ from ..submitfile.barrier import JOB_ATTRIBUTE, tag_commands, with_barrier
 from ..submitfile.description import SEPARATOR, Describer, render
 
 # The jobs of one cluster may differ in these commands. The time limit is part of periodic_hold.
-_PER_PROC = ("request_", "periodic_hold")
+_PER_PROC = ("request_", "periodic_hold", "batch_name")
+# A command that uses the job's numbers may count on the cluster being its launch's alone, as `out.$(Cluster)` does.
+_USES_JOB_NUMBERS = re.compile(r"(?i)\$\w*\((cluster|process|step|row|itemindex)\b|\b(ClusterId|ProcId)\b")
+# The procs of a parallel cluster are the nodes of one job.
+_PARALLEL_UNIVERSES = ("parallel", "11")
 
 
 class Member(NamedTuple):
@@ -30,6 +35,18 @@ class Member(NamedTuple):
     log: str
     #: Jobs with the same key can share a cluster.
     key: Hashable
+    #: Whether the jobs of other launches may be in that cluster.
+    joins_others: bool
+
+
+class _Commands(NamedTuple):
+    """What the jobs with one destination and one program have in common."""
+
+    #: The describer's commands. They are kept so that their identity is not given to another object.
+    plain: Mapping[str, str]
+    with_barrier: Mapping[str, str]
+    key: Hashable
+    joins_others: bool
 
 
 class Batcher:
@@ -39,9 +56,7 @@ class Batcher:
         self._destination_for = destination_for
         self._log_directory = log_directory
         self._describers: dict[str, Describer] = {}
-        # By the identity of a describer's commands: those commands, the same with the barrier, and their cluster key.
-        self._shared: dict[int, tuple[object, dict[str, str], int]] = {}
-        self._keys: dict[Hashable, int] = {}
+        self._commands: dict[int, _Commands] = {}
 
     def describe(self, job_id: str, spec: JobSpec) -> Member:
         """Work out the commands of a job with a normalized spec. Raises ConfigurationError."""
@@ -50,7 +65,7 @@ class Batcher:
             self._describers[settings] = Describer(self._destination_for(spec.settings))
         describer = self._describers[settings]
         destination = describer.destination
-        shared, kind = self._with_barrier(describer.shared_commands(spec), destination)
+        common = self._common(describer.shared_commands(spec), destination)
         own = {**describer.own_commands(spec), f"My.{JOB_ATTRIBUTE}": f'"{job_id}"'}
         log = "" if destination["spool"] else spec.log or self._log_directory
         if log is None:
@@ -58,17 +73,22 @@ class Batcher:
         quote_path(log, "The event log")
         # One unreadable file fails the spooling of its whole cluster.
         unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
-        alone = job_id if unsendable or SEPARATOR in "".join((*own.values(), log)) else None
-        return Member(destination, describer.terms(own), shared, own, log, (kind, tuple(own), alone))
+        parallel = common.plain.get("universe", "").strip().lower() in _PARALLEL_UNIVERSES
+        alone = job_id if unsendable or parallel or SEPARATOR in "".join((*own.values(), log)) else None
+        key = (common.key, tuple(own), alone)
+        return Member(destination, describer.terms(own), common.with_barrier, own, log, key, common.joins_others)
 
-    def _with_barrier(self, commands: Mapping[str, str], destination: Destination) -> tuple[dict[str, str], int]:
-        if id(commands) not in self._shared:
-            shared = with_barrier(commands, destination["spool"])
-            fixed = [(key, None if _is_per_proc(key, value) else value) for key, value in sorted(shared.items())]
-            kind = self._keys.setdefault((destination.pools, destination["spool"], *fixed), len(self._keys))
-            self._shared[id(commands)] = (commands, shared, kind)
-        _, shared, kind = self._shared[id(commands)]
-        return shared, kind
+    def _common(self, commands: Mapping[str, str], destination: Destination) -> _Commands:
+        if id(commands) not in self._commands:
+            spool = destination["spool"]
+            shared = with_barrier(commands, spool)
+            fixed = ((key, None if _is_per_proc(key, value) else value) for key, value in shared.items())
+            numbered = _USES_JOB_NUMBERS.search(" ".join(commands.values()) + (destination["environment"] or ""))
+            # The files of a spooled cluster are sent in one call, which one launch's large or bad file would hold up.
+            joins_others = destination["share_clusters"] and not spool and not numbered
+            key = frozenset((destination.pools, spool, *fixed))
+            self._commands[id(commands)] = _Commands(commands, shared, key, joins_others)
+        return self._commands[id(commands)]
 
 
 def _is_per_proc(key: str, value: str) -> bool:

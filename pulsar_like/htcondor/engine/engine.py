@@ -13,6 +13,7 @@ from typing import Any, Callable, Container, Iterable, Mapping, NamedTuple, Sequ
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, ScheddError
+from ..core.group_commit import GroupCommit, GroupFailed
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
@@ -88,6 +89,7 @@ class Engine:
             remove_strays=self._remove_strays,
             about=self._about,
             new_backoff=lambda patience: Backoff(patience, self._stop, timer),
+            shared_sends=GroupCommit(Launch.send_together, timer),
         )
 
     @property
@@ -144,12 +146,23 @@ class Engine:
         A job that cannot be submitted fails with the reason. Without `keep_going`, so do the jobs after it. If the
         schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
         launch them again, or `abandon` them.
+
+        The jobs of concurrent calls share a cluster where they can, unless `share_clusters` is off.
         """
-        statuses = self._launch(jobs, self._load(_ids_of(jobs, JobSpec)), keep_going, math.inf)
+        job_ids, statuses = _ids_of(jobs, JobSpec), None
+        with contextlib.suppress(GroupFailed):
+            statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf, may_share=True)
+        if statuses is None:  # This goes on from what the ledger has, as it would after a crash.
+            statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf)
         return statuses if len(statuses) == len(jobs) else self.status(jobs)
 
     def _launch(
-        self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
+        self,
+        jobs: Mapping[str, JobSpec],
+        attempts: Sequence[Attempt],
+        keep_going: bool,
+        most_patience: float,
+        may_share: bool = False,
     ) -> dict[str, JobStatus]:
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
             steps = self._steps(pool, min(from_terms(group[0].terms).patience, most_patience))
@@ -157,7 +170,7 @@ class Engine:
                 steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
             else:
                 self._try_step_4(pool, group)
-        launch = Launch(self._around, self._clock(), keep_going, most_patience)
+        launch = Launch(self._around, self._clock(), keep_going, most_patience, may_share)
         try:
             launch.run(jobs, attempts)
         finally:

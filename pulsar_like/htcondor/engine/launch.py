@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 import os
 from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
@@ -19,6 +18,7 @@ from ..core.errors import (
     ScheddUnreachable,
     SubmitRejected,
 )
+from ..core.group_commit import GroupCommit
 from ..core.retrying import Backoff
 from ..core.spec import JobSpec, current_directory, normalized
 from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 #: Larger clusters save nothing more, and hold the schedd up for longer.
 BATCH_SIZE = 1000
+# A batch of more jobs than this gains little from sharing a cluster, and would delay the launches that joined it.
+_LARGEST_SHARED_BATCH = 100
 # Where other schedds wait for their batches, a recorded cluster's schedd gets only this many seconds to come back.
 _OPENING_PATIENCE = 5.0
 
@@ -50,16 +52,21 @@ class Surroundings(NamedTuple):
     remove_strays: Callable[[Sequence[Attempt]], None]
     about: About
     new_backoff: Callable[[float], Backoff]
+    #: Runs `Launch.send_together` for the batches of concurrent launches.
+    shared_sends: GroupCommit[tuple[Launch, Sequence[Attempt]], None]
 
 
 class Launch:
     """Takes the jobs of one call from their specs to recorded clusters. `attempts` always has their latest state.
 
     Without `keep_going`, the jobs after the first one that is refused fail as not submitted. An outage is waited out
-    for the destination's `outage_grace`, but no longer than `most_patience` seconds.
+    for the destination's `outage_grace`, but no longer than `most_patience` seconds. With `may_share`, small batches
+    share their clusters with other launches, and GroupFailed says that the jobs have to be read and launched again.
     """
 
-    def __init__(self, around: Surroundings, now: float, keep_going: bool, most_patience: float = math.inf) -> None:
+    def __init__(
+        self, around: Surroundings, now: float, keep_going: bool, most_patience: float, may_share: bool = False
+    ) -> None:
         self.attempts: dict[str, Attempt] = {}
         #: The tags of the clusters that this launch has taken through all four steps.
         self.opened: list[str] = []
@@ -67,6 +74,9 @@ class Launch:
         self._batcher = Batcher(around.destination_for, around.log_directory)
         self._members: dict[str, Member] = {}
         self._keep_going, self._most_patience = keep_going, most_patience
+        self._may_share = may_share
+        #: The jobs come from several callers, so no job may fail for a refusal that was not about that job alone.
+        self._has_several_callers = False
         self._refused_tags: set[str] = set()
         self._stopped = False
 
@@ -92,13 +102,40 @@ class Launch:
             # Stopping at the first failure means that no job may overtake another.
             previous, run = key, run + (not self._keep_going and key != previous)
             batches.setdefault((key, run), []).append(attempt)
+        may_share = self._may_share and (self._keep_going or len(unsent) == 1)
         for batch in batches.values():
-            for start in range(0, len(batch), BATCH_SIZE):
-                self._send(batch[start : start + BATCH_SIZE])
+            member = self._members[batch[0].job_id]
+            if may_share and member.joins_others and not batch[0].tag and len(batch) <= _LARGEST_SHARED_BATCH:
+                self._around.shared_sends.run((self, batch), member.key)
+            else:
+                self._send_in_clusters(batch)
         for outcome, group in refused.items():
             self._fail(group, outcome)
         if self._stopped:
             self._fail([self.attempts[attempt.job_id] for attempt in unsent], NOT_SUBMITTED)
+
+    @staticmethod
+    def send_together(batches: Sequence[tuple[Launch, Sequence[Attempt]]]) -> list[None]:
+        """Send the batches of several launches as one. It gets one try, since each caller has its own patience."""
+        first, own = batches[0]
+        if len(batches) == 1:
+            first._send_in_clusters(own)
+            return [None]
+        together = Launch(first._around, min(launch._now for launch, _ in batches), keep_going=True, most_patience=0)
+        together._has_several_callers = True
+        for launch, batch in batches:
+            for attempt in batch:  # Two callers may be launching the same job.
+                together.attempts.setdefault(attempt.job_id, attempt)
+                together._members.setdefault(attempt.job_id, launch._members[attempt.job_id])
+        together._send_in_clusters(list(together.attempts.values()))
+        for launch, batch in batches:
+            launch._keep(together._latest(batch))
+            launch.opened += together.opened
+        return [None] * len(batches)
+
+    def _send_in_clusters(self, batch: Sequence[Attempt]) -> None:
+        for start in range(0, len(batch), BATCH_SIZE):
+            self._send(batch[start : start + BATCH_SIZE])
 
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
@@ -266,7 +303,8 @@ class Launch:
             self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
             self.opened += [batch[0].tag] * fresh
         except SubmitRejected as error:
-            if len(batch) > 1 and not isinstance(error, DescriptionRejected):  # HTCondor does not say which job it was.
+            about_all = isinstance(error, DescriptionRejected) and not self._has_several_callers
+            if len(batch) > 1 and not about_all:  # HTCondor does not say which job it was.
                 self._refused_tags.add(batch[0].tag)
                 return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             self._give_up(batch, JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}"))

@@ -1,0 +1,75 @@
+"""Lets threads that want the same slow work done at the same time have it done once for all of them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Callable, Generic, Hashable, Sequence, TypeVar
+
+from .retrying import SYSTEM_TIMER, Timer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+#: A group waits no longer than this many seconds for the one before it, which may be stuck.
+LONGEST_WAIT = 0.25
+
+
+class GroupFailed(Exception):
+    """The work for a group of several raised an error, which may be another caller's. Part of it may have been done."""
+
+
+class _Group(Generic[Item, Result]):
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.results: Sequence[Result] | None = None
+        self.is_open = True
+        self.ended = threading.Event()
+
+
+class GroupCommit(Generic[Item, Result]):
+    """While `work` runs for one group, the callers who arrive form the next. A lone caller does not wait.
+
+    `work` takes the items of a group and returns a result for each. It runs in the thread of the group's first caller.
+    """
+
+    def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]], timer: Timer = SYSTEM_TIMER) -> None:
+        self._work, self._timer = work, timer
+        self._lock = threading.Lock()
+        self._latest: dict[Hashable, _Group[Item, Result]] = {}
+
+    def run(self, item: Item, key: Hashable = None) -> Result:
+        """Return the result for an item. Only items with the same `key` are grouped.
+
+        A caller who was alone gets the error of `work`. Those of a larger group get GroupFailed, and have to try alone.
+        """
+        key = (os.getpid(), key)  # A forked child has its parent's groups, but not the threads that would run them.
+        with self._lock:
+            group = previous = self._latest.get(key)
+            if group is None or not group.is_open:
+                group = self._latest[key] = _Group()
+            position = len(group.items)
+            group.items.append(item)
+        if position:
+            self._timer.wait(group.ended)
+        else:
+            self._run_group(key, group, previous)
+        if group.results is None:
+            raise GroupFailed
+        return group.results[position]
+
+    def _run_group(self, key: Hashable, group: _Group[Item, Result], previous: _Group[Item, Result] | None) -> None:
+        try:
+            if previous:
+                self._timer.wait(previous.ended, LONGEST_WAIT)
+            with self._lock:
+                group.is_open = False
+            group.results = self._work(group.items)
+        except Exception:
+            if len(group.items) == 1:
+                raise
+        finally:
+            with self._lock:
+                if self._latest.get(key) is group:
+                    del self._latest[key]
+            group.ended.set()
