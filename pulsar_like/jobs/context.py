@@ -10,6 +10,7 @@ from typing import Any
 
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.values import storable
+from ..htcondor.engine.launch import LARGEST_SHARED_BATCH
 from ..managers import ManagerConfig, ManagerInterface
 from ..stores.base import Store
 from ..stores.records import JobRecord
@@ -17,7 +18,16 @@ from .cached_store import CachedStore, ManagerLedger
 from .leases import Leases
 from .open_job import OpenJob
 
-_LAUNCHES_AT_ONCE = 4
+
+class LaunchSlots:
+    """Bounds one manager's launches in progress, however many jobs are being submitted."""
+
+    def __init__(self) -> None:
+        # Large launches take much memory. Small ones have to overlap in order to share a cluster.
+        self._large, self._small = threading.Semaphore(4), threading.Semaphore(32)
+
+    def for_batch(self, subjobs: int) -> threading.Semaphore:
+        return self._small if subjobs <= LARGEST_SHARED_BATCH else self._large
 
 
 class Context:
@@ -27,8 +37,7 @@ class Context:
         self.cache = CachedStore(store)
         self.leases = Leases(store)
         self.closed = threading.Event()
-        #: For each manager, this bounds the launches in progress however many jobs are being submitted.
-        self.launch_slots: dict[ManagerInterface, threading.Semaphore] = {}
+        self.launch_slots: dict[ManagerInterface, LaunchSlots] = {}
         self._pid = os.getpid()
         self._managers: dict[str, ManagerInterface] = {}
         self._managers_lock = threading.Lock()
@@ -73,7 +82,7 @@ class Context:
             self.check_open()
             ledger = ManagerLedger(self.cache, config.name, config.type)
             manager = config.build(ledger, os.path.join(self.home, "managers", config.name))
-            self.launch_slots[manager] = threading.Semaphore(_LAUNCHES_AT_ONCE)
+            self.launch_slots[manager] = LaunchSlots()
             key = _key({"name": config.name, "type": config.type, "settings": manager.settings})
             return json.loads(key), self._managers.setdefault(key, manager)
 

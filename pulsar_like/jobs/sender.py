@@ -64,6 +64,7 @@ class Sender:
         #: A launch has not returned, so its subjobs may be recorded and still be behind the start barrier.
         self.launching = False
         self.has_launched = False
+        self._first_batch_ended: threading.Event | None = None
         self._resume_at = -math.inf
         #: The queue had subjobs of this store when it was last found full.
         self._waited_for_room = False
@@ -83,9 +84,15 @@ class Sender:
             if not self.running:
                 name = f"pulsar_like sender of {self._job.name}"
                 thread = threading.Thread(target=self._run, args=(inherited, new), name=name, daemon=False)
+                self._first_batch_ended = threading.Event() if new else None
                 thread.start()
                 self.thread = thread
             self.state, self.error, self.error_reported = TRANSITIONS[self.state]["start"], None, False
+
+    def await_first_batch(self, timeout: float | None) -> None:
+        """Wait a moment for a new job's first batch. A waiter on the cache would wake for every other job's news."""
+        if event := self._first_batch_ended:
+            event.wait(CHECK_SECONDS if timeout is None else min(timeout, CHECK_SECONDS))
 
     def take_over(self) -> None:
         """Start to send whatever is left, unless a live client already does or the job has to wait."""
@@ -120,8 +127,8 @@ class Sender:
 
     def _make_pass(self, inherited: bool, new: bool) -> Exception | None:
         try:
-            if new:
-                self._send_batch(self._job.record)
+            if new and self._send_new():
+                return None
             if self._job.wanted:
                 self._send(inherited)
             else:
@@ -131,6 +138,18 @@ class Sender:
             log.log(level, "Submitting %s stopped: %s", self._job.name, error, exc_info=level == logging.DEBUG)
             return error if isinstance(error, Exception) else PulsarLikeError(f"The manager raised {error!r}")
         return None
+
+    def _send_new(self) -> bool:
+        """Send a new job's first batch. Return True if that was all, and the lease is released."""
+        job, record = self._job, self._job.record
+        try:
+            self._send_batch(record)
+        finally:
+            assert self._first_batch_ended
+            self._first_batch_ended.set()
+        # A retry or an update in the meantime has changed the record, so that the release fails.
+        unchanged = record.submitter == self._context.leases.me and not self._context.closed.is_set()
+        return unchanged and not job.has_work and self._context.leases.replace(record._replace(submitter=""))
 
     def _send(self, inherited: bool) -> None:
         job, leases, cache = self._job, self._context.leases, self._context.cache
@@ -187,7 +206,7 @@ class Sender:
             os.makedirs(record.directory, exist_ok=True)
         except OSError as error:
             raise StoreError(f"The job's directory cannot be made: {error}") from None
-        with self._context.launch_slots[manager]:
+        with self._context.launch_slots[manager].for_batch(min(record.size, record.batch_size)):
             self._context.check_open()
             with cache.changed:
                 if job.record.generation != record.generation:

@@ -11,6 +11,7 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
 from ..htcondor import Attempt, ConfigurationError
+from ..htcondor.core.group_commit import GroupCommit
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
 from ..htcondor.ledger.encoding import encode
@@ -21,6 +22,9 @@ from .records import Chunk, JobRecord
 _IDS_PER_CALL = 2000
 _MANY, _MOST_BYTES = 10, 8_000_000
 _BY_MARK = [("summarized", 1), ("_id", 1)]
+# Specs of up to this many characters are kept in their job's own document, which saves a wait for the journal.
+_LONGEST_INLINE_SPECS = 4000
+_PAST_EVERY_INDEX = 2**62
 _STAMP = {"$currentDate": {"written": True}}
 # A write can be read only some time after it was stamped: a moment as a rule, but far longer across a failover.
 _NEAR, _FAR, _FAR_EVERY = timedelta(seconds=2), timedelta(minutes=5), timedelta(seconds=15)
@@ -52,6 +56,7 @@ class MongoStore(Store):
         self.label = f"The store in the MongoDB database {database.name.rpartition('@')[2]}"
         self._jobs, self._specs = self._db.pulsar_like_jobs, self._db.pulsar_like_specs
         self._attempts, self._clients = self._db.pulsar_like_attempts, self._db.pulsar_like_clients
+        self._inserts, self._updates = GroupCommit(self._insert_jobs), GroupCommit(self._update_jobs)
         try:
             retry_store(self._open, 5)
         except BaseException:
@@ -71,6 +76,7 @@ class MongoStore(Store):
             self._check_version(found.get("version"))
             if found["version"] < FORMAT_VERSION or not found.get("marks"):
                 self._attempts.create_index(_BY_MARK)
+                self._jobs.create_index("uid")
                 write_if(about, [({"_id": "format"}, {"$max": {"version": FORMAT_VERSION}, "$set": {"marks": True}})])
             # A restored dump has new collection ids, so a copy cannot take the original's clusters for its own.
             listed = self._db.list_collections(filter={"name": about.name}).next()
@@ -155,14 +161,21 @@ class MongoStore(Store):
         return {"uid": record.uid, "revision": record.revision, "claimed": record.claimed, "data": record.encode()}
 
     def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        self._write_specs(record, chunks)
+        document = {"_id": record.name, **self._fields(record)}
+        if len(chunks) == 1 and len(chunks[0][1]) <= _LONGEST_INLINE_SPECS:
+            document["specs"] = chunks[0][1]
+        else:
+            self._write_specs(record, chunks)
         stored = None
         while stored is None:
-            added = insert_new(self._jobs, [{"_id": record.name, **self._fields(record)}])
-            stored = record if added else self.job(record.name)
-        if stored.uid != record.uid:
+            stored = record if self._inserts.run_or_repeat_alone(document) else self.job(record.name)
+        if stored.uid != record.uid and "specs" not in document:
             self._delete_parts(record.uid)
         return stored
+
+    def _insert_jobs(self, documents: Sequence[Document]) -> list[bool]:
+        """Say of each job whether it has certainly been inserted."""
+        return [insert_new(self._jobs, documents) == len(documents)] * len(documents)
 
     def _write_specs(self, record: JobRecord, chunks: Sequence[Chunk]) -> None:
         """The specs go in before their record, under a fresh key, so that a job that can be seen is whole."""
@@ -173,14 +186,31 @@ class MongoStore(Store):
     def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
         wanted: Document = {"_id": {"$eq": name}} if name is not None else {"claimed": True} if claimed_only else {}
         with translated():
-            return [(found["_id"], found.get("uid", ""), found.get("data", "")) for found in self._jobs.find(wanted)]
+            found = self._jobs.find(wanted, {"uid": 1, "data": 1})
+            return [(job["_id"], job.get("uid", ""), job.get("data", "")) for job in found]
 
     def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
         self._write_specs(record, chunks)
-        unchanged = {"_id": record.name, "uid": record.uid, "revision": record.revision - 1}
-        return write_if(self._jobs, [(unchanged, {"$set": self._fields(record)})]) == 1
+        return self._updates.run_or_repeat_alone(record)
+
+    def _update_jobs(self, records: Sequence[JobRecord]) -> list[bool]:
+        """Say of each record whether it has been written. If one is overwritten at once, that can be taken for no."""
+        first = {record.name: record for record in reversed(records)}  # Of two writers of one job, the second loses.
+        writes = [
+            ({"_id": name, "uid": record.uid, "revision": record.revision - 1}, {"$set": self._fields(record)})
+            for name, record in first.items()
+        ]
+        count = write_if(self._jobs, writes)
+        made = set(first) if count else set()
+        if 0 < count < len(writes):  # MongoDB does not say which ones matched.
+            with translated():
+                stored = self._jobs.find({"_id": {"$in": list(first)}}, {"data": 1})
+                made = {job["_id"] for job in stored if job.get("data") == first[job["_id"]].encode()}
+        return [record.name in made and first[record.name] is record for record in records]
 
     def delete_job(self, record: JobRecord) -> None:
+        # `prune` finds the rest of a half-deleted job through this collection, where a small job has nothing else.
+        write_if(self._specs, [({"uid": record.uid, "first": _PAST_EVERY_INDEX}, _STAMP)], upsert=True)
         with translated():
             self._jobs.delete_one({"_id": record.name, "uid": record.uid})
         self._delete_parts(record.uid)
@@ -195,11 +225,15 @@ class MongoStore(Store):
     def delete_specs(self, key: str) -> None:
         with translated():
             self._specs.delete_many({"uid": key})
+            self._jobs.update_one({"uid": key}, {"$unset": {"specs": True}})
 
     def chunk(self, key: str, index: int) -> Chunk | None:
         with translated():
             found = self._specs.find_one({"uid": key, "first": {"$lte": index}}, sort=[("first", -1)])
-        return (found["first"], found.get("data", "")) if found else None
+            if found:
+                return found["first"], found.get("data", "")
+            job = self._jobs.find_one({"uid": key, "specs": {"$exists": True}}, {"specs": 1})
+        return (0, job["specs"]) if job else None
 
     def beat(self, client: str, alive: bool = True) -> None:
         if alive:

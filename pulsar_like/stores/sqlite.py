@@ -1,18 +1,20 @@
 """The default store, which is one SQLite file."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..htcondor import Attempt, StoreError
+from ..htcondor.core.group_commit import GroupCommit
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
 from ..htcondor.ledger.encoding import encode
-from .base import FORMAT_VERSION, LITTER_SECONDS, Store, id_range
+from .base import FORMAT_VERSION, LITTER_SECONDS, Store, T, id_range
 from .records import Chunk, JobRecord
 from .sqlite_file import SQLiteFile
 
@@ -43,6 +45,7 @@ class SQLiteStore(Store):
         self.path = self.address = os.path.abspath(os.path.expanduser(path))
         self._file = SQLiteFile(self.path, self._prepare)
         self.label = self._file.label
+        self._commits = GroupCommit(functools.partial(_commit_together, self._file))
         identity = f"{retry_store(lambda: self._rows('SELECT id FROM store'), self.patience)}"
         # With the path in it, a copy of the file cannot take the original's clusters for its own.
         self.owner = hashlib.sha256(os.fsencode(f"{identity}:{os.path.realpath(self.path)}")).hexdigest()[:24]
@@ -69,11 +72,13 @@ class SQLiteStore(Store):
         self._check_version(version)
         return int(version) if tables else 0
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._file.connection() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
+    def _writing(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        return _transaction(self._file)
+
+    def _commit(self, statements: Callable[[sqlite3.Connection], T]) -> T:
+        """Run statements in a transaction that those of other threads may share, and return once it is synced."""
+        result: T = self._commits.run_or_repeat_alone(statements)
+        return result
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._file.connection() as db:
@@ -84,13 +89,15 @@ class SQLiteStore(Store):
             return list(_select_attempts(db, "revision, data", job_ids))
 
     def write(self, changes: Sequence[Change]) -> bool:
-        with self._writing() as db:
+        def statements(db: sqlite3.Connection) -> bool:
             found = _select_attempts(db, "revision, tag", [old.job_id for old, _ in changes])
             stored = {job_id: (revision, tag) for job_id, revision, tag in found}
             valid = [new for old, new in changes if stored.get(old.job_id, (0, "")) == (old.revision, old.tag)]
             rows = ((new.job_id, new.revision, new.tag, new.settled, encode(new)) for new in valid)
             db.executemany("REPLACE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?, NULL)", rows)
-        return len(valid) == len(changes)
+            return len(valid) == len(changes)
+
+        return self._commit(statements)
 
     def unsettled(self) -> list[str]:
         return [job_id for (job_id,) in self._rows("SELECT job_id FROM attempts WHERE NOT settled")]
@@ -114,14 +121,16 @@ class SQLiteStore(Store):
         return {job_id: revision for job_id, revision, _ in rows}, max((last for _, _, last in rows), default=cursor)
 
     def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        with self._writing() as db:
+        def statements(db: sqlite3.Connection) -> JobRecord:
             taken = db.execute("SELECT name, uid, data FROM jobs WHERE name = ?", (record.name,)).fetchall()
             if taken:
                 return self._jobs_from(taken, None)[0]
             row = (record.name, record.uid, record.revision, record.claimed, record.encode())
             db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", row)
             _insert_specs(db, record, chunks)
-        return record
+            return record
+
+        return self._commit(statements)
 
     def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
         if name is not None:
@@ -130,11 +139,14 @@ class SQLiteStore(Store):
 
     def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
         query = "UPDATE jobs SET revision = revision + 1, claimed = ?, data = ? WHERE (name, uid, revision) = (?, ?, ?)"
-        with self._writing() as db:
+
+        def statements(db: sqlite3.Connection) -> bool:
             values = (record.claimed, record.encode(), record.name, record.uid, record.revision - 1)
             made = db.execute(query, values).rowcount == 1
             _insert_specs(db, record, chunks if made else ())
-        return made
+            return made
+
+        return self._commit(statements)
 
     def delete_job(self, record: JobRecord) -> None:
         with self._writing() as db:
@@ -171,6 +183,18 @@ class SQLiteStore(Store):
 
 def _has_marks(db: sqlite3.Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unsummarized'").fetchall())
+
+
+@contextlib.contextmanager
+def _transaction(file: SQLiteFile) -> Iterator[sqlite3.Connection]:
+    with file.connection() as db, db:
+        db.execute("BEGIN IMMEDIATE")
+        yield db
+
+
+def _commit_together(file: SQLiteFile, writers: Sequence[Callable[[sqlite3.Connection], Any]]) -> list[Any]:
+    with _transaction(file) as db:
+        return [statements(db) for statements in writers]
 
 
 def _select_attempts(db: sqlite3.Connection, columns: str, job_ids: Sequence[str]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from typing import Callable, Generic, Hashable, Sequence, TypeVar
@@ -35,15 +36,20 @@ class GroupCommit(Generic[Item, Result]):
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]], timer: Timer = SYSTEM_TIMER) -> None:
         self._work, self._timer = work, timer
-        self._lock = threading.Lock()
+        # Both are keyed by process id, since a forked child has none of the threads that would end a group.
+        self._locks: dict[int, threading.Lock] = {}
         self._latest: dict[Hashable, _Group[Item, Result]] = {}
+
+    @property
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def run(self, item: Item, key: Hashable = None) -> Result:
         """Return the result for an item. Only items with the same `key` are grouped.
 
         A caller who was alone gets the error of `work`. Those of a larger group get GroupFailed, and have to try alone.
         """
-        key = (os.getpid(), key)  # A forked child has its parent's groups, but not the threads that would run them.
+        key = (os.getpid(), key)
         with self._lock:
             group = previous = self._latest.get(key)
             if group is None or not group.is_open:
@@ -57,6 +63,12 @@ class GroupCommit(Generic[Item, Result]):
         if group.results is None:
             raise GroupFailed
         return group.results[position]
+
+    def run_or_repeat_alone(self, item: Item) -> Result:
+        """Return the result for an item whose work can safely be done twice. Only its own error is raised."""
+        with contextlib.suppress(GroupFailed):
+            return self.run(item)
+        return self._work([item])[0]
 
     def _run_group(self, key: Hashable, group: _Group[Item, Result], previous: _Group[Item, Result] | None) -> None:
         try:

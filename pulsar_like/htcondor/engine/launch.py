@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 
 #: Larger clusters save nothing more, and hold the schedd up for longer.
 BATCH_SIZE = 1000
-# A batch of more jobs than this gains little from sharing a cluster, and would delay the launches that joined it.
-_LARGEST_SHARED_BATCH = 100
+#: A batch of more jobs than this gains little from sharing a cluster, and would delay the launches that joined it.
+LARGEST_SHARED_BATCH = 100
 # Where other schedds wait for their batches, a recorded cluster's schedd gets only this many seconds to come back.
 _OPENING_PATIENCE = 5.0
 
@@ -105,7 +105,7 @@ class Launch:
         may_share = self._may_share and (self._keep_going or len(unsent) == 1)
         for batch in batches.values():
             member = self._members[batch[0].job_id]
-            if may_share and member.joins_others and not batch[0].tag and len(batch) <= _LARGEST_SHARED_BATCH:
+            if may_share and member.joins_others and not batch[0].tag and len(batch) <= LARGEST_SHARED_BATCH:
                 self._around.shared_sends.run((self, batch), member.key)
             else:
                 self._send_in_clusters(batch)
