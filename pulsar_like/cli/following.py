@@ -14,7 +14,7 @@ from ..jobs import Client, JobNotFinished, NoSuchJob
 from .options import Common, common_options, pairs, request_options
 from .output import exit_status, notice, show, show_json
 from .picking import index_option, picked
-from .reports import headline
+from .reports import headline, is_abridged
 from .waiting import finish_dependents, print_and_exit, print_outcome, wait_with_progress
 
 TIMED_OUT = 124
@@ -45,9 +45,9 @@ def wait(name: str, picks: tuple[str, ...], timeout: float | None, common: Commo
         job = client.job(name)
         indices = picked(job, picks)
         try:
-            report = wait_with_progress(job, common, lambda: job.wait(indices, timeout), timeout)
+            report = wait_with_progress(job, common, lambda: job.wait(indices, timeout, brief=common.brief), timeout)
         except TimeoutError:
-            print_outcome(job.status(indices), common)
+            print_outcome(job.status(indices, brief=common.brief), common)
             then = "What this command had started locally is cancelled" if job.runs_here else "The job goes on"
             notice(f"The time is up. {then}.")
             sys.exit(TIMED_OUT)
@@ -62,7 +62,7 @@ def cancel(name: str, picks: tuple[str, ...], common: Common) -> None:
     """Cancel the subjobs that have not ended. Returns once they have left the queue."""
     with common.client(recover=False) as client:
         job = client.job(name)
-        report = job.cancel(picked(job, picks))
+        report = job.cancel(picked(job, picks), brief=common.brief)
     if common.as_json:
         show_json(report.as_dict())
     notice(headline(name, report.state, report.counts))
@@ -85,14 +85,19 @@ def retry(name: str, picks: tuple[str, ...], settings: tuple[str, ...], common: 
             cancelled, queued = "cancelled" in job.counts, bool(job.counts.keys() & {"queued", "held"})
             hints = " Pick cancelled ones with --index." * cancelled + " Replace queued ones with --force." * queued
             notice(f"No subjob{' that was picked' * bool(picks)} has failed.{hints}")
-        report = wait_with_progress(job, common, job.status if job.detached else job.wait_submitted)
+        finish = job.status if job.detached else job.wait_submitted
+        report = wait_with_progress(job, common, lambda: finish(brief=common.brief))
         if again and finish_dependents(job, common):
-            report = job.status()
+            report = job.status(brief=common.brief)
+        if is_abridged(report):
+            failed = [job[index] for index in sorted(set(again).intersection(job.indices("failed")))]
+        else:
+            failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]
     if common.as_json:
         show_json(report.as_dict())
-    failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]
     if failed:
-        print_and_exit(report._replace(subjobs=failed), common._replace(as_json=False, picked=bool(picks)))
+        common = common._replace(as_json=False, picked=bool(picks), brief=False)
+        print_and_exit(report._replace(subjobs=failed), common)
     notice(headline(name, report.state, report.counts))
 
 

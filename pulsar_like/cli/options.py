@@ -22,6 +22,8 @@ class Common(NamedTuple):
     can_retry: bool = True
     #: Whether --index has left some subjobs out, so that a remedy has to name the ones that it is for.
     picked: bool = False
+    #: Whether the report of a large job lists only some of its subjobs, because no output needs them all.
+    brief: bool = False
 
     def client(self, recover: bool = True) -> Client:
         return Client(self.config, store=self.store, recover=recover)
@@ -39,7 +41,7 @@ def store_options(command: Command) -> Command:
     @click.option("--store", metavar="URL", help="mongodb://... or a SQLite file, instead of the default store.")
     @functools.wraps(command)
     def with_common(config: str | None, store: str | None, as_json: bool = False, **arguments: Any) -> None:
-        command(common=Common(config, store, as_json), **arguments)
+        command(common=Common(config, store, as_json, brief=not as_json), **arguments)
 
     return with_common
 

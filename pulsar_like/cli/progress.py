@@ -64,7 +64,7 @@ def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> No
         elif now - idle_since > patience:
             patience *= 2
             with contextlib.suppress(PulsarLikeError):
-                stuck = {result.index: result.message for result in job.status().subjobs if result.state == "held"}
+                stuck = {s.index: s.message for s in job.status(brief=True).subjobs if s.state == "held"}
                 stuck.update(job.why_idle())
                 for reason in list(dict.fromkeys(stuck.values()))[:3]:
                     if reason not in reasons and not over.is_set():

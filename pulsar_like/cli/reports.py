@@ -7,6 +7,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -47,8 +48,24 @@ def headline(name: str, state: str, counts: Mapping[str, int]) -> str:
     return f"{name}: {state}" + (f" ({counts_text(counts)})" if sum(counts.values()) > 1 else "")
 
 
+def is_abridged(report: Report) -> bool:
+    """Say whether a report counts more subjobs than it lists."""
+    return len(report.subjobs) < sum(report.counts.values())
+
+
+def _partly_listed(report: Report, common: Common) -> set[str]:
+    """Return the states of which a brief report lists only the first subjobs."""
+    listed = Counter(result.state for result in report.subjobs)
+    return {state for state, count in listed.items() if common.brief and count < report.counts[state]}
+
+
+def _how_many(group: list[Result], partly_listed: set[str]) -> str:
+    return "At least " * (group[0].state in partly_listed) + f"{len(group):,}"
+
+
 def output_line(report: Report) -> str:
-    return f"Output: {one_line(os.path.commonpath({os.path.dirname(result.stdout) for result in report.subjobs}))}"
+    directories = {os.path.dirname(result.stdout) for result in report.subjobs if result.stdout}
+    return f"Output: {one_line(os.path.commonpath(directories))}"
 
 
 def _indented(message: str) -> str:
@@ -69,14 +86,15 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
 
     The notes on complete subjobs come first.
     """
+    partly = _partly_listed(report, common)
     noted = (result for result in report.subjobs if result.state == "complete" and result.message)
     for message, group in _grouped(noted, lambda result: result.message)[:_MOST_LAST_LINES]:
-        yield from ("", f"{len(group):,} complete, with a note: {which(group)}", _indented(message))
+        yield from ("", f"{_how_many(group, partly)} complete, with a note: {which(group)}", _indented(message))
     failed = [result for result in report.subjobs if result.state == "failed"]
     causes = _grouped(failed, lambda result: (result.failure, result.interrupted))
     for (_, interrupted), group in causes:
         yield ""
-        yield f"{len(group):,} failed ({group[0].failure}): {which(group)}"
+        yield f"{_how_many(group, partly)} failed ({group[0].failure}): {which(group)}"
         messages = list(dict.fromkeys(result.message for result in group))
         yield from map(_indented, messages[:2])
         if len(messages) > 2:
@@ -86,6 +104,9 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
         else:
             yield from _stderr_lines(group, common, None if every_last_line else _MOST_LAST_LINES)
             yield _remedy(group, common, pick=len(causes) > 1 or common.picked)
+    if "failed" in partly:
+        yield ""
+        yield f"These are the first of the failed subjobs. For all: {common.line('status', report.name, '--failed')}"
     if common.can_retry and any(r.failure in _MENDED_BY_UPDATE and not r.interrupted for r in failed):
         yield ""
         yield f"If you mend the command or its sheet instead, give it with: --name {shlex.quote(report.name)} --update"
@@ -114,13 +135,14 @@ def _remedy(group: list[Result], common: Common, pick: bool) -> str:
 
 def waiting_lines(report: Report, common: Common) -> Iterator[str]:
     """Yield the lines that say why the subjobs that have not started are waiting."""
+    partly = _partly_listed(report, common)
     unfinished = (result for result in report.subjobs if result.message and not result.final)
     groups = _grouped(unfinished, lambda result: (result.state, result.message))
     for (state, message), group in itertools.islice(groups, _MOST_LISTED):
         if state == WAITING:  # The whole job waits, as its headline has said.
             yield _indented(message)
         else:
-            yield from ("", f"{len(group):,} {state}: {which(group)}", _indented(message))
+            yield from ("", f"{_how_many(group, partly)} {state}: {which(group)}", _indented(message))
         yield from replace_line(group, message, common)
 
 
@@ -142,7 +164,7 @@ def _request_to_change(reason: str) -> tuple[str, str]:
 def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator[str]:
     yield headline(report.name, report.state, report.counts)
     if report.state != WAITING or len(report.counts) > 1:
-        if every_subjob or len(report.subjobs) <= _MOST_LISTED:
+        if every_subjob or sum(report.counts.values()) <= _MOST_LISTED:
             yield from subjob_lines(report.subjobs, _state_columns)
         if report.subjobs:
             yield output_line(report)

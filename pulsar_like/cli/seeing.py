@@ -13,25 +13,35 @@ from ..jobs.usage import cpus_used
 from .options import Common, common_options, store_options
 from .output import JobText, notice, show, show_json
 from .picking import index_option, name_of, picked
-from .reports import counts_text, headline, status_lines, subjob_lines, waiting_lines
+from .reports import counts_text, headline, is_abridged, status_lines, subjob_lines, waiting_lines
 from .spreadsheet import show_csv
 
 
-def _explained(job: Job, indices: list[int] | None) -> Report:
+def _explained(job: Job, indices: list[int] | None, brief: bool) -> Report:
     """Return a job's status, in which each queued subjob's message says why it waits."""
-    report = job.status(indices)
+    report = job.status(indices, brief=brief)
     try:
         reasons = job.why_idle(indices) if "queued" in report.counts else {}
     except PulsarLikeError as error:
         notice(f"This is what the logs say. The pool could not be asked why subjobs are queued: {error}")
         return report
     for position, subjob in enumerate(report.subjobs):  # A second list would double the memory of a large job.
+        reason = reasons.pop(subjob.index, "")
         if subjob.state == "queued":
-            report.subjobs[position] = subjob._replace(message=reasons.get(subjob.index, ""))
+            report.subjobs[position] = subjob._replace(message=reason)
+    if is_abridged(report):  # The lines about these use no command and no path, which take most of a result's memory.
+        unlisted = (subjob for subjob in map(job.__getitem__, sorted(reasons)) if subjob.state == "queued")
+        report.subjobs.extend(
+            s._replace(message=reasons[s.index], command=None, stdout="", stderr="") for s in unlisted
+        )
+        report.subjobs.sort(key=lambda subjob: subjob.index)
     return report
 
 
-def _only_failed(report: Report) -> Report:
+def _only_failed(job: Job, indices: list[int] | None = None) -> Report:
+    report = job.status(indices, brief=True)
+    if is_abridged(report) and (failed := job.indices("failed")):
+        report = report._replace(subjobs=job.status(failed).subjobs)
     return report._replace(subjobs=[result for result in report.subjobs if result.state == "failed"])
 
 
@@ -47,13 +57,14 @@ def status(name: str | None, picks: tuple[str, ...], failed: bool, as_csv: bool,
         raise ConfigurationError("--index needs the NAME of a job")
     if as_csv and common.as_json:
         raise ConfigurationError("Give --csv or --json, not both")
+    common = common._replace(brief=common.brief and not as_csv)
     with common.client() as client:
         if name is None:
             _list_jobs(client, failed, as_csv, common)
             return
         job = client.job(name)
         indices = picked(job, picks)
-        report = _only_failed(job.status(indices)) if failed else _explained(job, indices)
+        report = _only_failed(job, indices) if failed else _explained(job, indices, common.brief)
     if common.as_json:
         show_json(report.as_dict())
     elif as_csv:
@@ -72,13 +83,13 @@ def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> No
         for name in names:
             try:
                 job = client.job(name)
-                report = _only_failed(job.status()) if failed else job.status()
+                report = _only_failed(job) if failed and not common.brief else job.status(brief=common.brief)
             except NoSuchJob:  # Another process has just forgotten it.
                 continue
             except PulsarLikeError as error:
                 problems.append(f"The job {name!r} is not listed: {error}")
                 continue
-            if report.subjobs:
+            if not failed or "failed" in report.counts:
                 yield job, report
 
     if common.as_json:
@@ -110,7 +121,7 @@ def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: 
         job = client.job(name)
         indices = picked(job, picks)
         if follow:
-            for line in waiting_lines(job.status(indices), common):
+            for line in waiting_lines(job.status(indices, brief=True), common):
                 notice(line)
         several, shown = len(indices or job) > 1, None
         with JobText(sys.stdout) as out:
@@ -120,7 +131,7 @@ def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: 
                 out.write(data)
                 shown = subjob.index
         if shown is None:
-            report, stream = job.status(indices), "stderr" if stderr else "stdout"
+            report, stream = job.status(indices, brief=True), "stderr" if stderr else "stdout"
             notice(f"{headline(name, report.state, report.counts)}. There is nothing on {stream}.")
 
 

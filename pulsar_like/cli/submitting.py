@@ -142,7 +142,7 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
             options["manager"], common = SANDBOXED, common._replace(can_retry=False)
         client = stack.enter_context(Client(config, store=common.store, recover=False))
         job = _submit(client, specs, options, common, detach=False)
-        report = wait_with_progress(job, common, job.wait)
+        report = wait_with_progress(job, common, lambda: job.wait(brief=common.brief))
         if job.changes and report.state == "complete":
             finish_dependents(job, common)
     if len(report.subjobs) == 1 and not common.as_json:
@@ -167,7 +167,10 @@ def submit(common: Common, detach: bool, **options: Any) -> None:
         if not client.manager(options["manager"]).durable:
             raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")
         job = _submit(client, specs, options, common, detach)
-        report = job.status() if detach else wait_with_progress(job, common, job.wait_submitted)
+        if detach:
+            report = job.status(brief=common.brief)
+        else:
+            report = wait_with_progress(job, common, lambda: job.wait_submitted(brief=common.brief))
         if job.changes and not job.ran_nothing:
             finish_dependents(job, common)
     if not common.as_json:

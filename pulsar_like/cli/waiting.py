@@ -1,6 +1,7 @@
 """Waits until a job is in the queue or has ended, and prints how it went."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from ..jobs import WAITING, Job, Report
 from .options import Common
 from .output import notice, show_json
 from .progress import progress
-from .reports import failure_lines, headline, waiting_lines
+from .reports import failure_lines, headline, is_abridged, waiting_lines
 
 
 def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], timeout: float | None = None) -> Report:
@@ -21,13 +22,15 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], tim
         with progress(job, common):
             report = wait()
             if job.runs_here and job.state not in FINAL_STATES:  # Leaving would cancel the rest.
-                job.wait(timeout=None if timeout is None else max(0, began + timeout - time.monotonic()))
+                job.wait(timeout=None if timeout is None else max(0, began + timeout - time.monotonic()), brief=True)
+                if is_abridged(report):
+                    return job.status(brief=True)
                 return job.status(result.index for result in report.subjobs)
             return report
     except KeyboardInterrupt:
         if job.runs_here:
             with contextlib.suppress(PulsarLikeError):
-                job.cancel()
+                job.cancel(brief=True)
             notice(f"Interrupted. {job.name} is cancelled, as it cannot go on without this process.")
         else:
             notice(f"Interrupted. What has been submitted of {job.name} keeps running.")
@@ -49,7 +52,8 @@ def finish_dependents(job: Job, common: Common) -> bool:
     attached = [dependent for dependent in dependents if not dependent.detached]
     for dependent in attached:
         notice(f"{dependent.name} waits for {job.name} and is not detached, so this command stays to run it.")
-        print_outcome(wait_with_progress(dependent, common, dependent.wait), common._replace(as_json=False))
+        report = wait_with_progress(dependent, common, functools.partial(dependent.wait, brief=True))
+        print_outcome(report, common._replace(as_json=False, brief=True))
     return bool(attached)
 
 

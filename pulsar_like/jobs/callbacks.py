@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..htcondor import Attempt
+from ..htcondor import Attempt, JobStatus
 from ..htcondor.core.log_once import LogOnce
 from ..htcondor.ledger.base import update
 from ..stores.base import Damaged
+from .codes import delivered
 from .context import Context
 from .errors import NoSuchJob
 from .open_job import OpenJob
 from .results import Result
-from .subjob_table import delivered
+from .subjob_table import SubjobTable
 
 log = logging.getLogger(__name__)
 
@@ -129,13 +130,22 @@ class CallbackDispatcher:
     def _deliver_one(self, job: OpenJob) -> bool:
         """Return False if no outcome was due."""
         changed = self._context.cache.changed
-        with changed:
-            index, table = self._next(job, time.monotonic()), job.table
-            if index is None:
-                return False
-            attempt = table.attempts[index]
-            status = (*attempt.earlier, attempt.status)[delivered(attempt)]
-            result = job.result(index, status)
+
+        def due() -> tuple[SubjobTable, int, Attempt, JobStatus, Result] | None:
+            while (index := self._next(job, time.monotonic())) is not None:
+                attempt = job.table.attempt(index)
+                if index in job.table.undelivered:  # Reading the attempt may have brought news of it.
+                    status = (*attempt.earlier, attempt.status)[delivered(attempt)]
+                    return job.table, index, attempt, status, job.result(index, status)
+            return None
+
+        try:
+            found = job.read(due)
+        except NoSuchJob:
+            found = None
+        if not found:
+            return False
+        table, index, attempt, status, result = found
         try:
             # The callback does not get an interrupted attempt if the subjob has been sent again since.
             if status is attempt.status or not status.interrupted:
@@ -152,7 +162,7 @@ class CallbackDispatcher:
                 return stored
             return stored._replace(notes={**(stored.notes or {}), "delivered": status.attempt})
 
-        [stored] = update(self._context.store, [attempt], mark)
+        [stored] = update(self._context.cache, [attempt], mark)
         with changed:
             table.update(index, stored)
             self._jobs[job].pop(attempt.job_id, None)

@@ -24,9 +24,11 @@ from .forgetting import remove_directory
 from .job import Job
 from .leases import NOBODY, with_work_to_send
 from .open_job import OpenJob
+from .output_paths import flat_outputs_of_new_job
 from .recovery import Reconciliation
 from .results import Changes, Result
-from .specs import Request, Subjob, chunks_of, pool_settings
+from .specs import Request, Subjob, pool_settings
+from .stored_specs import chunks_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -142,10 +144,11 @@ class Client:
             waiting_for=parents or (),
             detached=bool(detach),
             environment=environment_to_keep(described["settings"], request.rows) if detach else None,
+            flat_outputs=flat_outputs_of_new_job(len(request.rows)),
         )
         new = context.open_job(record, request.rows)  # It is open before anyone else can know of it and write to it.
         context.leases.heartbeat()
-        job = context.open_job(context.store.add_job(record, chunks_of(request.rows)))
+        job = context.open_job(context.store.add_job(record, chunks_of(request.rows, request.labels)))
         handle = Job(job, self._coordinator)
         if job is new:
             self._coordinator.start_new(job)
@@ -203,7 +206,7 @@ class Client:
             if parents is not None and set(parents) != set(record.after):
                 new = new._replace(after=parents, waiting_for=parents)
             if asked.detached and (job.table.unsent or job.table.interrupted):
-                new = with_work_to_send(new)
+                new = with_work_to_send(new._replace(interrupted=False))
             return record if new == record else new
 
         def with_new_work(record: JobRecord, changes: Changes) -> JobRecord:

@@ -149,7 +149,7 @@ class Coordinator:
         if context.inherited or context.closed.is_set():
             return
         with contextlib.ExitStack() as closing:
-            closing.callback(context.store.close)
+            closing.callback(context.cache.close)
             closing.callback(context.leases.release_all)
             closing.callback(self._join)
             closing.callback(context.shut_down_managers)

@@ -137,7 +137,7 @@ class DriverJob:
         return os.path.join(self._context.home, "driver", run.rpartition(".")[2])
 
     def _begin_run(self, job: OpenJob) -> DriverRecord:
-        settings = overlaid(job.record.manager["settings"], job.specs.row(0).get("settings", {}))
+        settings = overlaid(job.record.manager["settings"], job.read(lambda: job.specs.row(0)).get("settings", {}))
         settings = {key: value for key, value in settings.items() if _INHERITED_SETTINGS.fullmatch(canonical_key(key))}
         settings = {key: value for key, value in settings.items() if canonical_key(key).lower() != "+jobbatchname"}
         manager = {**job.record.manager, "settings": {**settings, **_OWN_SETTINGS}}

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections import Counter
 
 from ..htcondor import StoreError
 from ..htcondor.core.status import FINAL_STATES
@@ -22,7 +23,7 @@ def forget_job(coordinator: Coordinator, job: OpenJob, force: bool) -> None:
     if waiting and not force and not pipelines.is_complete(job):
         raise JobNotFinished(f"The job {waiting[0].name!r} waits for {job.name!r}: cancel it first, or use force")
     if job.table.in_flight and not force:
-        job.drain([attempt.job_id for attempt in job.attempts().values() if attempt.removal_owed])
+        job.drain([attempt.job_id for attempt in job.attempts(job.table.in_flight).values() if attempt.removal_owed])
     # While we hold the lease, no retry can send a subjob whose record is about to go.
     with context.leases.as_submitter(job.record) as ours:
         if not ours:
@@ -44,7 +45,7 @@ def _check_finished(job: OpenJob, force: bool) -> None:
         damage = job.damage
         if damage and not force:
             raise damage
-        states = {attempt.status.state for attempt in job.attempts().values()} if damage else job.counts
+        states = Counter(job.counts) - Counter(map(job.table.state, job.table.damaged))
         if not FINAL_STATES.issuperset(states) or job.sender.launching or (job.wanted and job.table.interrupted):
             state = job_state(job.counts)
             raise JobNotFinished(f"The job {job.name!r} is still {state}: wait for it, or cancel it")

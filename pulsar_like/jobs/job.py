@@ -1,24 +1,26 @@
 """The handle on one job."""
 
 import contextlib
+import functools
+import itertools
 import threading
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+from array import array
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from ..htcondor import QUEUED, SUBMITTING, Attempt, ConfigurationError
+from ..htcondor import QUEUED, SUBMITTING, ConfigurationError
 from ..htcondor.core.settings import overlaid, with_absolute_paths
-from . import updates
+from . import codes, reporting, updates
 from .coordinator import Coordinator
 from .errors import NoSuchJob
 from .forgetting import forget_job
 from .open_job import OpenJob
 from .outcome_reader import OutcomeReader
-from .output import Output, read_output
-from .results import WAITING, Changes, Report, Result, job_state, ordered
+from .output import Output, Subjobs, read_output
+from .results import STATE_ORDER, WAITING, Changes, Report, Result, job_state
 from .retries import retry_subjobs
-from .subjob_table import is_finished
+from .subjob_table import BULK, pages
 from .usage import UsageReport, usage_of
 
 _ASYNC_POLL_SECONDS = 0.05
@@ -30,6 +32,9 @@ class Job:
     `indices` picks subjobs; the default is all of them. A job is also a sequence of its subjobs' results as they were
     last seen, in which a label can stand for an index. In asyncio, `await job` is `wait()` and `async for` is
     `results()`.
+
+    With `brief`, a Report of a whole job of more than 1,000 subjobs counts them all, but lists only the first of each
+    kind. Its cost then does not grow with the job.
     """
 
     def __init__(self, job: OpenJob, coordinator: Coordinator) -> None:
@@ -87,26 +92,40 @@ class Job:
         return self.size
 
     def __iter__(self) -> Iterator[Result]:
-        return iter(self[:])
+        for first in range(0, self.size, BULK):
+            yield from self[first : first + BULK]
 
     @overload
     def __getitem__(self, key: int | str) -> Result: ...
     @overload
     def __getitem__(self, key: slice) -> list[Result]: ...
     def __getitem__(self, key: int | str | slice) -> Result | list[Result]:
-        with self._changed:
-            if isinstance(key, slice):
-                return list(map(self._job.result, range(self.size)[key]))
-            if isinstance(key, str):
-                index = self._job.specs.index_of(key)
-                if index is None:
-                    raise KeyError(f"{self.name!r} has no subjob with the label {key!r}")
-                return self._job.result(index)
+        self._context.check_process()
+        return self._job.read(lambda: self._item(key))
+
+    def _item(self, key: int | str | slice) -> Result | list[Result]:
+        job = self._job
+        if isinstance(key, slice):
+            indices: Sequence[int] = range(self.size)[key]
+        elif isinstance(key, str):
+            index = job.specs.index_of(key)
+            if index is None:
+                raise KeyError(f"{self.name!r} has no subjob with the label {key!r}")
+            indices = [index]
+        else:
             try:
-                index = range(self.size)[key]
+                indices = [range(self.size)[key]]
             except IndexError:
                 raise IndexError(self._no_such_subjob(key)) from None
-            return self._job.result(index)
+        results = reporting.readable_results(job, indices) if job.table.partial else job.results(indices)
+        return results if isinstance(key, slice) else results[0]
+
+    def indices(self, state: str) -> list[int]:
+        """Return the indices of the subjobs that were last seen in a state."""
+        if state not in STATE_ORDER:
+            raise ConfigurationError(f"state = {state!r}: expected one of {', '.join(STATE_ORDER)}")
+        with self._changed:
+            return reporting.indices_in_state(self._job, state)
 
     def _no_such_subjob(self, index: object) -> str:
         return f"{self.name!r} has no subjob {index!r}: it has 0 to {self.size - 1}"
@@ -129,20 +148,12 @@ class Job:
         self._coordinator.watcher.look(self._job)
         return self._checked(indices)
 
-    def _report(self, picked: list[int] | None) -> Report:
-        with self._changed:
-            indices = self._job.table.present(picked)
-            for index in self._job.table.damaged.keys() & indices if self._job.table.damaged else ():
-                raise self._job.table.damaged[index]
-            subjobs = list(map(self._job.result, indices))
-        if not subjobs:
-            raise ConfigurationError("No subjob was picked")
-        counts = ordered(Counter(result.state for result in subjobs))
-        return Report(self.name, job_state(counts), counts, subjobs)
+    def _report(self, picked: list[int] | None, brief: bool) -> Report:
+        return self._job.read(lambda: reporting.report(self._job, picked, brief))
 
-    def status(self, indices: Iterable[int] | None = None) -> Report:
+    def status(self, indices: Iterable[int] | None = None, *, brief: bool = False) -> Report:
         """Look at the store and the event logs now."""
-        report = self._report(self._look(indices))
+        report = self._report(self._look(indices), brief)
         if note := self._coordinator.why_unsent(self._job):
             for position, result in enumerate(report.subjobs):
                 if result.state in (WAITING, SUBMITTING):
@@ -151,8 +162,11 @@ class Job:
 
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
-        attempts = self._job.attempts(self._look(indices))
-        queued = {attempt.job_id: index for index, attempt in attempts.items() if attempt.status.state == QUEUED}
+        picked = self._look(indices)
+        with self._changed:
+            table = self._job.table
+            chosen = table.in_state(QUEUED) if picked is None else table.present(picked)
+            queued = {table.in_flight[i]: i for i in chosen if i in table.in_flight and table.state(i) == QUEUED}
         reasons = self._job.manager.why_idle(list(queued)) if queued else {}
         return {queued[job_id]: reason for job_id, reason in reasons.items()}
 
@@ -160,13 +174,13 @@ class Job:
         self, indices: Iterable[int] | None = None, *, stderr: bool = False, follow: bool = False
     ) -> Iterator[Output]:
         """Give what the subjobs have printed so far, piece by piece. With `follow`, go on until they have ended."""
-        picked = self._checked(indices)
+        sources = reporting.OutputSources(self._job, self._checked(indices))
 
-        def look() -> list[tuple[Result, Attempt | None]]:
-            subjobs, attempts = self.status(picked).subjobs, self._job.attempts(picked)
-            return [(subjob, attempts.get(subjob.index)) for subjob in subjobs]
+        def look() -> tuple[Subjobs, bool]:
+            self._look()
+            return sources.next()
 
-        return read_output(look, lambda: self._job.blocked, stderr, follow)
+        return read_output(look, stderr, follow)
 
     def usage(self, indices: Iterable[int] | None = None) -> UsageReport:
         """Compare what the subjobs requested with what they used, and suggest a request."""
@@ -189,17 +203,28 @@ class Job:
             raise TimeoutError(f"The job {self.name!r} is still {self.state}")
         self._changed.wait(None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
 
-    def wait_submitted(self, timeout: float | None = None) -> Report:
+    def wait_submitted(self, timeout: float | None = None, *, brief: bool = False) -> Report:
         """Return once no subjob is `submitting`. Raises ScheddError if the pool stays out of reach."""
         deadline = _deadline(timeout)
         self._coordinator.see_through(self._job)
+        self._job.sender.await_first_batch(timeout)
         with self._changed:
             while self._job.has_work and (not self._job.waiting or self._job.record.superseded):
                 self._await_news(deadline)
-            return self._report(None)
+        return self._report(None, brief)
 
     def _is_done(self, reader: OutcomeReader) -> bool:
         return reader.done and not self._coordinator.callback_is_behind(self._job)
+
+    def _next_outcomes(self, reader: OutcomeReader) -> tuple[list[Result], bool]:
+        """Return the next outcome if there is one, or else those that end the wait, and whether it has ended."""
+        if result := reader.next():
+            return [result], False
+        if self._is_done(reader):
+            return reader.still_waiting(), True
+        if self._job.table.partial and not self._job.follow_error:  # Reading its attempts may have found more work.
+            self._coordinator.watcher.follow(self._job)
+        return [], False
 
     def results(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Iterator[Result]:
         """Give each subjob's outcome as it comes, starting with those that are there. Raises TimeoutError.
@@ -208,34 +233,42 @@ class Job:
         """
         reader, deadline = OutcomeReader(self._job, self._checked(indices)), _deadline(timeout)
         self._coordinator.see_through(self._job)
-        while True:
-            with self._changed:
-                while not (result := reader.next()) and not self._is_done(reader):
-                    self._await_news(deadline)
-                rest = [] if result else reader.still_waiting()
-            if not result:
-                yield from rest
-                return
-            yield result
 
-    def wait(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Report:
+        def await_outcomes() -> tuple[list[Result], bool]:
+            while not any(found := self._next_outcomes(reader)):
+                self._await_news(deadline)
+            return found
+
+        ended = False
+        while not ended:
+            self._context.check_process()
+            results, ended = self._job.read(await_outcomes)
+            yield from results
+
+    def wait(
+        self, indices: Iterable[int] | None = None, timeout: float | None = None, *, brief: bool = False
+    ) -> Report:
         """Return once every subjob has an outcome, good or bad. Raises TimeoutError.
 
         It also returns, with the state `waiting`, if the job waits for one that has failed.
         """
         picked, deadline = self._checked(indices), _deadline(timeout)
         while True:
-            for _ in self.results(picked, deadline and deadline - time.monotonic()):
-                pass
-            if report := self._final_report(picked):
+            reader = OutcomeReader(self._job, self._checked(picked))
+            self._coordinator.see_through(self._job)
+            with self._changed:
+                reader.skip()
+                while not self._is_done(reader):
+                    self._await_news(deadline)
+                    reader.skip()
+            if report := self._final_report(picked, brief):
                 return report
 
-    def _final_report(self, picked: list[int] | None) -> Report | None:
+    def _final_report(self, picked: list[int] | None, brief: bool = False) -> Report | None:
         """Return None if a retry or an update has come since the last outcome."""
         with contextlib.suppress(NoSuchJob):
             self._job.reload()
-        with self._changed:
-            report, blocked = self._report(picked), self._job.blocked
+        report, blocked = self._job.read(lambda: (reporting.report(self._job, picked, brief), self._job.blocked))
         ended = all((r.final and not r.interrupted) or (blocked and r.state == WAITING) for r in report.subjobs)
         return report if ended else None
 
@@ -243,20 +276,17 @@ class Job:
         import asyncio
 
         await asyncio.to_thread(self._coordinator.see_through, self._job)
-        reader = OutcomeReader(self._job, None)
-        while True:
-            with self._changed:
-                result = reader.next()
-                rest = reader.still_waiting() if not result and self._is_done(reader) else None
-            if rest is not None:
-                for result in rest:
-                    yield result
-                return
-            if result:
+        reader, ended = OutcomeReader(self._job, None), False
+        step = functools.partial(self._job.read, lambda: self._next_outcomes(reader))
+        while not ended:
+            self._context.check_process()
+            # The outcomes of a large job are read from the store, which must not hold up the loop.
+            results, ended = await asyncio.to_thread(step) if self._job.table.partial else step()
+            for result in results:
                 yield result
-            else:
+            if not results and not ended:
                 self._raise_trouble()
-            await asyncio.sleep(0 if result else _ASYNC_POLL_SECONDS)
+            await asyncio.sleep(0 if results or ended else _ASYNC_POLL_SECONDS)
 
     def __await__(self) -> Generator[Any, None, Report]:
         async def wait() -> Report:
@@ -270,20 +300,29 @@ class Job:
 
         return wait().__await__()
 
-    def cancel(self, indices: Iterable[int] | None = None, timeout: float = 30.0) -> Report:
+    def cancel(self, indices: Iterable[int] | None = None, timeout: float = 30.0, *, brief: bool = False) -> Report:
         """Cancel the subjobs that have not ended, submitted or not, and give them `timeout` seconds to leave the queue.
 
         If they have not, it raises ScheddError. They are cancelled all the same, and their removal stays owed.
         """
         picked, job = self._look(indices), self._job
-        job_ids = [a.job_id for a in self._job.attempts(picked).values() if not is_finished(a) or a.removal_owed]
-        if job_ids:
+        with self._changed:
+            table, chosen = job.table, None if picked is None else set(picked)
+            in_flight = [job_id for index, job_id in table.in_flight.items() if chosen is None or index in chosen]
+            unsent = table.of_kind(codes.UNWRITTEN, codes.UNSENT, codes.INTERRUPTED)
+            rest = array("i", (i for i in unsent if (chosen is None or i in chosen) and i not in table.in_flight))
+        # A sender may be filling the queue, so the subjobs that it would send next go with those in flight.
+        later = (table.ids(page) for page in pages(rest, BULK))
+        ended = in_flight + next(later, [])
+        for job_ids in itertools.chain([ended] if ended else [], later):
             job.manager.kill(job_ids)
             self._context.cache.sync(job_ids)
         updates.cancel_replaced(job, job.record)
-        if job_ids:
-            job.drain(job_ids, timeout)
-        return self._report(picked)
+        if ended:
+            with self._changed:
+                ended += [table.in_flight[index] for index in rest[BULK:] if index in table.in_flight]
+            job.drain(ended, timeout)
+        return self._report(picked, brief)
 
     def retry(
         self,

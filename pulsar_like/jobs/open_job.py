@@ -6,24 +6,32 @@ import inspect
 import operator
 import re
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..htcondor import SUBMITTING, Attempt, ConfigurationError, Destination, JobSpec, JobStatus, ScheddError
+from ..htcondor import FAILED, SUBMITTING, Attempt, ConfigurationError, Destination, JobSpec, JobStatus, ScheddError
+from ..htcondor.core.attempt import INTERRUPTED
 from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.ledger.base import load
 from ..managers import ManagerInterface
+from ..stores.base import DamagedRecord
 from ..stores.records import JobRecord
 from .environment import picked_variables
+from .keys import number_of
+from .output_paths import directory_of
 from .pipelines import Upstream
 from .results import WAITING, Requested, Result, ordered
 from .sender import Sender
-from .specs import Row, StoredSpecs, number_of
+from .specs import Row
+from .stored_specs import StoredSpecs, is_large
 from .subjob_table import SubjobTable
 
 if TYPE_CHECKING:
     from .context import Context
 
+_T = TypeVar("_T")
+#: The submitter of a larger job than this does not keep its rows, and reads them back as it sends them.
+_MOST_ROWS_KEPT = 10_000
 _REQUESTS = ("request_cpus", "request_memory", "request_walltime")
 # A Result is made without keywords, which are slow in a report of many thousands.
 _status_fields = operator.attrgetter(*(name for name in Result._fields if name in JobStatus._fields))
@@ -63,13 +71,42 @@ class OpenJob:
         self._applying = threading.Lock()
 
     def _load(self, record: JobRecord, rows: Sequence[str] | None) -> tuple[JobRecord, StoredSpecs, SubjobTable]:
-        specs = StoredSpecs(self.context.store, record, rows)
-        if len(specs) < record.size:  # An update may have come since, and deleted these specs.
+        cache, large = self.context.cache, is_large(record)
+        specs = self.stored_specs(record, rows if record.size <= _MOST_ROWS_KEPT else None)
+        lost = not large and len(specs.read_all()) < record.size
+        try:
+            keys, error = specs.keys() if record.generation else None, None
+        except DamagedRecord as damage:
+            keys, error = None, damage
+        if lost or error:  # An update may have come since, and deleted these specs.
             latest = self.context.leases.current(record)
             if latest.generation != record.generation:
                 return self._load(latest, None)
-        table = SubjobTable(record.uid, record.size, specs.keys(record.size) if record.generation else None)
-        return record, specs, self.context.cache.attach(table, new=rows is not None)
+        if error:
+            raise error
+        table = SubjobTable(record.uid, record.size, keys, cache.read_for_table if large else None)
+        return record, specs, cache.attach(table, new=rows is not None)
+
+    def stored_specs(self, record: JobRecord, rows: Sequence[str] | None = None) -> StoredSpecs:
+        return StoredSpecs(self.context.cache.chunk, self.context.store.label, record, rows)
+
+    def read(self, look: Callable[[], _T]) -> _T:
+        """Call `look` under the cache's lock, which the caller does not hold. Raises NoSuchJob.
+
+        A large job's rows are read when they are needed. If an update has deleted them, `look` is called again.
+        """
+        while True:
+            with self.context.cache.changed:
+                table = self.table
+                try:
+                    return look()
+                except DamagedRecord as damage:
+                    error = damage
+            if not table.partial or self.context.closed.is_set():
+                raise error
+            self.reload()
+            if self.table is table:
+                raise error
 
     def apply(self, record: JobRecord) -> None:
         """Take in a record that has been read, unless a later one is already known."""
@@ -117,9 +154,13 @@ class OpenJob:
     def has_work(self) -> bool:
         """Whether anything is left to send, now or once the jobs that this one waits for are complete."""
         table = self.table
-        return bool(
-            table.unsent or self.sender.launching or self.record.superseded or self.wanted and table.interrupted
-        )
+        unsent = len(table.unsent) - (0 if self.wanted else self.interrupted_unwritten)
+        return bool(unsent or self.sender.launching or self.record.superseded or self.wanted and table.interrupted)
+
+    @property
+    def interrupted_unwritten(self) -> int:
+        """The number of subjobs that have no record of their own, and that the job's record says were interrupted."""
+        return self.table.unwritten if self.record.interrupted and not self.record.waiting_for else 0
 
     @property
     def waiting(self) -> bool:
@@ -151,19 +192,26 @@ class OpenJob:
             counts = dict(self.table.counts)
             if self.waiting:
                 counts[WAITING] = counts.pop(SUBMITTING)
+            elif interrupted := self.interrupted_unwritten:
+                counts[SUBMITTING] -= interrupted
+                counts[FAILED] = counts.get(FAILED, 0) + interrupted
         return ordered(counts)
 
-    def attempts(self, picked: Sequence[int] | None = None) -> dict[int, Attempt]:
-        """Return the attempts that can be read, by index."""
+    def attempts(self, picked: Iterable[int]) -> dict[int, Attempt]:
+        """Return those of these subjobs' attempts that can be read, by index."""
         with self.context.cache.changed:
             table = self.table
-            attempts = ((index, table.attempts[index]) for index in table.present(picked) if index not in table.damaged)
+            attempts = ((index, a) for index, a in table.each(table.present(picked)) if index not in table.damaged)
             return {index: a if a.revision else Attempt(table.job_id(index)) for index, a in attempts}
+
+    def results(self, indices: Iterable[int]) -> list[Result]:
+        """Describe these subjobs as they are now. The caller holds the cache's lock."""
+        return [self.result(index) for index, _ in self.table.each(indices)]
 
     def result(self, index: int, status: JobStatus | None = None) -> Result:
         """Describe a subjob as it is now, or with an earlier status. The caller holds the cache's lock."""
-        attempt, row = self.table.attempts[index], self.specs.row(index)
-        status = status or attempt.status
+        attempt, row = self.table.attempt(index), self.specs.row(index)
+        status = status or (INTERRUPTED if not attempt.revision and self.interrupted_unwritten else attempt.status)
         if status.state == SUBMITTING and self.waiting:
             status = status._replace(state=WAITING, message=self.upstream.message)
         stdout, stderr = self._streams(row, index, status.attempt)
@@ -175,9 +223,13 @@ class OpenJob:
 
     def _streams(self, row: Row, index: int, attempt: int) -> tuple[str, str]:
         """Return the paths of stdout and stderr. By default each attempt has its own."""
-        number = number_of(row["key"]) if "key" in row else index
-        stem = f"{self.record.directory}/{number}" + (f".{attempt}" if attempt > 1 else "")
+        number = _number(row, index)
+        stem = f"{directory_of(self.record, number)}/{number}" + (f".{attempt}" if attempt > 1 else "")
         return row.get("stdout") or f"{stem}.out", row.get("stderr") or f"{stem}.err"
+
+    def directories(self, indices: Iterable[int]) -> set[str]:
+        """Return the directories that have to exist before these subjobs are sent."""
+        return {directory_of(self.record, number_of(self.table.keys.key(index))) for index in indices}
 
     def _requests_in(self, settings: Mapping[str, Any]) -> Requested:
         last_settings, requested = self._last_requested
@@ -192,7 +244,8 @@ class OpenJob:
     def spec(self, index: int, attempt: Attempt) -> JobSpec:
         """Return what the manager is to run for this attempt of a subjob. The caller holds the cache's lock."""
         row = self.specs.row(index)
-        fields = {"log": self.record.directory, **{name: row[name] for name in row.keys() & JobSpec._fields}}
+        fields = {name: row[name] for name in row.keys() & JobSpec._fields}
+        fields.setdefault("log", directory_of(self.record, _number(row, index)))
         fields["stdout"], fields["stderr"] = self._streams(row, index, attempt.status.attempt)
         settings = fields["settings"] = settings_of(row, attempt)
         if self.record.environment:
@@ -228,6 +281,10 @@ class OpenJob:
         except ScheddError:  # This manager can only wait for all its jobs, so the trouble may be another job's.
             if any(attempt.removal_owed for attempt in load(self.context.cache, job_ids)):
                 raise
+
+
+def _number(row: Row, index: int) -> int:
+    return number_of(row["key"]) if "key" in row else index
 
 
 def settings_of(row: Row, attempt: Attempt) -> Mapping[str, Any]:

@@ -1,41 +1,97 @@
 """Gives a waiter each outcome of a job once, even if the job is updated meanwhile."""
 
-from collections.abc import Iterable
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 
 from ..htcondor import CANCELLED, SUBMITTING
+from . import codes
 from .open_job import OpenJob
 from .results import Result
-from .subjob_table import is_finished
+from .subjob_table import pages
 
 
 class OutcomeReader:
-    """It reads the outcomes of the subjobs at `indices`, or of all. It does no I/O, and needs the cache's lock."""
+    """It reads the outcomes of the subjobs at `indices`, or of all. It needs the cache's lock.
+
+    The outcomes that a partial table has at the start come first, in the order of their indices.
+    """
 
     def __init__(self, job: OpenJob, indices: Iterable[int] | None) -> None:
         self._job, self._table = job, job.table
         self._chosen = None if indices is None else set(indices)
+        #: By index, the latest attempt whose outcome has been given.
+        self._given: array[int] | defaultdict[int, int] = defaultdict(int)
+        self._started = False
         self._position = 0
-        #: The id and attempt of each outcome that was given from an earlier table.
-        self._given: set[tuple[str, int]] = set()
+        self._earlier_pages: Iterator[list[int]] = iter(())
+        self._earlier: deque[int] = deque()
+
+    def _start_on_current_table(self) -> None:
+        old, table = self._table, self._job.table
+        if self._started and old is table:
+            return
+        given = self._given.items() if isinstance(self._given, dict) else enumerate(self._given)
+        self._given = defaultdict(int)
+        for index, attempt in given:
+            if attempt and (moved := table.index_of(old.job_id(index))) is not None:
+                self._given[moved] = attempt
+        self._table, self._started = table, True
+        self._position, self._earlier = 0, deque()
+        if table.partial:
+            self._position = len(table.outcomes)
+            if self._chosen is None:
+                finished = codes.positions(bytes(table.codes), codes.codes_of(*codes.FINISHED))
+            else:
+                finished = filter(table.is_finished, table.present(sorted(self._chosen)))
+            self._earlier_pages = pages(finished)
+            self._earlier += next(self._earlier_pages, ())
 
     def next(self) -> Result | None:
         """Return the next outcome, or None if there is none yet."""
-        job = self._job
-        if self._table is not job.table:
-            old, read = self._table, self._table.outcomes[: self._position]
-            self._given.update((old.job_id(index), attempt) for index, attempt in read if self._is_chosen(index))
-            self._table, self._position = job.table, 0
-        table = self._table
-        while self._position < len(table.outcomes):
-            index, attempt = table.outcomes[self._position]
-            status = table.attempts[index].status
-            if status.state == CANCELLED and self._position >= job.confirmed:
+        self._start_on_current_table()
+        job, table = self._job, self._table
+        while self._earlier:
+            index = self._earlier[0]
+            if not table.in_memory(index):
+                table.load(list(self._earlier))
+            if table.state(index) == CANCELLED and job.confirmed < table.last_cancellation:
                 return None
+            result = self._take(index, table.attempt(index).status.attempt) if table.is_finished(index) else None
+            self._earlier.popleft()
+            self._earlier += () if self._earlier else next(self._earlier_pages, ())
+            if result:
+                return result
+        while self._position < len(table.outcomes):
+            index, attempt = table.outcomes[self._position], table.outcome_attempts[self._position]
+            if self._is_chosen(index) and table.partial and not table.in_memory(index):
+                table.load(list(filter(self._is_chosen, table.outcomes[self._position : self._position + 1000])))
+            if table.state(index) == CANCELLED and self._position >= job.confirmed:
+                return None
+            result = self._take(index, attempt) if self._is_chosen(index) else None
             self._position += 1
-            repeated = self._given and (table.job_id(index), attempt) in self._given
-            if self._is_chosen(index) and status.attempt == attempt and not repeated:
-                return job.result(index)
+            if result:
+                return result
         return None
+
+    def _take(self, index: int, attempt: int) -> Result | None:
+        """Return this outcome, unless it has been given or a later attempt has begun."""
+        if self._given[index] >= attempt or self._table.attempt(index).status.attempt != attempt:
+            return None
+        result = self._job.result(index)
+        self._given[index] = attempt
+        if isinstance(self._given, dict) and len(self._given) > 1000:  # An array is far smaller when most are given.
+            many = array("i", [0]) * self._table.size
+            for other, number in self._given.items():
+                many[other] = number
+            self._given = many
+        return result
+
+    def skip(self) -> None:
+        """Pass over the outcomes so far without reading them, once none of them is an unconfirmed cancellation."""
+        self._start_on_current_table()
+        if not self._job.has_unconfirmed_cancellation:
+            self._position, self._earlier = len(self._table.outcomes), deque()
 
     def _is_chosen(self, index: int) -> bool:
         return self._chosen is None or index in self._chosen
@@ -44,15 +100,17 @@ class OutcomeReader:
     def done(self) -> bool:
         """Whether every subjob's outcome has been given, or the rest wait for a job that has failed."""
         table, blocked = self._table, self._job.blocked
-        if self._position < len(table.outcomes):
+        if self._earlier or self._position < len(table.outcomes):
             return False
         if table.unfinished <= (len(table.unsent) if blocked else 0):
             return True
-        chosen = (table.attempts[index] for index in self._chosen or () if index < table.size)
+        chosen = (index for index in self._chosen or () if index < table.size)
         return self._chosen is not None and all(
-            is_finished(attempt) or (blocked and attempt.status.state == SUBMITTING) for attempt in chosen
+            table.is_finished(index) or (blocked and table.state(index) == SUBMITTING) for index in chosen
         )
 
     def still_waiting(self) -> list[Result]:
         """Return the results of the subjobs that are `waiting`."""
-        return [self._job.result(index) for index in self._table.unsent if self._is_chosen(index)]
+        unsent = self._table.unsent
+        chosen = unsent if self._chosen is None else self._table.present(sorted(self._chosen))
+        return self._job.results([index for index in chosen if index in unsent])

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ..htcondor import CANCELLED, HELD, RUNNING, Attempt, ConfigurationError, Sc
 from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
 from ..htcondor.engine.submit_once import pool_of
 from ..htcondor.schedd.base import client_environment
-from .results import WAITING, Result
+from .results import Result
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,9 @@ _POLL_SECONDS = 0.5
 _MOST_FAILED_FETCHES = 5
 # condor_tail has no offset, so each call fetches everything. The pause between calls grows with the output.
 _FETCH_PAUSE_SECONDS, _FETCHED_BYTES_PER_SECOND = 2.0, 256 * 1024
+
+
+Subjobs = Iterable[tuple[Result, Attempt | None]]
 
 
 class Output(NamedTuple):
@@ -122,11 +125,13 @@ class _Reader:
         self._positions: dict[tuple[str | int, int], _Position] = {}
         self._failures_in_a_row, self._warned = 0, False
 
-    def read(self, subjobs: list[tuple[Result, Attempt | None]]) -> Iterator[Output]:
+    def read(self, subjobs: Subjobs) -> Iterator[Output]:
         """Yield what these subjobs have printed since the last call."""
         self._failures_in_a_row = 0
         for subjob, attempt in subjobs:
-            position = self._positions.setdefault((subjob.label or subjob.index, subjob.attempt), _Position())
+            position = _Position()
+            if self._follow:
+                position = self._positions.setdefault((subjob.label or subjob.index, subjob.attempt), position)
             for data in filter(None, self._new_pieces(subjob, attempt, position)):
                 position.offset += len(data)
                 yield Output(subjob, data)
@@ -167,18 +172,13 @@ class _Reader:
         return data[position.offset :]
 
 
-def read_output(
-    look: Callable[[], list[tuple[Result, Attempt | None]]], blocked: Callable[[], bool], stderr: bool, follow: bool
-) -> Iterator[Output]:
-    """Yield the output of the subjobs that `look` reports. With `follow`, go on until all of them have ended.
-
-    If the job is `blocked` by a failed job before it, its waiting subjobs are not waited for.
-    """
+def read_output(look: Callable[[], tuple[Subjobs, bool]], stderr: bool, follow: bool) -> Iterator[Output]:
+    """Yield the output of the subjobs that `look` reports. With `follow`, go on until it says that all have ended."""
     reader = _Reader(stderr, follow)
     while True:
-        began, subjobs = time.monotonic(), look()
+        began, (subjobs, ended) = time.monotonic(), look()
         looking_took = time.monotonic() - began
         yield from reader.read(subjobs)
-        if not follow or all(subjob.final or (subjob.state == WAITING and blocked()) for subjob, _ in subjobs):
+        if ended or not follow:
             return
         time.sleep(max(_POLL_SECONDS, 4 * looking_took))

@@ -2,15 +2,21 @@
 
 import contextlib
 import logging
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
+from ..htcondor import Attempt, ConfigurationError, PulsarLikeError, StoreError
+from ..htcondor.core.attempt import INTERRUPTED
+from ..htcondor.ledger.base import give_up
 from ..stores.base import Damaged, DamagedRecord
 from ..stores.records import JobRecord
+from . import codes
 from .errors import NoSuchJob
 from .leases import NOBODY
 from .specs import pool_settings
+from .stored_specs import LARGE
+from .subjob_table import BULK, pages
 from .updates import finish_update
 
 if TYPE_CHECKING:
@@ -44,16 +50,40 @@ def recover_job(job: "OpenJob") -> tuple[int, int]:
             return 0, 0
         cache.sync()
         with cache.changed:
-            table = job.table
-            unsent = list(table.unsent)
-            job_ids = table.ids([*unsent, *table.in_flight])
-        if job_ids:
-            job.manager.recover(job_ids)
-            cache.sync(table.ids(unsent))
-    failed = sum(table.attempts[index].status.interrupted for index in unsent)
-    if unsent:
-        log.info("Recovered %s: %d adopted, %d not submitted", job.name, len(unsent) - failed, failed)
-    return len(unsent) - failed, failed
+            record, table = job.record, job.table
+            # The job's record can stand for many subjobs that were never touched, but a callback needs each one's own.
+            in_record = table.unwritten if table.unwritten > LARGE and not record.notify else 0
+            unsent = array("i", table.of_kind(codes.UNSENT) if in_record else table.unsent)
+            in_flight, in_record = list(table.in_flight.values()), in_record - job.interrupted_unwritten
+        for page in pages(unsent, BULK) if unsent else [[]]:
+            job_ids = table.ids(page)
+            if job_ids or in_flight:
+                job.manager.recover([*job_ids, *in_flight])
+                cache.sync(job_ids)
+            in_flight = []
+
+        def interrupted(stored: JobRecord) -> JobRecord:
+            return stored._replace(interrupted=True) if stored.generation == record.generation else stored
+
+        if in_record > 0:
+            job.apply(job.context.leases.update(record, interrupted))
+    failed = sum(index in table.interrupted for index in unsent)
+    adopted, failed = len(unsent) - failed, failed + max(0, in_record)
+    if adopted or failed:
+        log.info("Recovered %s: %d adopted, %d not submitted", job.name, adopted, failed)
+    return adopted, failed
+
+
+def write_interruptions(job: "OpenJob", picked: list[int] | None) -> None:
+    """Give records of their own to those of the picked subjobs that only the job's record calls interrupted."""
+    with job.context.cache.changed:
+        table = job.table
+        if not job.interrupted_unwritten:
+            return
+        unwritten = array("i", (index for index in table.present(picked) if table.codes[index] == codes.UNWRITTEN))
+    for page in pages(unwritten, BULK):
+        give_up(job.context.cache, list(map(Attempt, table.ids(page))), INTERRUPTED)
+        job.context.cache.sync()
 
 
 def _is_sent_later(record: JobRecord) -> bool:
@@ -68,7 +98,7 @@ def _recover(context: "Context", record: JobRecord) -> tuple[int, int]:
     if record.submitter == leases.me or not leases.is_open(record.submitter):
         return 0, 0
     job = context.open_job(record)
-    return recover_job(job) if record.submitter or job.table.unsent else (0, 0)
+    return recover_job(job) if record.submitter or len(job.table.unsent) > job.interrupted_unwritten else (0, 0)
 
 
 def recover(context: "Context") -> None:

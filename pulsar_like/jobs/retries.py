@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt
+from ..htcondor import CANCELLED, FAILED, HELD, QUEUED, SUBMITTING, Attempt, JobSpec
 from ..htcondor.core.settings import overlaid
 from . import updates
 from .coordinator import Coordinator
 from .leases import expecting_outcomes
 from .open_job import Interest, OpenJob
+from .recovery import write_interruptions
 
 
 def retry_subjobs(
@@ -22,9 +23,13 @@ def retry_subjobs(
         old = attempt.notes or {}
         return {**old, "settings": overlaid(old.get("settings", {}), changed)} if changed else old
 
-    with context.cache.changed:
-        chosen = {index: a for index, a in job.attempts(picked).items() if a.status.state in states}
-        specs = [job.spec(index, attempt._replace(notes=notes(attempt))) for index, attempt in chosen.items()]
+    def choose() -> tuple[dict[int, Attempt], list[JobSpec]]:
+        attempts = job.attempts(job.table.in_state(*states) if picked is None else picked)
+        chosen = {index: attempt for index, attempt in attempts.items() if attempt.status.state in states}
+        return chosen, [job.spec(index, attempt._replace(notes=notes(attempt))) for index, attempt in chosen.items()]
+
+    write_interruptions(job, picked)
+    chosen, specs = job.read(choose)
     again: list[int] = []
     if chosen:
         job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.

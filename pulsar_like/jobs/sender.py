@@ -7,19 +7,29 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ..htcondor import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT, JobStatus, PulsarLikeError, StoreError
+from ..htcondor import (
+    FAILURE_EXECUTABLE,
+    FAILURE_FILES,
+    FAILURE_SUBMIT,
+    JobSpec,
+    JobStatus,
+    PulsarLikeError,
+    StoreError,
+)
 from ..htcondor.core.attempt import NOT_SUBMITTED
 from ..htcondor.core.errors import ScheddFull
 from ..htcondor.core.log_once import LogOnce
 from ..htcondor.ledger.base import give_up, load, load_readable
 from ..stores.records import JobRecord
+from . import codes
 from .cached_store import DRIVER_ID
 from .leases import NOBODY
 from .recovery import recover_job
-from .subjob_table import SubjobTable
+from .subjob_table import BULK, SubjobTable, pages
 from .updates import finish_update
 
 if TYPE_CHECKING:
@@ -167,10 +177,13 @@ class Sender:
             if record.superseded:
                 finish_update(job)
                 continue
+            if record.interrupted:
+                leases.replace(record._replace(interrupted=False))
+                continue
             cache.sync()
             self._reopen_interrupted()
             if check_refusals and not record.keep_going:
-                self._give_up(self._ids(self._unsent_after_a_refusal))
+                self._give_up_after_a_refusal()
             check_refusals = False
             if job.waiting:
                 if leases.replace(record._replace(submitter=NOBODY)):
@@ -187,8 +200,10 @@ class Sender:
     def _reopen_interrupted(self) -> None:
         with self._context.cache.changed:
             table = self._job.table
-            outcomes = {table.job_id(index): table.attempts[index].status for index in table.interrupted}
-        if outcomes:
+            interrupted = array("i", table.interrupted)
+        for page in pages(interrupted, BULK):
+            with self._context.cache.changed:
+                outcomes = {a.job_id: a.status for _, a in table.each(page) if a.status.interrupted}
             self._job.manager.reopen(outcomes)
             self._context.cache.sync(list(outcomes))
 
@@ -202,17 +217,21 @@ class Sender:
         with cache.changed:
             if not cache.changed.wait_for(lambda: room() > 0 or not table.unsent or self._context.closed.is_set(), 1):
                 return False
-        try:
-            os.makedirs(record.directory, exist_ok=True)
-        except OSError as error:
-            raise StoreError(f"The job's directory cannot be made: {error}") from None
+
+        def next_batch() -> tuple[dict[int, int], dict[str, JobSpec], set[str]]:
+            """Return the revisions of the subjobs to send, their specs, and their directories."""
+            if job.record.generation != record.generation:
+                return {}, {}, set()
+            indices = list(itertools.islice(table.unsent, max(0, room())))
+            specs = {table.job_id(index): job.spec(index, attempt) for index, attempt in table.each(indices)}
+            return {index: table.revision(index) for index in indices}, specs, job.directories(indices)
+
         with self._context.launch_slots[manager].for_batch(min(record.size, record.batch_size)):
             self._context.check_open()
-            with cache.changed:
-                if job.record.generation != record.generation:
-                    return False
-                batch = {index: table.attempts[index] for index in itertools.islice(table.unsent, max(0, room()))}
-                specs = {table.job_id(index): job.spec(index, batch[index]) for index in sorted(batch)}
+            batch, specs, directories = job.read(next_batch)
+            if not batch:
+                return False
+            _make_directories(directories)
             self.has_launched = self.launching = True
             try:
                 statuses = manager.launch(job.with_batch_name(specs), record.keep_going)
@@ -224,7 +243,7 @@ class Sender:
         # What another process has written meanwhile, such as a cancellation, is not in the table yet.
         if unchanged := table.ids(filter(table.unsent.__contains__, batch)):
             cache.sync(unchanged)
-        untouched = batch and all(table.attempts[index] is attempt for index, attempt in batch.items())
+        untouched = all(table.revision(index) == revision for index, revision in batch.items())
         if untouched and not table.damaged and job.reload().generation == record.generation:
             raise PulsarLikeError(f"The manager {manager.name} did not record in its ledger what it launched")
         log.debug("Sent %d subjobs of %s", len(specs), record.name)
@@ -241,19 +260,31 @@ class Sender:
         self._warned.warning(f"The rest of {self._job.name} waits for room in the schedd's queue. {error}")
         self._context.closed.wait(CHECK_SECONDS)
 
+    def _give_up_after_a_refusal(self) -> None:
+        """Fail the subjobs that are not to be sent without `keep_going`. Those that a caller has retried are sent."""
+        cache = self._context.cache
+        with cache.changed:
+            table = self._job.table
+            refused = (index for index, a in table.each(table.of_kind(codes.FAILED)) if self._was_refused(a.status))
+            first = next(refused, None)
+            after = array("i", () if first is None else (index for index in table.unsent if index > first))
+        for page in pages(after, BULK):
+            self._give_up(table.ids(page))
+
     def _give_up(self, job_ids: list[str]) -> None:
         cache = self._context.cache
-        give_up(cache, [a for a in load(cache, job_ids) if not a.tag and not a.status.final], NOT_SUBMITTED)
-
-    def _unsent_after_a_refusal(self, table: SubjobTable) -> Iterator[int]:
-        """Give the subjobs that are not to be sent without `keep_going`. Those that a caller has retried are sent."""
-        refused = False
-        for index, attempt in enumerate(table.attempts):
-            refused = refused or self._was_refused(attempt.status)
-            if refused and index in table.unsent and all(status.interrupted for status in attempt.earlier):
-                yield index
+        unsent = (a for a in load(cache, job_ids) if not a.tag and not a.status.final)
+        give_up(cache, [a for a in unsent if all(status.interrupted for status in a.earlier)], NOT_SUBMITTED)
 
     def _was_refused(self, status: JobStatus) -> bool:
         never_queued = self._job.manager.durable and not status.external_id
         unsendable = status.failure in (FAILURE_EXECUTABLE, FAILURE_FILES) and never_queued
         return unsendable or (status.failure == FAILURE_SUBMIT and not status.interrupted)
+
+
+def _make_directories(directories: Iterable[str]) -> None:
+    try:
+        for directory in directories:
+            os.makedirs(directory, exist_ok=True)
+    except OSError as error:
+        raise StoreError(f"The job's directory cannot be made: {error}") from None

@@ -1,10 +1,9 @@
-"""Writes a job's specs to the store, and reads them back.
+"""Checks the specs that a caller gives, and turns them into the rows that a store keeps.
 
 A stored spec is a row: a JSON object with those fields of the JobSpec that are set, and perhaps with these.
 
 - `asked` is a hash of the row as the caller gave it, if something in it has been pinned since.
-- `key` ends the subjob's id in the ledger, if that is not its index. It is `<number>-<generation>` for a row that an
-  update has added or replaced. The number stays with a row through every update, and names its output files.
+- `key` ends the subjob's id in the ledger, if that is not its index. keys.py explains it.
 - `overrides` are the settings of retries that came before the row was replaced.
 """
 
@@ -21,22 +20,16 @@ from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt, storable
 from ..managers import ManagerInterface
 from ..managers.shared_outputs import SharedOutputs
-from ..stores.base import DamagedRecord, Store
-from ..stores.records import Chunk, JobRecord
 
 MAX_SUBJOBS = 1_000_000
 MAX_SPEC_BYTES = 4 * 1024 * 1024
-_CHUNK_SPECS = 1000
-# JSON has no line break inside a value, so a chunk can be split at this without being parsed.
-_BETWEEN_ROWS = ",\n"
+CHUNK_ROWS = 1000
 
 #: A spec, or just its command.
 Subjob = JobSpec | Sequence[str | os.PathLike[str]]
 Row = dict[str, Any]
 
 encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=str).encode
-# This takes half the time of json.loads, which also looks for spaces around the value.
-_decode_row = json.JSONDecoder().raw_decode
 
 
 def _row(spec: JobSpec) -> Row:
@@ -85,7 +78,7 @@ class Request:
         self.labels: dict[str, int] = {}
         digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), current_directory(), _subjobs(work)
         outputs = SharedOutputs()
-        while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, _CHUNK_SPECS)]:
+        while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, CHUNK_ROWS)]:
             self.program = os.path.basename(asked[0].command[0])
             outputs.add(asked)
             for spec, pinned in zip(asked, manager.prepare(asked), strict=True):
@@ -113,69 +106,3 @@ class Request:
         if label and self.labels.setdefault(label, index) != index:
             raise ConfigurationError(f"Subjobs {self.labels[label]} and {index} have one label, {excerpt(repr(label))}")
         self.rows.append(row)
-
-
-def chunks_of(rows: Sequence[str]) -> list[Chunk]:
-    """Divide rows into chunks that are small enough for any store."""
-    starts, size = [0], 0
-    for index, row in enumerate(rows):
-        size += len(row)
-        if index > starts[-1] and (size > MAX_SPEC_BYTES or index - starts[-1] >= _CHUNK_SPECS):
-            starts.append(index)
-            size = len(row)
-    return [
-        (start, f"[{_BETWEEN_ROWS.join(rows[start:end])}]") for start, end in itertools.pairwise([*starts, len(rows)])
-    ]
-
-
-class StoredSpecs:
-    """The rows of one generation of a job. They stay in memory as text, which is a tenth of their parsed size."""
-
-    def __init__(self, store: Store, record: JobRecord, rows: Sequence[str] | None = None) -> None:
-        self._lost = f"{store.label} is damaged: it has lost the description of {record.name!r}"
-        self._rows = _read_rows(store, record.specs_key()) if rows is None else rows
-        self._index_of_label: dict[str, int] | None = None
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def row(self, index: int) -> Row:
-        try:
-            row: Row = _decode_row(self._rows[index])[0]
-            if row["command"]:
-                return row
-        except (ValueError, LookupError, TypeError):
-            pass
-        raise DamagedRecord(self._lost)
-
-    def keys(self, size: int) -> list[str]:
-        return [self.row(index).get("key", str(index)) for index in range(size)]
-
-    def index_of(self, label: str) -> int | None:
-        if self._index_of_label is None:
-            self._index_of_label = {self.row(index).get("label", ""): index for index in range(len(self))}
-        return self._index_of_label.get(label) if label else None
-
-
-def number_of(key: str) -> int:
-    """Return the number that a subjob's key starts with."""
-    return int(key.partition("-")[0])
-
-
-def _read_rows(store: Store, key: str) -> list[str]:
-    """Read the rows of a generation, up to the first chunk that is missing or damaged."""
-    rows: list[str] = []
-    while True:
-        first, text = store.chunk(key, len(rows)) or (-1, "")
-        if first != len(rows):
-            return rows
-        try:
-            # Format 1 has no line breaks between its rows.
-            found = (
-                text[1:-1].split(_BETWEEN_ROWS) if _BETWEEN_ROWS in text else list(map(encode_row, json.loads(text)))
-            )
-        except (ValueError, TypeError):
-            found = []
-        if not found:
-            return rows
-        rows += found

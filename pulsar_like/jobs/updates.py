@@ -16,20 +16,42 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..htcondor import CANCELLED, FAILED, SUBMITTING, Attempt, JobSpec, JobStatus
+from ..htcondor import CANCELLED, COMPLETE, FAILED, SUBMITTING, Attempt, JobSpec, JobStatus
 from ..htcondor.core.settings import overlaid
 from ..htcondor.core.values import excerpt
 from ..htcondor.ledger.base import load, update
 from ..stores.records import JobRecord
+from .codes import STATE_OF_KIND, UNWRITTEN, delivered
+from .keys import number_of, runs_of
 from .leases import with_work_to_send
+from .output_paths import flat_outputs_after_update
 from .results import Changes
-from .specs import Request, Row, StoredSpecs, chunks_of, encode_row, number_of, row_hash
-from .subjob_table import delivered
+from .specs import MAX_SUBJOBS, Request, Row, encode_row, row_hash
+from .stored_specs import StoredSpecs, chunks_of
 
 if TYPE_CHECKING:
     from .open_job import OpenJob
 
 _WORK_FIELDS = [name for name in JobSpec._fields if name != "label"]
+
+
+def _all_rows(job: "OpenJob") -> StoredSpecs:
+    """Return a job's rows, all in memory, which those of a large job otherwise are not."""
+    specs = job.stored_specs(job.record).read_all() if job.table.partial else job.specs
+    specs.row(job.record.size - 1)  # This raises if some are missing.
+    return specs
+
+
+def _whole(job: "OpenJob") -> tuple[JobRecord, StoredSpecs, list[Attempt]]:
+    """Return a job's record, its rows, and its attempts with only the fields that an update goes by."""
+    blanks = {state: Attempt("", status=JobStatus(state)) for state in STATE_OF_KIND.values()}
+    attempts = [blanks[job.table.state(index)] for index in range(job.record.size)]
+    # A complete subjob is never run again as it is, so the settings of its retries are not needed.
+    for index, attempt in job.table.each(job.table.in_state(*blanks.keys() - {COMPLETE})):
+        interrupted = not attempt.revision and job.interrupted_unwritten
+        blank = blanks[FAILED if interrupted else job.table.state(index)]
+        attempts[index] = blank._replace(notes=attempt.notes) if attempt.notes else blank
+    return job.record, _all_rows(job), attempts
 
 
 class _Generation:
@@ -38,18 +60,22 @@ class _Generation:
     def __init__(self, job: "OpenJob") -> None:
         job.context.cache.sync()
         job.reload()
-        with job.context.cache.changed:
-            self.record, self.specs, self.attempts = job.record, job.specs, list(job.table.attempts)
+        self.record, self.specs, self.attempts = job.read(lambda: _whole(job))
         if job.damage:
             raise job.damage
         self.name = os.urandom(4).hex()
         self.numbers_used = self.record.numbers_used or self.record.size
         self.rows: list[str] = []
+        self._keys: list[str] = []
+        self._labels: dict[str, int] = {}
 
     def old_row(self, index: int) -> Row:
         return {"key": str(index), **self.specs.row(index)}
 
     def keep(self, row: Row) -> None:
+        if "label" in row:
+            self._labels[row["label"]] = len(self.rows)
+        self._keys.append(row["key"])
         self.rows.append(encode_row(row))
 
     def add(self, row: Row, replacing: Row | None = None) -> None:
@@ -67,8 +93,9 @@ class _Generation:
         """Store the generation with this record, and return False if the job has been written to since it was read."""
         superseded = (*record.superseded, record.generation)
         record = record._replace(size=len(self.rows), generation=self.name, superseded=superseded)
-        record = with_work_to_send(record._replace(numbers_used=self.numbers_used))
-        made = job.context.leases.replace(record, chunks_of(self.rows))
+        record = record._replace(numbers_used=self.numbers_used, flat_outputs=flat_outputs_after_update(self.record))
+        chunks = chunks_of(self.rows, self._labels, runs_of(self._keys))
+        made = job.context.leases.replace(with_work_to_send(record._replace(interrupted=False)), chunks)
         stored = job.reload()  # A write whose answer was lost is made, and then fails when it is repeated.
         return made or self.name in (stored.generation, *stored.superseded)
 
@@ -142,7 +169,7 @@ def _differing_fields(old: Row, new: Row) -> list[str]:
 
 def differences(job: "OpenJob", request: Request, manager_name: str) -> str:
     """Say how a request differs from a job's work. Values that may be secret are not shown."""
-    record, specs = job.record, job.specs
+    record, specs = job.read(lambda: (job.record, _all_rows(job)))
     found = []
     if manager_name != record.manager["name"]:
         found.append(f"its manager is {record.manager['name']}, not {manager_name}")
@@ -175,8 +202,8 @@ def cancel_replaced(job: "OpenJob", record: JobRecord) -> list[str]:
         return []
     keys: dict[str, None] = {}
     for generation in record.superseded:
-        specs = StoredSpecs(job.context.store, record._replace(generation=generation))
-        keys.update(dict.fromkeys(specs.keys(len(specs))))
+        specs = job.stored_specs(record._replace(generation=generation, size=MAX_SUBJOBS)).read_all()
+        keys.update(dict.fromkeys(specs.all_keys(len(specs))))
     table = job.table  # If this is of a later generation than `record`, it only lacks more of the old subjobs.
     job_ids = [job_id for key in keys if table.index_of(job_id := f"{record.uid}.{key}") is None]
     if unsettled := [attempt.job_id for attempt in load(job.context.cache, job_ids) if not attempt.settled]:
@@ -194,7 +221,7 @@ def finish_update(job: "OpenJob") -> None:
     for attempt in sorted(map(_successor, load(cache, cancel_replaced(job, record))), key=lambda a: a.status.attempt):
         successors[_number(attempt.job_id)] = attempt
     with cache.changed:
-        unwritten = [job.table.job_id(index) for index in job.table.unsent if not job.table.attempts[index].revision]
+        unwritten = job.table.ids(job.table.of_kind(UNWRITTEN))
 
     def inherit(attempt: Attempt) -> Attempt:
         successor = successors[_number(attempt.job_id)]

@@ -1,10 +1,9 @@
 """The one thread that follows all of a client's unfinished jobs."""
 
-import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ..htcondor import LOST, PulsarLikeError
 from ..htcondor.core.log_once import LogOnce
@@ -67,8 +66,8 @@ class Watcher:
         errors: dict[OpenJob, Exception] = {}
         groups: dict[ManagerInterface, list[OpenJob]] = {}
         for job in jobs:
-            with _noting(errors, job):
-                if job.table.in_flight:
+            if job.table.in_flight:
+                with _Noting(errors, job):
                     groups.setdefault(job.manager, []).append(job)
         for manager, group in groups.items():
             try:
@@ -77,9 +76,9 @@ class Watcher:
                 if len(group) == 1:
                     errors[group[0]] = error
                 for job in group if len(group) > 1 else ():
-                    with _noting(errors, job):
+                    with _Noting(errors, job):
                         self._ask(manager, [job])
-        with _noting(errors, *jobs):
+        with _Noting(errors, *jobs):
             self._context.cache.sync()
         return errors
 
@@ -93,7 +92,7 @@ class Watcher:
             asked = [(job, job.table, dict(job.table.in_flight)) for job in jobs]
         answer = manager.status([job_id for _, _, in_flight in asked for job_id in in_flight.values()])
         for job, table, in_flight in asked:
-            news = [key for index, key in in_flight.items() if answer[key].state != table.attempts[index].status.state]
+            news = [key for index, key in in_flight.items() if answer[key].state != table.state(index)]
             if news:
                 cache.sync(news)
             if any(answer[job_id].state == LOST for job_id in news):
@@ -131,11 +130,11 @@ class Watcher:
         if waiting and (progress or time.monotonic() >= self._review_at):
             self._review_at = time.monotonic() + _REVIEW_SECONDS
             for job in waiting:
-                with _noting(errors, job):
+                with _Noting(errors, job):
                     job.reload()
             errors.update(self.advance([job for job in waiting if job not in errors]))
-        for job in jobs:
-            with _noting(errors, job):
+        for job in (job for job in jobs if job.has_unconfirmed_cancellation or job.has_work):
+            with _Noting(errors, job):
                 if job.has_unconfirmed_cancellation:
                     job.reload()
                 if job not in errors:
@@ -146,7 +145,7 @@ class Watcher:
         """Move waiting jobs on: see through the jobs for which they wait, and strike out those that are complete."""
         errors: dict[OpenJob, Exception] = {}
         for job in reversed(pipelines.review(self._context, jobs)):
-            with _noting(errors, job):
+            with _Noting(errors, job):
                 for parent in job.upstream.jobs:
                     parent.raise_interest(min(job.interest, Interest.RUN))
                     if self._is_busy(parent):
@@ -176,10 +175,18 @@ class Watcher:
             self._warned.warning(f"{doing} failed, and will be tried again: {error}", unexpected)
 
 
-@contextlib.contextmanager
-def _noting(errors: dict[OpenJob, Exception], *jobs: OpenJob) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        for job in jobs:
-            errors.setdefault(job, error)
+class _Noting:
+    """A context that notes an error for some jobs instead of raising it. It is far cheaper than a generator."""
+
+    def __init__(self, errors: dict[OpenJob, Exception], *jobs: OpenJob) -> None:
+        self._errors, self._jobs = errors, jobs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        for job in self._jobs:
+            self._errors.setdefault(job, error)
+        return True

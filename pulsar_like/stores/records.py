@@ -49,6 +49,10 @@ class JobRecord(NamedTuple):
     superseded: Sequence[str] = ()
     #: How many subjob numbers have been given out, if updates have made that differ from `size`.
     numbers_used: int = 0
+    #: The subjobs whose number is below this have their files in `directory` itself. None stands for all of them.
+    flat_outputs: int | None = None
+    #: Whether the subjobs that the ledger does not have count as interrupted, because their submitter stopped.
+    interrupted: bool = False
     #: The fields that another release wrote and this one does not know. They are written back as they are.
     unknown_fields: Mapping[str, Any] = MappingProxyType({})
 

@@ -1,0 +1,22 @@
+"""Gives the subjobs of a large job their outcomes without running them, through the writes that a client makes."""
+
+from pulsar_like.htcondor import Attempt, Destination, JobStatus, Usage
+from pulsar_like.htcondor.ledger.base import load, update
+from pulsar_like.jobs.subjob_table import pages
+
+COMPLETE = JobStatus("complete", exit_code=0, usage=Usage(41.0, 44.0, 210, "node7", 12, 1024))
+FAILED = COMPLETE._replace(state="failed", failure="exit_code", exit_code=1, message="The job exited with code 1.")
+
+
+def give_outcomes(job, indices, outcome=lambda index: COMPLETE):
+    """`job` is a handle. Each attempt looks as if it had been through a pool."""
+    table, cache, terms = job._job.table, job._context.cache, Destination().terms
+
+    def ended(attempt):
+        index = table.index_of(attempt.job_id)
+        status = outcome(index)._replace(external_id=f"{index // 100 + 1}.{index % 100}")
+        fields = {"tag": f"pl-{index // 100:020}", "terms": terms, "cluster": index // 100 + 1, "proc": index % 100}
+        return Attempt(attempt.job_id, attempt.revision, status, **fields, log=f"{job.directory}/{fields['tag']}.log")
+
+    for page in pages(indices, 5000):
+        update(cache, load(cache, table.ids(page)), ended)
