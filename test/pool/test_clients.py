@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -238,3 +239,18 @@ def test_a_stopped_schedd_holds_up_neither_the_other_pool_nor_other_threads(pool
         assert outcomes(blocked.result()) == {"blocked": "queued"}
     idle = pools.queue(second, "JobStatus == 1", "PulsarLikeJob")
     assert sorted(ad["PulsarLikeJob"] for ad in idle) == ["blocked", "early"] and starts(tmp_path) == {"job": 1}
+
+
+def test_submits_do_not_use_up_the_references_to_none(pool):
+    code = f"""
+import sys, htcondor2
+from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.schedd.bindings import BindingsClient
+client, counts = BindingsClient(htcondor2, Pool(config={str(pool.config_file)!r})), []
+for _ in range(400):
+    client.submit({HELD + "queue"!r})
+    counts.append(sys.getrefcount(None))
+print(counts[199] - counts[399])
+"""
+    lost = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **pool.environ})
+    assert int(lost) < 100

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
+import sys
 import threading
 import warnings
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -20,6 +22,7 @@ from .tools import ToolsClient
 _UNLOCATED = "(unable to locate it: is the pool up, and does it let us in?)"
 # A submit changes the bindings' settings and Python's warning filters for a moment, and both are process-wide.
 _submit_locks: dict[int, threading.Lock] = {}
+_submit_numbers = itertools.count(1)
 
 
 class BindingsClient(DirectClient):
@@ -79,6 +82,7 @@ class BindingsClient(DirectClient):
 
         def submit(location: Location) -> Any:
             self._issue_credentials(parsed, location)
+            _replace_lost_references()
             try:
                 with self._overriding({"SUBMIT_FACTORY_JOBS_BY_DEFAULT": "false"}), self._passing_warnings_on():
                     return self._bindings.Schedd(self._ad(location)).submit(parsed, spool=spool)
@@ -174,6 +178,19 @@ class BindingsClient(DirectClient):
         with self._errors("query the collector"):
             collector = self._bindings.Collector(self._pool.collector)
             return _plain(collector.query(self._bindings.AdType.Startd, constraint, list(attributes)))
+
+
+def _replace_lost_references() -> None:
+    """Make up for the reference to None that the bindings drop at each submit, a hundred submits at a time.
+
+    Before Python 3.12, None is freed with its last reference, which aborts the process after some thousand submits.
+    """
+    if next(_submit_numbers) % 100 == 0 and sys.version_info < (3, 12):
+        with contextlib.suppress(ImportError):
+            import ctypes
+
+            for _ in range(100):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
 
 
 def _plain(ads: list[Any]) -> list[Ad]:
