@@ -29,7 +29,7 @@ from ..schedd.lookup import Lookup, parts
 from ..submitfile.barrier import is_behind_barrier
 from .followed import Followed
 from .poller import ScheddPoller
-from .questions import Answers, ask, behind_barrier
+from .questions import Answers, ask
 from .removals import RemovalQueue
 from .submit_once import About, SubmitOnce, awaits_input, pool_of
 from .watch import UNREAD, Watch
@@ -237,7 +237,7 @@ class Monitor:
         """Settle the jobs that are due only for their start barrier, if it is not closed. Return the others."""
         with self._lock:
             unsure = {w: w.attempt for w in due if w.doubts_only_barrier() and w.silent_at() > now + _slack(w)}
-        closed = behind_barrier(lookup, list(unsure.values()))
+        closed = lookup.behind_barrier(list(unsure.values()))
         with self._lock:
             opened = {w for w in unsure if w.attempt.job_id not in closed and w.doubts_only_barrier()}
             for watch in filter(self.followed.__contains__, opened):

@@ -144,7 +144,7 @@ class ScheddPoller:
                 if self.state in (IDLE, BACKING_OFF) and self._has_more():
                     # A schedd that is busy removing thousands of jobs is not helped by listing them over and over.
                     pause = backoff_delay(self._unrequested_rounds // 2, 0.05, 30.0 if self.error else 5.0)
-                    self._changed.wait_for(lambda: self.state in (DUE, STOPPED), max(pause, min(took, 2.0)))
+                    self._changed.wait_for(lambda: self.state in (DUE, STOPPED), max(pause, min(took / 2, 1.0)))
                     self._unrequested_rounds += 1
                     self._apply("request")
                 if self.state != DUE:

@@ -12,7 +12,6 @@ from ..eventlog.summary import AD_ATTRIBUTES
 from ..schedd.base import Ad
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup, relevant
-from ..submitfile import barrier
 from .fetching import DISCARDED, awaits_fetching, fetch
 
 
@@ -57,12 +56,6 @@ def ask(
     except ScheddError as error:
         reasons = {attempt.job_id: f"Why is not known. {error}" for attempt in unexplained}
     return Answers(ads, obstacles, reasons, unanswered)
-
-
-def behind_barrier(lookup: Lookup, attempts: Sequence[Attempt]) -> Container[str]:
-    """Return the ids of the jobs that cannot start until step 4 is done. The schedd sends no ad of any other."""
-    closed = f"isString({BARRIER_ATTRIBUTE}) && {BARRIER_ATTRIBUTE} =!= {barrier.OPEN} || {barrier.ON_BARRIER_HOLD}"
-    return relevant(attempts, lookup.queued(attempts, (), closed)).keys()
 
 
 def _still_idle(lookup: Lookup, attempts: Sequence[Attempt]) -> dict[str, list[Ad]]:

@@ -48,14 +48,22 @@ class Lookup:
         self.tagging = tagging
 
     def queued(
-        self, attempts: Sequence[Attempt], attributes: Sequence[str] = BARRIER_ATTRIBUTES, only_if: str = "true"
+        self, attempts: Sequence[Attempt], attributes: Sequence[str] = BARRIER_ATTRIBUTES
     ) -> dict[str, list[Ad]]:
         """Return, by job id, the ads in the queue that carry each attempt's tag, in whichever cluster."""
         found: dict[str, list[Ad]] = {}
         for part in parts(attempts):
-            ads = self.client.query(_both(self._constraint(part), only_if), self._projection(part, attributes))
+            ads = self.client.query(self._constraint(part), self._projection(part, attributes))
             found.update(self.by_job(part, ads))
         return found
+
+    def behind_barrier(self, attempts: Sequence[Attempt]) -> dict[str, list[Ad]]:
+        """Return the same for only those jobs that cannot start until step 4 is done. They are few, as a rule."""
+        if not attempts:
+            return {}
+        closed = f"isString({BARRIER_ATTRIBUTE}) && {BARRIER_ATTRIBUTE} =!= {barrier.OPEN} || {barrier.ON_BARRIER_HOLD}"
+        ads = self.client.query(f"({closed}) && {self._constraint(attempts)}", self._projection(attempts, ()))
+        return self.by_job(attempts, ads)
 
     def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
         """Return the same from history, in one scan that stops before the oldest attempt began."""
