@@ -45,10 +45,17 @@ class Backoff:
         self._timer = timer
         self._deadline: float | None = None
         self._pauses = 0
+        self._was_hopeful = False
 
     def renew(self) -> None:
         """Let the patience begin again with the next pause."""
         self._deadline = None
+
+    def renew_while(self, hopeful: bool) -> None:
+        """Renew the patience if there is hope, or was at the last look. What we waited for may just have happened."""
+        if hopeful or self._was_hopeful:
+            self.renew()
+        self._was_hopeful = hopeful
 
     def pause(self) -> bool:
         """Wait before the next try. Return False if it is time to give up."""

@@ -236,8 +236,8 @@ class Launch:
                 log.warning("%s will go to another schedd. %s", about, error)
         if left and not another:
             with contextlib.suppress(ScheddError):
-                if isinstance(error, ScheddFull) and self._most_patience and around.steps(pool, 0).is_draining():
-                    backoff.renew()
+                if isinstance(error, ScheddFull) and self._most_patience:
+                    backoff.renew_while(around.steps(pool, 0).is_draining())
             if not backoff.pause():
                 raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
         return left

@@ -130,8 +130,8 @@ class SubmitOnce:
                     until = "as our jobs leave it" if full else limit
                     log.warning("%s%s. Trying again %s.", about, str(error).rstrip("."), until)
                     warned = True
-                if full and self._patience and self.is_draining():
-                    backoff.renew()
+                if full and self._patience:
+                    backoff.renew_while(self.is_draining())
                 if not backoff.pause():
                     raise ScheddFull(str(error)) if full else error from None
 
