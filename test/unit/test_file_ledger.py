@@ -1,5 +1,7 @@
 """What is particular to a ledger in files. Each FileLedger here stands for a process of its own."""
 
+import os
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,3 +56,40 @@ def test_a_file_that_cannot_be_read_is_named_and_never_taken_for_no_job(tmp_path
     with pytest.raises(StoreError, match=rf"2\.jsonl.*{words}"):
         count_a_hold(FileLedger(tmp_path))
     assert (tmp_path / "job/2.jsonl").read_bytes() == content
+
+
+def test_a_write_to_many_directories_syncs_each_file_before_its_link_and_each_new_name_after(tmp_path, monkeypatch):
+    unsynced, calls = set(), {name: getattr(os, name) for name in ("fsync", "link", "mkdir")}
+
+    def fsync(descriptor):
+        calls["fsync"](descriptor)
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        synced.add(path), unsynced.discard(path)
+
+    def link(draft, name):
+        assert draft in synced
+        calls["link"](draft, name)
+        unsynced.add(os.path.dirname(name))
+
+    def mkdir(path):
+        calls["mkdir"](path)
+        unsynced.add(os.path.dirname(path))
+
+    synced, ledger = set(), FileLedger(tmp_path / "new")
+    with monkeypatch.context() as patch:
+        for function in (fsync, link, mkdir):
+            patch.setattr(os, function.__name__, function)
+        assert ledger.write([(Attempt(f"j{n}"), Attempt(f"j{n}", 1)) for n in range(40)])
+    assert not unsynced and len(FileLedger(tmp_path / "new").unsettled()) == 40
+
+
+def test_threads_that_write_to_overlapping_directories_lose_nothing(tmp_path):
+    ledgers, job_ids = [FileLedger(tmp_path) for _ in range(2)], [f"j{n}" for n in range(20)]
+
+    def add_a_note(seed):
+        ledger, shuffled = ledgers[seed % 2], random.Random(seed).sample(job_ids, len(job_ids))
+        update(ledger, load(ledger, shuffled), lambda a: a._replace(notes={**(a.notes or {}), str(seed): True}))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(add_a_note, range(12)))
+    assert {len(attempt.notes) for attempt in load(FileLedger(tmp_path), job_ids)} == {12}

@@ -106,7 +106,9 @@ class Launch:
         for batch in batches.values():
             member = self._members[batch[0].job_id]
             if may_share and member.joins_others and not batch[0].tag and len(batch) <= LARGEST_SHARED_BATCH:
-                self._around.shared_sends.run((self, batch), member.key)
+                # condor_q lists a whole cluster under its first job's name, so only single jobs give up their own row.
+                name = member.shared.get("batch_name") if len(batch) > 1 else None
+                self._around.shared_sends.run((self, batch), (member.key, name))
             else:
                 self._send_in_clusters(batch)
         for outcome, group in refused.items():

@@ -1,0 +1,47 @@
+"""Writers that share a commit of a store each get their own answer."""
+
+import functools
+from contextlib import closing
+
+import pytest
+from support.grouping import together
+
+from pulsar_like.stores import open_store
+from pulsar_like.stores.records import JobRecord
+
+
+def job(name, uid):
+    return JobRecord(name, uid, 1, "digest", 1.5, f"/jobs/{uid}", {"name": "m", "type": "local", "settings": {}}, [])
+
+
+@pytest.fixture
+def opened(store):
+    with closing(open_store(store)) as one:
+        yield one
+
+
+def answers(store, mongo_commits, calls):
+    commits = getattr(store, mongo_commits, None) or store._commits
+    return [future.result() for future in together(commits, calls)]
+
+
+def test_of_jobs_that_are_added_together_each_name_goes_to_one(opened):
+    opened.add_job(job("taken", "old"), [(0, '["old"]')])
+    records = [job("a", "a1"), job("taken", "new"), job("a", "a2"), job("b", "b1")]
+    calls = [functools.partial(opened.add_job, record, [(0, f'["{record.uid}"]')]) for record in records]
+    assert [stored.uid for stored in answers(opened, "_inserts", calls)] == ["a1", "old", "a1", "b1"]
+    specs = {uid: opened.chunk(uid, 0) for uid in ("a1", "a2", "b1", "old", "new")}
+    assert specs == {"a1": (0, '["a1"]'), "a2": None, "b1": (0, '["b1"]'), "old": (0, '["old"]'), "new": None}
+
+
+def test_of_updates_that_are_made_together_only_the_current_ones_succeed(opened):
+    a, b, c = (opened.add_job(job(name, name), [(0, "[]")]) for name in "abc")
+    assert opened.update_job(b._replace(revision=2))
+    records = [a._replace(submitter="first"), b._replace(submitter="late"), a._replace(submitter="second"), c]
+    calls = [functools.partial(opened.update_job, record._replace(revision=2)) for record in records]
+    assert answers(opened, "_updates", calls) == [True, False, False, True]
+    assert [(stored.revision, stored.submitter) for stored in map(opened.job, "abc")] == [
+        (2, "first"),
+        (2, ""),
+        (2, ""),
+    ]
