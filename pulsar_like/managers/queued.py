@@ -57,8 +57,10 @@ class _QueuedManager(ManagerInterface):
         without_files = (spec for spec in jobs.values() if not spec.inputs and not spec.outputs)
         for settings in {repr(spec.settings): spec.settings for spec in without_files}.values():
             if not settings or hasattr(settings, "items"):
+                # Every job of a client has a batch name, which is not worth parsing twice.
+                relevant = {key: value for key, value in (settings or {}).items() if key != "batch_name"}
                 with contextlib.suppress(ConfigurationError):  # The engine makes it the job's outcome.
-                    self._sharing.give(self.engine.destination_for(settings))
+                    self._sharing.give(self.engine.destination_for(relevant))
         return self.engine.launch(jobs, keep_going)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
