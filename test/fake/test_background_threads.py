@@ -33,7 +33,7 @@ def test_a_job_is_sent_that_comes_just_after_a_failed_round_left_nothing_to_send
     deferred.add((A,), {"cancelled": JobSpec(["true"])})
     wait_for(lambda: poller_threads() <= others)
     deferred.add((A,), {"next": JobSpec(["true"])})
-    wait_for(lambda: sent == ["next"], timeout=10)
+    wait_for(lambda: sent == ["next"])
 
 
 def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_it_again(monkeypatch):
@@ -75,4 +75,4 @@ def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):
         patch.setattr(threading.Thread, "start", no_thread)
         placement.choose([A, B], 1)
     threading.Thread(target=lambda: chosen.append(placement.choose([A, B], 1)), daemon=True).start()
-    wait_for(lambda: chosen, timeout=10)
+    wait_for(lambda: chosen)

@@ -164,8 +164,9 @@ def test_files_are_private_and_go_with_the_executor(config, home, tmp_path, monk
 
 def test_calls_share_a_cluster_and_cancelled_ones_leave_the_queue(pool, monkeypatch, caplog):
     monkeypatch.setattr(dispatcher, "IDLE_SECONDS", 0.2)
-    # A busy test machine may pause this thread for longer than the real figure.
-    monkeypatch.setattr(dispatcher, "_QUIET_SECONDS", 0.5)
+    # A busy test machine may pause this thread for longer than the real figures, so the batch ends by being full.
+    for name in ("_QUIET_SECONDS", "_LONGEST_WAIT_SECONDS", "BATCH_SIZE"):
+        monkeypatch.setattr(dispatcher, name, 50)
     with Executor(**NO_MACHINE) as executor:
         submitted = [executor.submit(abs, n) for n in range(50)]
         wait_for(lambda: len(pools.queue(pool)) == 50)

@@ -98,12 +98,16 @@ def test_an_exception_comes_in_its_place_and_the_next_call_tries_that_item_again
 
 
 def test_a_job_that_ran_out_of_time_goes_on_with_more():
+    def slow(seconds):
+        time.sleep(seconds if os.path.exists("go") else 600)
+
     with Client(LOCAL) as client:
         call = {"name": "slow", "settings": {"request_walltime": 1}}
         with pytest.raises(JobFailed, match="request_walltime"):
-            list(client.map(time.sleep, [1.5], **call))
+            list(client.map(slow, [1.5], **call))
+        Path("go").touch()
         client.job("slow").retry(walltime="1h")
-        assert list(client.map(time.sleep, [1.5], **call)) == [None]
+        assert list(client.map(slow, [1.5], **call)) == [None]
 
 
 def test_other_calls_under_the_name_are_refused_until_it_is_forgotten(home):

@@ -12,6 +12,7 @@ from support.kbase import IDLE, OLD, answer, service  # noqa: F401
 
 from pulsar_like import ConfigurationError, JobSpec
 from pulsar_like.hosts.kbase import Schema, WillNeverHaveId
+from pulsar_like.htcondor.engine import placement
 from pulsar_like.sandbox import Sandbox
 
 # ruff: noqa: F811
@@ -111,12 +112,14 @@ def test_a_schema_that_cannot_work_is_refused(names, words):
         Schema(**names)
 
 
-def test_each_job_is_followed_on_its_own_schedd(service, pool, caplog):
+def test_each_job_is_followed_on_its_own_schedd(service, pool, caplog, monkeypatch):
     with Sandbox(config=[*pools.NO_STARTD, "SCHEDD_NAME = other@localhost"]) as other:
         both = service.resolver(settings=several.settings_for([pool, other]))
         jobs = [service.save(1, OLD) for _ in range(2)]
-        for job_id in jobs:
-            both.submit(job_id, [IDLE_SPEC])
+        with monkeypatch.context() as patch:
+            patch.setattr(placement, "STRAGGLER_SECONDS", 60)  # However busy this machine is, both schedds are heard.
+            for job_id in jobs:
+                both.submit(job_id, [IDLE_SPEC])
         assert len(pools.queue(pool)) == len(pools.queue(other)) == 1
         [there] = [job_id for job_id in jobs if service.job(job_id)["pulsar_like"]["schedd"] == "other@localhost"]
         service.db.subjobs.update_many(

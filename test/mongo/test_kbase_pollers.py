@@ -315,6 +315,7 @@ def test_the_metrics_count_what_the_detector_fails_and_no_dry_run(service):
     assert service.resolver(settings={"metrics": port}, dry_run=True).detect_dead_subjobs() == 2
     resolver = service.resolver(settings={"metrics": port})
     assert [resolver.detect_dead_subjobs() for _ in range(2)] == [2, 0]
-    read = wait_for(lambda: scrape(port).samples) and scrape(port)
+    wait_for(lambda: (scrape(port)("poll_seconds_count") or 0) >= 2)
+    read = scrape(port)
     assert read("outcomes_total") == read("outcomes_total", manager="resolver", failure="submit") == 2
     assert (read("poll_seconds_count"), read("schedd_errors_total")) == (2, 0)

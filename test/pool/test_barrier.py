@@ -5,7 +5,7 @@ import itertools
 import signal
 
 import pytest
-from support import pools, wait_for
+from support import pools, until_file, wait_for
 from support.driving import NEVER_STARTS, Tap, engine_in, finish, launcher, noting, outcomes, starts
 
 from pulsar_like import ScheddError
@@ -124,13 +124,15 @@ def test_a_persons_hold_outlasts_the_opening_of_the_barrier(pool, tmp_path):
 def test_jobs_that_differ_in_their_requests_and_logs_share_a_cluster(pool, tmp_path):
     def job(number, walltime):
         settings = {"request_memory": 128 * number, "request_cpus": number, "request_walltime": walltime}
-        return noting(tmp_path, "x", "sleep 4", settings=settings, log=f"{number}.log")
+        return noting(tmp_path, "x", f"sleep 3; {until_file(tmp_path / 'go')}", settings=settings, log=f"{number}.log")
 
     engine = engine_in(tmp_path)
     engine.launch({"short": job(1, 1), "long": job(2, "1h")})
     ads = pools.queue(pool, "true", "RequestMemory", "RequestCpus")
     assert len({ad["ClusterId"] for ad in ads}) == 1
-    assert [(ad["RequestMemory"], ad["RequestCpus"]) for ad in ads] == [(128, 1), (256, 2)]
+    assert sorted((ad["RequestMemory"], ad["RequestCpus"]) for ad in ads) == [(128, 1), (256, 2)]
+    finish(engine, ["short"])
+    (tmp_path / "go").touch()
     ended = finish(engine, ["short", "long"])
     assert outcomes(ended) == {"short": "walltime", "long": "complete"} and "limit of 1s" in ended["short"].message
     assert ["Job terminated." in (tmp_path / name).read_text() for name in ("1.log", "2.log")] == [False, True]

@@ -38,6 +38,8 @@ SITE = (
     'SYSTEM_PERIODIC_REMOVE_REASON = "Job removed by SYSTEM_PERIODIC_REMOVE due to wall time exceeded allowed max"',
 )
 HOG = f"exec {sys.executable} -c 'import time; kept = b\"x\" * 150_000_000; time.sleep(100)'"
+#: The limit counts from the match, and these jobs have to print before it while the pool starts two dozen at once.
+LIMITED = {"request_walltime": 15}
 MISSING = {"outputs": ["never-made"]}
 IN_SCRATCH = {"should_transfer_files": "YES"}
 STREAMED = {"stream_output": True, "stream_error": True}
@@ -90,9 +92,9 @@ NOTES = {
     "far": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True}),
     "far_with_files": ("mkdir o; echo 1 > o/r", {"outputs": ["o/r"]}, {"+FarAway": True}),
     "near": ("true", {}, {}),
-    "stopped": ("echo progress; exec sleep 100", {}, {"request_walltime": 4, **IN_SCRATCH}),
-    "stopped_streaming": ("echo progress; exec sleep 100", {}, {"request_walltime": 4, **IN_SCRATCH, **STREAMED}),
-    "stopped_in_place": ("echo progress; exec sleep 100", {}, {"request_walltime": 4}),
+    "stopped": ("echo progress; exec sleep 100", {}, {**LIMITED, **IN_SCRATCH}),
+    "stopped_streaming": ("echo progress; exec sleep 100", {}, {**LIMITED, **IN_SCRATCH, **STREAMED}),
+    "stopped_in_place": ("echo progress; exec sleep 100", {}, LIMITED),
 }
 ROUTES = {
     "log": ("queued_htcondor", {}, {**CASES, **NOTES}),

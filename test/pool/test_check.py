@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 from click.testing import CliRunner
-from support import pools, wait_for
+from support import pools
 from support.driving import HTCONDOR_TYPES
 
 from pulsar_like.cli import main
@@ -17,7 +17,6 @@ from pulsar_like.cli import main
 @pytest.fixture
 def check(pool, tmp_path):
     """Gives the exit status and the output: parsed, with --json."""
-    wait_for(lambda: pool.run("condor_status", "-af", "Name").strip())
 
     def run(document, *options):
         (tmp_path / "c.yml").write_text(yaml.safe_dump(document, sort_keys=False))

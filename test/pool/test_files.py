@@ -191,7 +191,6 @@ def test_skip_filechecks_lets_an_input_arrive_later(kind, pool, tmp_path):
 
 @pytest.mark.parametrize("kind", HTCONDOR_TYPES)
 def test_the_user_is_told_once_that_the_machines_do_not_share_the_directory(kind, unshared, tmp_path, caplog):
-    wait_for(lambda: unshared.run("condor_status", "-af", "Machine").strip())
     with manager_of(kind, **NEVER_STARTS) as manager:
         manager.launch({"named": shell("true", tmp_path, outputs=["o"])})
         manager.launch({"kept": shell("true", tmp_path, settings={"should_transfer_files": "NO"})})
@@ -205,7 +204,6 @@ def test_the_user_is_told_once_that_the_machines_do_not_share_the_directory(kind
 @pytest.mark.parametrize("kind", HTCONDOR_TYPES)
 def test_a_sites_default_for_file_transfer(kind, pool, tmp_path, caplog, monkeypatch):
     write(tmp_path / "run")
-    wait_for(lambda: pool.run("condor_status", "-af", "Machine").strip())
     for default, told in (("IF_NEEDED", False), ("YES", True)):
         monkeypatch.setenv("_CONDOR_SUBMIT_DEFAULT_SHOULD_TRANSFER_FILES", default)
         with manager_of(kind, **NEVER_STARTS) as manager:
@@ -237,7 +235,6 @@ def test_streaming_keeps_what_a_stopped_job_printed(pool, tmp_path):
 
 
 def test_check_counts_the_machines_that_share_the_directory(unshared, tmp_path):
-    wait_for(lambda: unshared.run("condor_status", "-af", "Machine").strip())
     managers = {kind: {"type": kind} for kind in HTCONDOR_TYPES}
     report = check({"managers": {**managers, "spooled": {"type": "queued_htcondor", "spool": True}}})
     told = {s.name: [finding.message.partition(" (")[0] for finding in s.findings] for s in report.sections}

@@ -48,6 +48,7 @@ def keeper_of(pool: Sandbox) -> int:
 
 
 def pids_of(pool: Sandbox) -> list[int]:
+    until(lambda: all(map(pool.pid, DAEMONS)))  # A start waits only for the schedd.
     return [keeper_of(pool), *map(pool.pid, DAEMONS)]
 
 

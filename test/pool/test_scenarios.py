@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import pools, until_file, wait_for
+from support.driving import reaches
 
 from pulsar_like import JobSpec, build_managers
 
@@ -30,9 +31,7 @@ class Run:
         return self.manager.status(["job"])["job"]
 
     def reaches(self, state):
-        wait_for(lambda: self.status().state == state or self.status().final, what=state)
-        assert self.status().state == state, self.status()
-        return self.status()
+        return reaches(self.manager, "job", state)
 
     def running(self, **fields):
         """Start a job that notes each start, and runs until `go` exists."""

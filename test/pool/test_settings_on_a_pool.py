@@ -1,7 +1,7 @@
 """What HTCondor itself makes of our settings."""
 
 import pytest
-from support import pools, wait_for
+from support import pools
 from support.driving import HTCONDOR_TYPES
 
 from pulsar_like import Client, JobSpec, checking
@@ -44,7 +44,6 @@ def test_no_setting_makes_a_factory_or_replaces_the_requirements_or_the_program(
 
 @pytest.mark.parametrize("value", ["1h", "24:00:00", 3600])
 def test_check_does_not_blame_the_pool_for_a_misspelt_request(pool, value):
-    wait_for(lambda: pool.run("condor_status", "-af", "Name").strip())
     report = checking.check({"managers": {"typo": {"request_waltime": value}, "sound": None}})
     assert report.worst == "fault" and all(section.pool_answers for section in report.sections)
     assert "Did you mean request_walltime?" in report.sections[0].findings[0].message

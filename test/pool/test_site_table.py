@@ -141,7 +141,9 @@ def run_scenarios(pool, kind, network, directory, site):
         assert {ad["PulsarLikeJob"] for ad in waiting} == {"success", "exit", "signal"}  # A cancel removes duplicates.
         manager.sweep()
         manager.drain()
-    assert starts(directory) == dict.fromkeys([*jobs, "last"], 1)
+    started = starts(directory)
+    # The time limit counts from the match, so on a busy machine it can be over before the program has started.
+    assert started.pop("slow", 1) == 1 and started == dict.fromkeys([*LINES, "last"], 1)
 
 
 @pytest.mark.parametrize("name", SITES)

@@ -11,7 +11,6 @@ pytestmark = pytest.mark.core
 
 @pytest.fixture(params=HTCONDOR_TYPES)
 def manager(request, pool):
-    wait_for(lambda: pool.run("condor_status", "-af", "Name").strip())
     with manager_of(request.param) as built:
         yield built
 

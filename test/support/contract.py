@@ -104,6 +104,7 @@ class ManagerContract:
             manager.launch({{"done": shell("exit 3", here), "live": noting(here, "live", {until_file(go)!r})}})
             finish(manager, ["done"])
             wait_for(lambda: starts(here))
+            reaches(manager, "live", "running")  # The event log can be behind the program.
             os.kill(os.getpid(), signal.SIGKILL)
             """
         )

@@ -1,6 +1,7 @@
 """Looking at a real pool, and disturbing it, through HTCondor's own tools."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -43,7 +44,7 @@ def answers(pool):
 
 def assert_empty(pool, constraint="true"):
     """A job that has ended takes a moment to leave the queue. One that is held or idle never does."""
-    wait_for(lambda: not queue(pool, constraint), 30, "an empty queue")
+    wait_for(lambda: not queue(pool, constraint), what="an empty queue")
 
 
 def closed(pool, constraint="true"):
@@ -59,8 +60,15 @@ def empty(pool):
         assert_empty(pool)
 
 
+@functools.cache
+def await_machine(pool):
+    """A pool has started once its schedd answers. Its machine reaches the collector some time after that."""
+    wait_for(lambda: pool.run("condor_status", "-af", "Name").strip(), what="the pool's machine")
+
+
 def as_own(pool, monkeypatch):
     """The body of a fixture that makes a pool this machine's own for one test, and empties its queue afterwards."""
+    await_machine(pool)
     for name, value in pool.environ.items():
         monkeypatch.setenv(name, value)
     yield pool
