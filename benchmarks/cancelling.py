@@ -1,4 +1,4 @@
-"""Cancelling idle subjobs, against condor_rm on a second schedd that starts from a copy of the same queue."""
+"""Cancelling idle subjobs, against condor_rm on the same schedd, restarted from a copy of the same queue."""
 
 import os
 import re
@@ -79,12 +79,12 @@ def measure(store: str, subjobs: int, per_cluster: int) -> tuple[float, float]:
     """Return the seconds of a whole `pulsar-like cancel`, and of `condor_rm -all`, each until the queue is empty."""
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
-        (directory / "copy/spool").mkdir(parents=True)
-        with Sandbox(config=CONFIG) as pool:
+        queue, copy = directory / "pool/spool/job_queue.log", directory / "job_queue.log"
+        with Sandbox(directory / "pool", config=CONFIG) as pool:
             here = Bench(pool, directory)
             fill(here, store, subjobs, per_cluster)
-            for file in ("job_queue.log", "spool_version"):
-                shutil.copy(pool.directory / "spool" / file, directory / "copy/spool")
+            shutil.copy(queue, copy)
             seconds = ours(here, store)
-        with Sandbox(directory / "copy", config=CONFIG) as pool:
+        copy.replace(queue)
+        with Sandbox(directory / "pool", config=CONFIG) as pool:
             return seconds, condor_rm(pool, subjobs)
