@@ -80,7 +80,7 @@ def test_the_constraints_for_10000_jobs_are_few_and_have_few_operands(jobs):
 
 @pytest.mark.core
 def test_lists_match_our_procs_and_no_others_that_have_their_ids_or_tags(client, monkeypatch):
-    monkeypatch.setattr(constraints, "_ITEMS_PER_STRING", 3)
+    monkeypatch.setattr(constraints, "_FEWEST_ITEMS", 1)
     monkeypatch.setattr(constraints, "MOST_CHARACTERS", 300)
     rng, queue = random.Random(1), {}
     tags = [*(f"pl-{n}" for n in range(9)), "PL-1", "pl_1", "Z", "a, b", 'a"b', "7", "é"]
@@ -130,6 +130,24 @@ def test_a_cancel_of_one_job_clusters_takes_one_removal_and_lists_nothing(schedd
     engine.kill(jobs), engine.drain()
     assert [job.job_id for job in schedd.queue] == others
     assert len(schedd.removals) == 1 and schedd.ads_sent == [0]
+
+
+def test_a_large_cancel_begins_to_remove_its_last_jobs_before_it_records_the_first(schedd, new_engine, monkeypatch):
+    monkeypatch.setattr("pulsar_like.htcondor.engine.engine._FEWEST_PER_CANCEL", 10)
+    engine, recorded = new_engine(), []
+    jobs = launched(engine, 35)
+    schedd.job("j3").finish()
+
+    def act(action, constraint):
+        FakeSchedd.act(schedd, action, constraint)
+        cancelled = [job_id for job_id, attempt in engine.ledger.read(jobs).items() if attempt.status.final]
+        assert {job.job_id for job in schedd.jobs if job.state == "removed"} <= set(cancelled)
+        recorded.append(cancelled)
+
+    monkeypatch.setattr(schedd, "act", act)
+    states = [status.state for status in engine.kill(jobs).values()]
+    assert states == ["cancelled"] * 3 + ["complete"] + ["cancelled"] * 31
+    assert recorded == [jobs[23:], jobs[11:], jobs] and not schedd.queue
 
 
 def leaving_slowly(schedd, per_second):

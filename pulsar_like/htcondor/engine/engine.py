@@ -32,6 +32,7 @@ from .submit_once import SubmitOnce, by_pool, is_ours, pool_of
 
 log = logging.getLogger(__name__)
 _LONGEST_REOPEN_WAIT = 3600.0
+_MOST_CANCEL_PARTS, _FEWEST_PER_CANCEL = 10, 2500
 
 
 class Census(NamedTuple):
@@ -220,14 +221,21 @@ class Engine:
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
         job_ids = id_list(job_ids)
+        # The schedd removes one part of very many jobs while the next is recorded. The last jobs go first, so that
+        # they do not start in the slots that the earlier ones leave.
+        count = max(1, min(_MOST_CANCEL_PARTS, len(job_ids) // _FEWEST_PER_CANCEL))
+        for part in reversed(range(count)):
+            self._cancel(job_ids[len(job_ids) * part // count : len(job_ids) * (part + 1) // count], wait=part == 0)
+        return self.status(job_ids)
+
+    def _cancel(self, job_ids: Sequence[str], wait: bool) -> None:
         left = job_ids
         while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
             seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
             stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
             self._deferred.discard(left)
-            self._monitor.take(stored, wait=True)
+            self._monitor.take(stored, wait)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
-        return self.status(job_ids)
 
     def abandon(self, job_ids: Iterable[str], reason: str) -> dict[str, JobStatus]:
         """Fail as `submit` the jobs that have no recorded cluster. This is safe if the schedd commits one later."""

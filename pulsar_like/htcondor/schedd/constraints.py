@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Callable, Collection, Iterable, Iterator, NamedTuple, Sequence, Tuple, TypeVar
+from typing import Callable, Collection, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..core.attempt import Attempt
 from ..core.quoting import quote_string
@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 # This many conditions are simply joined with `||`.
 _FEW = 8
-_ITEMS_PER_STRING = 64
+# A run of this many procs gets a condition of its own.
+_LONG_RUN = 64
+# Each string adds operands, and a search takes time for the string's length. These limits keep both small.
+_MOST_STRINGS = 64
+_FEWEST_ITEMS = 4
 #: HTCondor's tools and its history helper take a constraint as one argument, which Linux limits to 128 KB.
 MOST_CHARACTERS = 100_000
 # The schedd has 20 s for a call, and a constraint without lists is slow in proportion to its length.
@@ -42,10 +46,6 @@ class _Run(NamedTuple):
         return f"{text} && ProcId == {self.procs[0]}" if self.procs else text
 
 
-# A job's cluster and proc, and the items that a list has for it. It has several only if the id was reused.
-_Entry = Tuple[Tuple[int, int], str]
-
-
 def having_any(attribute: str, values: Collection[str]) -> str:
     """Return a constraint for the jobs whose attribute is one of these strings."""
     listed = {value for value in values if _LISTABLE.fullmatch(value)} if len(values) > _FEW else set()
@@ -65,7 +65,7 @@ def exactly(attempts: Iterable[Attempt], tag_attribute: str) -> list[str]:
     plain: list[_Run] = []
     lists: dict[tuple[str, bool], list[_Run]] = {}
     for run in runs:
-        if len(runs) > _FEW and len(run.procs) < _ITEMS_PER_STRING and _LISTABLE.fullmatch(run.value):
+        if len(runs) > _FEW and len(run.procs) < _LONG_RUN and _LISTABLE.fullmatch(run.value):
             lists.setdefault((run.attribute, bool(run.procs)), []).append(run)
         else:
             plain.append(run)
@@ -114,7 +114,8 @@ def _listing(runs: Sequence[_Run], attribute: str, by_proc: bool) -> Iterator[st
     for run in runs:
         for proc in run.procs or [0]:
             items.setdefault((run.cluster, proc), []).append(f"{run.cluster}/{run.value}/{proc if by_proc else ''}")
-    entries: list[_Entry] = [(job, ",".join(same_id)) for job, same_id in sorted(items.items())]
+    # An id has several items only if it was reused.
+    entries = [(job, ",".join(same_id)) for job, same_id in sorted(items.items())]
     item = f'strcat(ClusterId, "/", {attribute}, "/"{", ProcId" * by_proc})'
     for group in _divided(entries, lambda entry: len(entry[1]) + 2, MOST_CHARACTERS):
         ((first, _), _), ((last, _), _) = group[0], group[-1]
@@ -129,13 +130,15 @@ def _is_before(last: tuple[int, int], first: tuple[int, int]) -> str:
     return f"ClusterId < {cluster} || ClusterId == {cluster} && ProcId < {proc}"
 
 
-def _pick_string(entries: Sequence[tuple[T, str]], is_before: Callable[[T, T], str]) -> str:
+def _pick_string(
+    entries: Sequence[tuple[T, str]], is_before: Callable[[T, T], str], strings: int = _MOST_STRINGS
+) -> str:
     """Return an expression for the one short list in which a job can be. The entries are sorted by distinct keys.
 
     `is_before` takes the last key of one half and the first of the other, and gives the condition for the former half.
     """
-    if len(entries) <= _ITEMS_PER_STRING:
+    if strings < 2 or len(entries) < 2 * _FEWEST_ITEMS:
         return quote_string(",".join(items for _, items in entries))
     middle = len(entries) // 2
-    lower, upper = _pick_string(entries[:middle], is_before), _pick_string(entries[middle:], is_before)
+    lower, upper = (_pick_string(half, is_before, strings // 2) for half in (entries[:middle], entries[middle:]))
     return f"(({is_before(entries[middle - 1][0], entries[middle][0])}) ? {lower} : {upper})"
