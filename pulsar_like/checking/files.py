@@ -1,4 +1,4 @@
-"""Divides a configuration into sections as its owner would: we, Pulsar (app.yml) or Galaxy (job_conf.yml)."""
+"""Divides a configuration into sections. It can be our own, Pulsar's app.yml or Galaxy's job_conf.yml."""
 
 import contextlib
 import os
@@ -36,13 +36,13 @@ _AS_IF_OURS = "This runs on {}'s own HTCondor code. It is checked as pulsar_like
 
 
 class Written(NamedTuple):
-    """A section as it stands in the file."""
+    """Holds a section as it stands in the file."""
 
     name: str
     type: str
     #: The keys whose spelling is checked, with their values.
     settings: Mapping[str, Any]
-    #: Gives None if the section does not lead to HTCondor. Raises ConfigurationError.
+    #: This builds the destination, or returns None if the section is not for HTCondor. Raises ConfigurationError.
     destination: Callable[[], Destination | None] = lambda: None
     findings: Sequence[Finding] = ()
 
@@ -60,7 +60,7 @@ def read(source: ConfigSource) -> File:
     document, where, directory = read_source(source)
     if "runners" in document:
         return File("galaxy", list(_galaxy(document, where)))
-    # Pulsar's file has the shape of ours. It shows by its name, Pulsar's own keys or its types.
+    # Pulsar's file has the shape of ours, so we recognize it by its name, its own keys or its manager types.
     host_keys = set(filter(_PULSAR_KEYS.fullmatch, map(str, document)))
     if "staging_directory" in host_keys and not {"managers", "manager"} & document.keys():
         return File("pulsar", [])
@@ -87,7 +87,7 @@ def _ours(config: ManagerConfig) -> Written:
 
 
 def _needs_plug(kind: str, types: pulsar_plug.Types | None) -> bool:
-    """Whether a Pulsar manager's type is ours. Until it has been plugged, only its name can tell."""
+    """Say whether a Pulsar manager's type is ours. Until it has been plugged, only its name can tell."""
     if types and (kind in types.ours or kind in types.theirs):
         return kind in types.ours
     misspelt = kind not in _HTCONDOR_TYPES and nearest(kind, _HTCONDOR_TYPES, 0.85)
@@ -117,7 +117,7 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any], types: pulsar_pl
 
 
 def _plug_findings(kinds: set[str], types: pulsar_plug.Types | None) -> Iterator[Finding]:
-    """Pulsar knows these types of ours only after `pulsar-like plug pulsar`."""
+    """Check that Pulsar knows these types of ours, which it does only after `pulsar-like plug pulsar`."""
     for kind in sorted(kinds):
         command = "`pulsar-like plug pulsar" + ("`" if kind == pulsar_plug.DEFAULT_TYPE else f" --type {kind}`")
         if types is None:
@@ -143,7 +143,7 @@ def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
         kind = str(environment.get("runner"))
         runner = mapping(runners.get(kind), f"{where}: runner {kind}")
         load = str(runner.get("load"))
-        if kind not in runners and not kind.startswith("dynamic") and kind != "tasks":  # Galaxy supplies those.
+        if kind not in runners and not kind.startswith("dynamic") and kind != "tasks":  # These are built in.
             yield Written(name, kind, {}, partial(_refuse, f"{source}: there is no runner {kind!r}"))
         elif load not in (GALAXY_MODULE, GALAXY_RUNNER) and (hint := nearest(load, [GALAXY_RUNNER], 0.85)):
             yield Written(name, kind, {}, partial(_refuse, f"{where}: runner {kind}: {load} does not exist.{hint}"))

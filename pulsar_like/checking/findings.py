@@ -18,19 +18,19 @@ class Finding(NamedTuple):
 
 
 class Section(NamedTuple):
-    """One manager or Galaxy destination."""
+    """Describes one manager or Galaxy destination."""
 
     name: str
     type: str
     findings: list[Finding]
-    #: The submit commands that it gives every job. None where it does not lead to HTCondor.
+    #: These are the submit commands that it gives every job, or None if it does not lead to HTCondor.
     description: str | None = None
     #: Whether all its pools answer. It is None if none was asked.
     pool_answers: bool | None = None
 
 
 class CheckReport(NamedTuple):
-    #: Whose configuration it is: pulsar_like, pulsar or galaxy. It is None for a file that cannot be read.
+    #: The configuration belongs to pulsar_like, pulsar or galaxy. This is None for a file that cannot be read.
     kind: str | None
     sections: list[Section]
     #: The findings that belong to no section.

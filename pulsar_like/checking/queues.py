@@ -26,7 +26,7 @@ _ATTRIBUTES = (
     *("ClusterId", "ProcId", "Owner", "QDate", "Iwd", "UserLog", barrier.TAG_ATTRIBUTE, barrier.JOB_ATTRIBUTE),
     *barrier.ATTRIBUTES,
 )
-#: The states by JobStatus. The others are those of a job that runs, is suspended or sends its output.
+#: This maps JobStatus to a state. With any other JobStatus, a job runs, is suspended or sends its output.
 _STATES = {1: QUEUED, 3: "removed", 4: "ended", 5: HELD}
 _REASONS = {
     SUBMITTING: "Its submitter has not let it start yet.",

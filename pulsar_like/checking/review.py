@@ -119,7 +119,7 @@ def _unparsable(destination: Destination, client: ScheddClient) -> Iterator[Find
             try:
                 client.query(f"false && ({value})", ["ClusterId"])
             except ScheddError:
-                client.query("false", ["ClusterId"])  # Raises if the trouble is with the schedd instead.
+                client.query("false", ["ClusterId"])  # This raises if the trouble is with the schedd.
                 given = excerpt(f"{key} = {value}")
                 yield Finding(FAULT, f"{given} is not a ClassAd expression, so HTCondor would refuse every job.")
 

@@ -1,1 +1,1 @@
-"""Adapters: each maps the shared module's vocabulary onto one application. Import the one that you need."""
+"""Each adapter in this package connects one application to the shared module. Import the one that you need."""

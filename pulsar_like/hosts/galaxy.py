@@ -40,14 +40,15 @@ _RUNNER_STATES = {
     FAILURE_MEMORY: runner_states.MEMORY_LIMIT_REACHED,
     FAILURE_WALLTIME: runner_states.WALLTIME_REACHED,
 }
-#: Galaxy wants no more of a job in these states.
+#: A job in one of these Galaxy states must not be sent or left running.
 _OVER = (Job.states.DELETING, Job.states.DELETED, Job.states.ERROR)
 
 
 class _State(AsynchronousJobState):  # type: ignore[misc]
     def __init__(self, wrapper: Any) -> None:
         directory = os.path.abspath(wrapper.working_directory)
-        exit_code_file = default_exit_code_file(directory, wrapper.job_id)  # Also for a task, whose tag differs.
+        # Galaxy names the exit code's file after the job's id even for a task, whose tag differs.
+        exit_code_file = default_exit_code_file(directory, wrapper.job_id)
         super().__init__(wrapper, wrapper.job_destination, files_dir=directory, exit_code_file=exit_code_file)
         tag = wrapper.get_id_tag()
         self.user_log = os.path.join(directory, f"galaxy_{tag}.condor.log")
@@ -125,7 +126,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         text = self.get_job_file(wrapper, exit_code_path=state.exit_code_file, shell=wrapper.shell, **statements)
         try:
             self.write_executable_script(state.job_file, text, job_io=wrapper.job_io)
-        except Exception as error:  # Galaxy's integrity check raises no narrower one.
+        except Exception as error:  # Galaxy's integrity check raises a plain Exception.
             raise ConfigurationError(f"Its script could not be written: {error}") from error
         return True
 
@@ -145,7 +146,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
     def _is_unsent(self, state: _State) -> bool:
         try:
             return self._engine.unsent(state.script)
-        except PulsarLikeError:  # Polling reports a record that cannot be read.
+        except PulsarLikeError:  # If the record cannot be read, the next poll reports that.
             return False
 
     def _take_over(self, state: _State) -> None:
@@ -163,7 +164,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             if state.job_id and os.path.isdir(state.script.directory):
                 self._take_over(state)
             self._engine.cancel(state.script)
-        except Exception:  # It would stop the handler from dealing with every other deleted job.
+        except Exception:  # An error that got out would stop the handler from cancelling the other deleted jobs.
             log.exception("%s could not be cancelled", self._about(state) if state else f"Job {wrapper.job_id}")
 
     def check_watched_items(self) -> None:

@@ -75,7 +75,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         return Script(job_id, *map(os.path.abspath, paths))
 
     def _job_settings(self, job_id: str, submit_params: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The manager's values beat the job's, as in `queued_condor`."""
+        """Return a job's settings. The manager's values beat the job's, as in `queued_condor`."""
         if submit_params is None:
             submit_params = self._job_directory(job_id).load_metadata("launch_config", {}).get("submit_params")
         return overlaid(submit_params or {}, self._settings)
@@ -89,7 +89,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         env: Sequence[Any] | None = None,
         setup_params: Mapping[str, Any] | None = None,
     ) -> None:
-        """A job that cannot be submitted fails through `get_status`, since Pulsar tells nobody what this raises."""
+        """Submit a job. A refusal is reported by `get_status`, since Pulsar tells nobody what this method raises."""
         self._check_execution_with_tool_file(job_id, command_line)
         if not self._engine.knows(self._followed(job_id)):
             # In a subshell, a command that calls `exit` still has its code written down.
@@ -103,7 +103,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         self._save_external_id(job_id, status)
 
     def _save_external_id(self, job_id: str, status: JobStatus) -> None:
-        """With `outage_grace: never`, the id can come long after the launch."""
+        """Save HTCondor's id. With `outage_grace: never`, it can come long after the launch."""
         if status.external_id and self._external_ids.get(job_id) != cluster_id(status):
             log.info("%s is HTCondor job %s", self._about(job_id), status.external_id)
             self._job_directory(job_id).store_metadata(JOB_FILE_EXTERNAL_ID, cluster_id(status), atomic=True)
@@ -124,7 +124,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def get_status(self, job_id: str) -> str:
         if self._was_cancelled(job_id):
-            self._cancel(job_id)  # Pulsar may have died between recording that and acting on it.
+            self._cancel(job_id)  # Pulsar may have died between recording the cancel and acting on it.
             return _STATUSES[CANCELLED]
         try:
             status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))
@@ -175,7 +175,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             self._early_kills.discard(job_id)
 
     def _was_cancelled(self, job_id: str) -> bool:
-        """Pulsar asks this before it stages a job's files and before it launches the job."""
+        """Say whether a job was cancelled. Pulsar asks before it stages a job's files and before it launches it."""
         if job_id in self._early_kills and self._job_directory(job_id).exists():
             log.info("Manager %s: job %s was killed before it was set up, and is not launched", self.name, job_id)
             self._record_cancel(job_id)
@@ -194,7 +194,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def clean(self, job_id: str) -> None:
         self._cancel(job_id)  # Without its directory, nobody would own a job that still runs.
-        self._index.deactivate_job(job_id)  # Or Pulsar ignores the next job with this id, as a duplicate.
+        self._index.deactivate_job(job_id)  # Otherwise Pulsar would ignore the next job with this id.
         self._deactivate_job(job_id)
         if self._job_directory(job_id).exists():
             self._early_kills.note_cleaned(job_id)
@@ -202,7 +202,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         super().clean(job_id)
 
     def _index_interrupted_launches(self) -> None:
-        """Pulsar recovers only jobs whose `launch` has returned. Any other would be `preprocessing` for ever."""
+        """Have Pulsar recover the jobs whose `launch` never returned, or they would be `preprocessing` for ever."""
         for job_id in os.listdir(self.staging_directory):
             directory = self._job_directory(job_id)
             ended = map(directory.has_metadata, (JOB_FILE_PREPROCESSED, JOB_FILE_PREPROCESSING_FAILED))
@@ -214,7 +214,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def _recover_active_job(self, job_id: str) -> None:
         script = self._followed(job_id)
         if self._was_cancelled(job_id):
-            return  # It is not to be sent, and `get_status` finishes the cancellation.
+            return  # The job must not be sent, and `get_status` finishes the cancellation.
         if self._engine.knows(script) and (job_id not in self._external_ids or self._engine.unsent(script)):
             # A schedd that is down is not to hold up Pulsar's start.
             threading.Thread(target=self._start, args=(job_id,), name=f"resume-{job_id}", daemon=True).start()

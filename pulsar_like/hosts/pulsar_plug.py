@@ -31,7 +31,7 @@ _DECLARATION = re.compile(rb"""manager_type\s*(?::[^=\n]+)?=\s*["'](\w+)["']""")
 
 
 class Types(NamedTuple):
-    """The manager types that the installed Pulsar has, with the file of each."""
+    """Lists the manager types that the installed Pulsar has, with the file of each."""
 
     ours: dict[str, Path]
     theirs: dict[str, Path]
@@ -78,7 +78,7 @@ def _is_there(path: Path, name: str) -> bool:
 
 
 def installed_types() -> Types:
-    """Raises ConfigurationError if there is no Pulsar."""
+    """Return the manager types of the installed Pulsar. Raises ConfigurationError if there is no Pulsar."""
     types = Types({}, {})
     for path in sorted(_directory().glob("*.py")):
         if found := re.fullmatch(rf"{_STEM}(?:_as_(\w+))?", path.stem):

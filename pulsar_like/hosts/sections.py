@@ -11,7 +11,7 @@ __all__: list[str] = []
 
 log = logging.getLogger(__name__)
 
-#: What `load:` starts with in job_conf.yml, where a runner is ours.
+#: In job_conf.yml, the `load:` of our runner starts with this.
 GALAXY_MODULE = "pulsar_like.hosts.galaxy"
 GALAXY_RUNNER = f"{GALAXY_MODULE}:HTCondorJobRunner"
 

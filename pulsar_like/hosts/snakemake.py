@@ -40,7 +40,7 @@ from ..managers import ManagerConfig, ManagerInterface, load_config
 
 __all__ = ["Executor", "ExecutorSettings", "common_settings"]
 
-#: For each of Snakemake's resources, the setting that it becomes and its unit.
+#: This maps each of Snakemake's resources to the setting that it becomes, and to its unit.
 _RESOURCES = {
     "mem_mib": ("request_memory", "M"),
     "disk_mib": ("request_disk", "M"),
@@ -86,7 +86,7 @@ def _as_workflow_error(context: str = "") -> Iterator[None]:
 
 
 def _build(config: ManagerConfig, directory: Path) -> ManagerInterface:
-    """One journal holds all of a manager's jobs, so that a batch is one write."""
+    """Build a manager whose ledger keeps all jobs in one directory, so that a batch is one write."""
     return config.build(FileLedger(directory, lambda _: str(directory / "ledger")), directory)
 
 
@@ -124,7 +124,7 @@ def _cause(status: JobStatus, log: str) -> str:
 
 
 class Executor(RemoteExecutor):  # type: ignore[misc]
-    """Snakemake submits on its main thread, and checks the jobs on another."""
+    """Runs Snakemake's jobs. Snakemake submits them on its main thread, and checks them on another."""
 
     def __post_init__(self) -> None:
         if self.workflow.remote_execution_settings.immediate_submit:
@@ -162,7 +162,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         trouble = f"The jobs of an earlier run may still be running. If you know that they are not, delete {run}. "
         with _as_workflow_error(trouble), contextlib.ExitStack() as files:
             try:
-                (run / "variables").stat()  # Until it has written these, a run may not have taken its lock.
+                (run / "variables").stat()  # A run that has not written this file may not have its lock yet.
                 fcntl.flock(files.enter_context(open(run / "lock", "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (FileNotFoundError, BlockingIOError, PermissionError):
                 return

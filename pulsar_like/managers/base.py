@@ -32,7 +32,7 @@ class ReviewedSettings(dict[str, Any]):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a plain dict, because `warned` holds a lock."""
+        """Copy and pickle as a plain dict, because `warned` holds a lock."""
         return dict, (dict(self),)
 
 
@@ -65,12 +65,12 @@ class ManagerInterface(ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A copy of the settings, from which any process can build a manager that finds the same jobs."""
+        """Return a copy of the settings, from which any process can build a manager that finds the same jobs."""
         return copy.deepcopy(self._settings)
 
     @abstractmethod
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
-        """Start the jobs that have not been started. One that cannot be is `failed`, with the reason.
+        """Start the jobs that have not been started. A job that cannot start is `failed`, with the reason.
 
         Without `keep_going`, the jobs after such a one fail as not submitted.
         """
@@ -103,7 +103,7 @@ class ManagerInterface(ABC):
         return {}
 
     def drain(self, timeout: float = 30.0, job_ids: Iterable[str] | None = None) -> None:  # noqa: B027
-        """Wait until nothing is left of the failed and cancelled jobs, or those in `job_ids`. Raise if something is."""
+        """Wait until nothing is left of the failed and cancelled jobs, or those in `job_ids`. Raise on a timeout."""
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
         """Remove this ledger's procs that no live job owns from the pool of `settings`, and return their ids."""

@@ -80,7 +80,7 @@ class ManagerConfig(NamedTuple):
     #: None stands for the default type of this machine.
     type: str | None
     settings: Mapping[str, Any]
-    #: Where it was written, for errors.
+    #: Error messages use this to say where the manager was configured.
     source: str = ""
 
     def resolved(self) -> "ManagerConfig":
@@ -92,7 +92,7 @@ class ManagerConfig(NamedTuple):
         return self._replace(type=default_type())
 
     def destination_keys(self) -> dict[str, Any]:
-        """Return the settings but for the type's own. Of another package's type, we cannot tell which those are."""
+        """Return the settings without the type's own keys. We do not know those keys for another package's type."""
         kind = _BUILT_IN.get(self.type or "local")
         own = getattr(kind, "own_keys", ())
         return {key: value for key, value in self.settings.items() if kind and key.lower() not in own}
@@ -178,11 +178,11 @@ def parse_config(document: Mapping[str, Any], where: str, directory: str) -> Con
     if len(top) < len(document):
         raise ConfigurationError(f"{where}: a key at the top is given twice, in different case")
     sections = mapping(top.get("managers"), f"{where}: managers")
-    if "manager" in top:  # Pulsar's short form.
+    if "manager" in top:  # This is Pulsar's short form for a single manager.
         if DEFAULT_MANAGER in sections:
             raise ConfigurationError(f"{where}: manager and managers: {DEFAULT_MANAGER} are the same manager")
         sections[DEFAULT_MANAGER] = top["manager"]
-    # Other keys may be a host's own, but not if they leave us running jobs somewhere or somehow that nobody chose.
+    # Other keys may be a host's own. We refuse those that, if ignored, would run jobs in a way that nobody chose.
     for key in (key for key in top if key not in ("managers", "manager", "store")):
         hint = nearest(key, ("managers", "store"), 0.8)
         if hint or not sections or canonical_key(key) in KNOWN_KEYS:

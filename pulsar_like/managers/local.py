@@ -1,4 +1,4 @@
-"""The manager `local`, which runs jobs as child processes of this one when there is no pool."""
+"""Implements the manager `local`, which runs jobs as child processes of this one when there is no pool."""
 
 import logging
 import os
@@ -74,7 +74,7 @@ class LocalManager(ManagerInterface):
 
     def _destination_for(self, settings: Mapping[str, Any]) -> Destination:
         destination = self._destination.for_job(settings)
-        inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds it.
+        inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds this key.
         ignored = destination.as_dict().keys() - {"request_walltime", "success_exit_code", *HONOURED, *inherited}
         new = ignored - destination.mistakes.keys() - self.unhonoured
         if new:
@@ -173,7 +173,7 @@ class LocalManager(ManagerInterface):
         return self._status(job_ids, restarted=False)
 
     def _status(self, job_ids: Iterable[str], restarted: bool, strict: bool = True) -> dict[str, JobStatus]:
-        """A job whose record is damaged is `lost`. If all are and `strict` is true, this raises StoreError."""
+        """Return statuses, with `lost` for a damaged record. With `strict`, raise StoreError if all are damaged."""
         self._record()
         job_ids = [check_job_id(job_id) for job_id in id_list(job_ids)]
         attempts, damaged = load_readable(self.ledger, job_ids)
@@ -223,12 +223,12 @@ class LocalManager(ManagerInterface):
 
 
 def _is_local(attempt: Attempt) -> bool:
-    """Say whether an attempt is not a pool's, as some in a shared store are. A pool's terms are a JSON object."""
+    """Say whether an attempt is local. A shared store also has pools' attempts, whose terms are a JSON object."""
     return not attempt.terms.startswith("{")
 
 
 def _cancelled(attempt: Attempt) -> Attempt:
-    """Cancel an attempt. A pool's keeps its pending removal, which that pool's manager carries out."""
+    """Cancel an attempt. One that is on a pool keeps its pending removal, which that pool's manager carries out."""
     return cancelled(attempt)._replace(removal_owed=False) if _is_local(attempt) else cancelled(attempt)
 
 

@@ -33,7 +33,7 @@ class LocalLayouts:
         self._warned = False
 
     def of(self, spec: JobSpec, destination: Destination) -> Layout:
-        """Raises ConfigurationError. Files that only HTCondor cannot carry get a warning instead."""
+        """Return a job's layout, or raise ConfigurationError. Files that only HTCondor cannot carry get a warning."""
         settings = {key: destination[key] for key in HONOURED if destination[key]}
         if repr(settings) not in self._by_settings:
             honoured = Destination(settings)
@@ -58,7 +58,7 @@ class LocalLayouts:
 
 
 def _with_program_from_own_path(spec: JobSpec) -> JobSpec:
-    """A local job's bare program is looked up on the job's own PATH, whose relative entries start at its `cwd`."""
+    """Look a bare program name up on the job's own PATH, whose relative entries start at its `cwd`."""
     name, *arguments = spec.command
     if "/" in name or "\0" in name:
         return spec
@@ -115,7 +115,7 @@ def working_directory(spec: JobSpec, layout: Layout) -> Iterator[tuple[str, str]
 def _copy(source: str, target: str) -> None:
     os.makedirs(os.path.dirname(target), exist_ok=True)
     if is_url(source):
-        from urllib.request import urlopen  # It takes long to import, and few jobs need it.
+        from urllib.request import urlopen  # This module is slow to import, and few jobs need it.
 
         with urlopen(source, timeout=_DOWNLOAD_TIMEOUT) as download, open(target, "wb") as file:
             shutil.copyfileobj(download, file)
@@ -123,7 +123,7 @@ def _copy(source: str, target: str) -> None:
         os.makedirs(target, exist_ok=True)
         for entry in list(os.scandir(source)):
             below = os.path.join(target, entry.name)
-            if entry.is_symlink() and entry.is_dir():  # It could lead back to a parent.
+            if entry.is_symlink() and entry.is_dir():  # The link could lead back to a parent, so it is not followed.
                 if not os.path.lexists(below):
                     os.symlink(entry.path, below)
             elif not entry.name.startswith(_SCRATCH_PREFIX):
@@ -169,6 +169,6 @@ def _move_back(scratch: str, cwd: str, given: dict[str, tuple[int, ...]], layout
         if os.path.isdir(target):
             raise IsADirectoryError(f"{source} cannot replace the directory {target}")
         if os.path.islink(source) and os.path.isfile(source) and os.path.realpath(source).startswith(scratch + "/"):
-            shutil.copy2(source, target)  # What it points to may not come back.
+            shutil.copy2(source, target)  # The link's target may stay in the scratch directory.
         else:
             shutil.move(source, target)

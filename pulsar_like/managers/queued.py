@@ -1,4 +1,4 @@
-"""The two HTCondor managers. They differ only in how they reach the schedd."""
+"""Implements the two HTCondor managers, which differ only in how they reach the schedd."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ class _QueuedManager(ManagerInterface):
         self._clients[destination.pool].warm_up()
         try:
             return find_program(name, destination)
-        except ProgramNotFound:  # That is the job's outcome, and launch records it.
+        except ProgramNotFound:  # `launch` records the missing program as the job's outcome.
             return name
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
@@ -89,12 +89,12 @@ class _QueuedManager(ManagerInterface):
 
 
 class QueuedHTCondorManager(_QueuedManager):
-    """`queued_htcondor`: HTCondor through its Python bindings. It never runs a command-line tool."""
+    """The type `queued_htcondor` reaches HTCondor through its Python bindings. It never runs a command-line tool."""
 
     clients = ("helper", "in_process")
 
 
 class QueuedCondorManager(_QueuedManager):
-    """`queued_condor`: HTCondor through its command-line tools, for where the bindings cannot be installed."""
+    """The type `queued_condor` runs HTCondor's command-line tools, for where the bindings cannot be installed."""
 
     clients = ("tools",)

@@ -1,4 +1,4 @@
-"""The manager of `run --sandbox`, whose pool ends with the command, however that ends."""
+"""Implements the manager of `run --sandbox`, whose pool ends with the command, however that ends."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

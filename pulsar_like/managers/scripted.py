@@ -1,4 +1,4 @@
-"""`scripted`: a manager for tests, whose submissions are slow or fail on command."""
+"""Implements `scripted`, a manager for tests, whose submissions are slow or fail on command."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .local_run import LocalJob
 
 
 class ScriptedManager(LocalManager):
-    """Runs jobs as `local` does, once the script lets each one in.
+    """Runs jobs as `local` does, once the test has allowed each submission.
 
     In YAML, `delay` is how long each submission takes, and `reject` refuses the jobs with that word in their command.
     """
@@ -21,7 +21,7 @@ class ScriptedManager(LocalManager):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        #: The ids of the jobs that have been let in, in order.
+        #: The ids of the jobs that have been submitted, in order.
         self.submitted: list[str] = []
         self._script = threading.Condition()
         self._allowed: int | None = None

@@ -1,4 +1,4 @@
-"""Threads that run queued calls, a limited number at a time."""
+"""Runs queued calls on a limited number of threads."""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""A real, private HTCondor pool, for trying things and for tests."""
+"""Runs a real, private HTCondor pool, for trying things and for tests."""
 
 from ._errors import SandboxError
 from ._pool import Sandbox

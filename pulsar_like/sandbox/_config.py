@@ -129,7 +129,7 @@ def populate(directory: Path, installation: Installation, extra: Sequence[str]) 
     for name in SUBDIRECTORIES:
         (directory / name).mkdir(mode=0o700, exist_ok=True)
     prefix = installation.prefix
-    # Links, because /usr/bin at the front of a client's PATH would hide its Python. The master is
+    # The tools are linked, because /usr/bin at the front of a client's PATH would hide its Python. The master is
     # left out, so that a sandbox started under that PATH does not take it for an installed one.
     tools = {tool.name: tool for place in ("sbin", "bin") for tool in (prefix / place).glob("condor_*")}
     for name in tools.keys() - {"condor_master"}:

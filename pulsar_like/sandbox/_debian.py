@@ -15,7 +15,7 @@ from ._mirrors import debian_mirrors
 
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
-# Read after the machine's settings, so its proxies and credentials apply, but not its hooks or pins.
+# apt reads this after the machine's settings, so their proxies and credentials apply, but not their hooks or pins.
 _APT_CONFIG = """\
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;

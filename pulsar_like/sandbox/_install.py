@@ -10,7 +10,7 @@ from ._commands import environment, output_of
 from ._config import Installation
 from ._errors import SandboxError
 
-_SYSTEM_PATH = ("/usr/sbin", "/usr/local/sbin")  # ordinary accounts often have neither on their PATH
+_SYSTEM_PATH = ("/usr/sbin", "/usr/local/sbin")  # Ordinary accounts often have neither on their PATH.
 _ADVICE = (
     "Install HTCondor's daemons (the package `condor`; see https://htcondor.org/downloads/) and put condor_master "
     "on PATH. The `htcondor` package on PyPI has the bindings only."

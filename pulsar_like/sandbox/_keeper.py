@@ -1,4 +1,4 @@
-"""The process that a pool runs under: `python _keeper.py MASTER OWNER_PID [DIRECTORY_TO_REMOVE]`.
+"""This is the process that a pool runs under: `python _keeper.py MASTER OWNER_PID [DIRECTORY_TO_REMOVE]`.
 
 It is a subreaper, so everything that the pool starts stays its descendant, even a job that
 daemonizes. It ends them all at an order on its standard input (a FIFO), when its owner or the

@@ -21,7 +21,7 @@ _START_TIMEOUT = 60.0
 
 @final
 class Sandbox:
-    """A one-machine HTCondor pool on the loopback interface, which only its owner can use.
+    """Runs a one-machine HTCondor pool on the loopback interface, which only its owner can use.
 
     `directory` holds its configuration, queue and logs; the default is a temporary one that `stop` removes.
     `version` picks the daemons, such as "23.9" or "25". `config` is extra lines of HTCondor configuration.

@@ -1,4 +1,4 @@
-"""pytest fixtures that give a test session a real HTCondor pool."""
+"""These pytest fixtures give a test session a real HTCondor pool."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ def unavailable(reason: str) -> NoReturn:
 
 @pytest.fixture(scope="session")
 def htcondor_pool_config() -> Sequence[str]:
-    """Extra lines of HTCondor configuration for `htcondor_pool`. Override it in a conftest.py."""
+    """Return extra lines of HTCondor configuration for `htcondor_pool`. Override it in a conftest.py."""
     return ()
 
 
 @pytest.fixture(scope="session")
 def htcondor_pool(htcondor_pool_config: Sequence[str]) -> Iterator[Sandbox]:
-    """A started Sandbox. os.environ is left alone: give clients its `environ` or `config_file`."""
+    """Yield a started Sandbox. os.environ is left alone: give clients its `environ` or `config_file`."""
     try:
         pool = Sandbox(config=htcondor_pool_config).start()
     except SandboxError as error:

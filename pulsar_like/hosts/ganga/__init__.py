@@ -1,4 +1,4 @@
-"""A Ganga runtime package: `[Configuration] RUNTIME_PATH = pulsar_like.hosts.ganga` adds the backend `HTCondor`.
+"""Adds the backend `HTCondor` to a Ganga that has `[Configuration] RUNTIME_PATH = pulsar_like.hosts.ganga`.
 
 Ganga calls these hooks. The backend is imported no earlier, since defining a plug-in needs Ganga's configuration.
 """

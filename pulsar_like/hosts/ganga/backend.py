@@ -46,11 +46,11 @@ class HTCondor(IBackend):  # type: ignore[misc]
     )
 
     def _attribute_filter__set__(self, name: str, value: Any) -> Any:
-        """Ganga saves the settings with `repr`, and cannot load a job again whose settings hold a Path, for example."""
+        """Store the settings as plain data. Ganga saves them with `repr`, and could not load a Path, for example."""
         return with_absolute_paths(value) if name == "settings" and isinstance(value, dict) else value
 
     def __deepcopy__(self, memo: object = None) -> Any:
-        """Splitting makes two copies for each subjob, and the general way is slow."""
+        """Copy the backend quickly. Splitting makes two copies for each subjob, and Ganga's own way is slow."""
         twin = self.getNew()
         twin._data = {name: item["defvalue"] for name, item in self._schema.allItems()}
         twin._data["settings"] = copy.deepcopy(self.settings)
@@ -72,7 +72,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
             tracker().mark(owner)
             _send(owner, jobs, configs, masterjobconfig)
         if all(job.status == "failed" and (job is owner or not job.backend.id) for job in jobs):
-            # The one way to end `failed`: a return makes it `submitted`, and any other error `new`.
+            # Only this error leaves the job `failed`. A return makes it `submitted`, and any other error `new`.
             raise IncompleteJobSubmissionError(f"Job {jobs[0].fqid}: {jobs[0].backend.reason}")
         return True
 
@@ -85,9 +85,10 @@ class HTCondor(IBackend):  # type: ignore[misc]
                 configs = [job._getJobSubConfig([job])[0] for job in jobs]
                 shared = owner._getJobMasterConfig()
                 tracker().mark(owner)
-                engine.reopen(engine.kill([job.fqid for job in jobs]))  # One forced to `failed` may still run.
+                # A job that the user has forced to `failed` may still be running, so it is killed first.
+                engine.reopen(engine.kill([job.fqid for job in jobs]))
             except Exception as error:
-                # Ganga restores the status of the job that was asked, but not of its master.
+                # Ganga restores the status of the job that was resubmitted, but not of its master.
                 if owner.master:
                     move(owner, "failed")
                     roll_up(owner.master)
@@ -110,7 +111,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
             except PulsarLikeError as error:
                 raise BackendError(NAME, str(error)) from error
             for key, status in statuses.items():
-                # Ganga marks the job that was asked.
+                # Ganga itself sets the status of the job on which `kill` was called.
                 (describe if jobs[key] is owner and status.state == CANCELLED else show)(jobs[key], status)
             if not any(status.state == CANCELLED for status in statuses.values()):
                 roll_up(owner.master or owner)
@@ -118,7 +119,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
         return True
 
     def remove(self) -> None:
-        """Ganga is about to delete the ledger, and with it the record of any removal that is still owed."""
+        """Finish the pending removals, since Ganga is about to delete the ledger that records them."""
         try:
             tracker().engine.drain()
         except PulsarLikeError as error:
@@ -160,7 +161,7 @@ def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config
         rest = {job.fqid: job for job in jobs if job.status == "submitting"}
         with contextlib.suppress(StoreError):
             tracker().show_all(rest, engine.abandon(rest, f"Not submitted: {str(error) or 'interrupted'}"))
-        if not isinstance(error, Exception):  # Ctrl-C, which Ganga does not tidy up after.
+        if not isinstance(error, Exception):  # Ganga does not update the master after Ctrl-C.
             roll_up(owner.master or owner)
             raise
         if any(job.status == "submitting" for job in rest.values()):

@@ -63,7 +63,7 @@ def describe(job: Any, status: JobStatus) -> None:
         ("reason", status.message),
         ("actualCE", status.usage.host or ""),
     ):
-        if getattr(backend, name) != value:  # A write costs a new file at the next flush.
+        if getattr(backend, name) != value:  # Each assignment makes Ganga rewrite a file at its next flush.
             setattr(backend, name, value)
 
 

@@ -15,7 +15,7 @@ from .jobs import records
 
 
 class SpecBuilder:
-    """Each input is copied into the master's workspace once, so that later edits reach no queued or resubmitted job."""
+    """Builds specs. It copies each input into the master's workspace once, so that later edits reach no job."""
 
     def __init__(self, master: Any, shared_config: Any) -> None:
         self._master = master

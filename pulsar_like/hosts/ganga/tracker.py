@@ -44,7 +44,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
 
     @functools.cached_property
     def engine(self) -> Engine:
-        """The engine is made on first use, so that a mistake in the settings does not keep Ganga from starting."""
+        """Return the engine. It is made on first use, so that a mistake in the settings does not stop Ganga's start."""
         ledger = FileLedger(self._root, lambda job_id: _ledger_of(job_id.partition(".")[0]))
         defaults = {"should_transfer_files": "YES"}
         engine = Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
@@ -83,7 +83,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
             for key, job in jobs.items():
                 try:
                     show(job, statuses[key])
-                except Exception as error:  # From a post-processor, say. The other jobs are not to suffer.
+                except Exception as error:  # A post-processor's error must not keep the other jobs from being updated.
                     log.error("Job %s could not be updated: %s", key, error)
 
     def save_later(self, jobs: Iterable[Any]) -> None:
@@ -118,7 +118,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
     def _attempt(self, step: Callable[[Any], None], job: Any) -> bool:
         try:
             step(job)
-        except RegistryLockError:  # Another session has the job. A dead one's lock expires.
+        except RegistryLockError:  # Another session has locked the job. If that session is dead, its lock will expire.
             return False
         except Exception as error:
             if self._complaints.get(job.id) != str(error):

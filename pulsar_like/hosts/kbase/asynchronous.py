@@ -37,11 +37,11 @@ class AsyncResolver:
 
     def __init__(self, database: Any, settings: Any = None, **options: Any) -> None:
         self._resolver = Resolver(database, settings, **options)
-        # Not the loop's own: a stalled schedd would fill that, and the database driver needs it.
+        # The loop's own executor will not do: a stalled schedd would fill it, and the database driver needs it.
         self._threads = ThreadPoolExecutor(32, "pulsar_like kbase")
 
     async def get_cluster_id(self, job: object) -> int:
-        """As Resolver.get_cluster_id. A job that has its id does not wait for a thread."""
+        """Call Resolver.get_cluster_id. A job that has its id is answered without waiting for a thread."""
         return cluster_id_of(job, self._resolver.schema) or await self._get_cluster_id(job)
 
     _get_cluster_id = _threaded(Resolver.get_cluster_id)

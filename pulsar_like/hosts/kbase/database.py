@@ -19,7 +19,7 @@ from .schema import Schema
 
 log = logging.getLogger(__package__)
 T = TypeVar("T")
-#: In a thread that works for a coroutine, that coroutine's loop.
+#: In a thread that works for a coroutine, this holds the coroutine's loop.
 LOOP: ContextVar[asyncio.AbstractEventLoop] = ContextVar("loop")
 
 
@@ -36,7 +36,7 @@ def on_loop(awaitable: Awaitable[T]) -> T:
         raise ConfigurationError("An asynchronous database or roll_up needs AsyncResolver")
     future = asyncio.run_coroutine_threadsafe(wait(), loop)
     while not concurrent.futures.wait([future], 1).done:
-        if loop.is_closed():  # Waiting on would keep the process from exiting.
+        if loop.is_closed():  # A longer wait would keep the process from exiting.
             raise StoreError("The event loop was closed")
     return future.result()
 
@@ -50,7 +50,7 @@ def connect(url: str) -> Database[Document]:
 
 
 class _Bridge:
-    """A collection of AsyncMongoClient, which is bound to its loop, for use from a worker thread."""
+    """Lets a worker thread use a collection of AsyncMongoClient, which is bound to its loop."""
 
     def __init__(self, collection: Any) -> None:
         self._collection = collection
@@ -72,7 +72,7 @@ def report(sentence: str, dry_run: bool) -> None:
 
 
 class Collection:
-    """Reads from the primary and conditional writes to a majority, each repeated until it is answered.
+    """Reads from the primary, makes conditional writes to a majority, and repeats each call until it is answered.
 
     Callers use KBase's names, which `schema` translates. With `dry_run`, writes are logged and not made.
     """

@@ -11,7 +11,7 @@ from ...stores.mongo_calls import Document
 CREATED = "created"
 SUBMITTED = "download_submitted"
 ERROR = "error"
-#: The states in which a job wants nothing more from HTCondor, in our words.
+#: A job in one of these states needs nothing more from HTCondor. Each maps to our own name for it.
 ENDED = {"complete": COMPLETE, ERROR: FAILED, "canceling": CANCELLED, "canceled": CANCELLED}
 #: The states in which a job or a subjob is still under way. We change no state that is not in this list.
 UNDER_WAY = (
@@ -56,12 +56,12 @@ def now(document: Mapping[str, Any]) -> float:
 
 
 def merged(name: str, values: Mapping[str, Any]) -> Document:
-    """For a pipeline's $set: add to a subdocument, which may be absent or null."""
+    """Return the fields of a pipeline's $set that add to a subdocument, which may be absent or null."""
     return {name: {"$mergeObjects": [f"${name}", {"$literal": values}]}}
 
 
 def unless_set(**values: object) -> Document:
-    """For a pipeline's $set: fill in those of these fields to which the service has given no value."""
+    """Return the fields of a pipeline's $set that store these values only where the service has stored none."""
     return {name: {"$ifNull": [f"${name}", {"$literal": value}]} for name, value in values.items()}
 
 
@@ -70,7 +70,7 @@ def marked(**marks: object) -> Document:
 
 
 def transition(state: str, **entry: object) -> Document:
-    """For a pipeline's $set: go to a state. The service requires that `_update_time` never goes back."""
+    """Return the fields of a pipeline's $set that enter a state. The service's `_update_time` must never go back."""
     stamp = {"$max": [datetime.now(timezone.utc), "$_update_time"]}
     entry = {"state": state, "time": stamp, "_retry": {"$ifNull": ["$_retry", 0]}, **entry}
     times = {"$concatArrays": [{"$ifNull": ["$transition_times", []]}, [entry]]}

@@ -94,7 +94,7 @@ def read_at(attempt: Attempt) -> float:
 
 
 def _transition(state: str) -> Document:
-    """A job's transitions are also the service's outbox of notifications."""
+    """Return a job's transition, with the fields by which the service sends a notification of it."""
     return transition(state, trans_id=str(uuid.uuid4()), notif_sent=False)
 
 
@@ -162,7 +162,7 @@ class JobLedger(Ledger):
         return self.collection.read({"id": {"$in": list(job_ids)}, **site}, _PROJECTION)
 
     def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
-        """A damaged document is logged and left out, so that it holds up no other job."""
+        """Read jobs. A damaged document is logged and left out, so that it holds up no other job."""
         attempts = {}
         for job in self._documents(job_ids):
             try:

@@ -71,10 +71,10 @@ _Procs = dict[tuple[str, int], Proc]
 
 class _Subjob(NamedTuple):
     document: Document
-    #: None if the job does not exist.
+    #: This is None if the job does not exist.
     job: Attempt | None
     proc: Proc | None
-    #: True if we cannot tell which proc is this subjob's, so that nothing may be concluded about it.
+    #: This is true if we cannot tell which proc is this subjob's, so that nothing may be concluded about it.
     in_doubt: bool
 
 
@@ -137,12 +137,12 @@ class Pollers:
         return {key: proc for key, proc in procs.items() if key[0] not in doubts}, set(doubts)
 
     def _expired(self, subjob: Document) -> bool:
-        """Subjobs are saved before their job, so only an old one is an orphan."""
+        """Say whether a subjob is old enough to be an orphan. The service saves subjobs before their job."""
         saved = subjob.get("_began")
         return isinstance(saved, datetime) and now(subjob) - saved.timestamp() > self.give_up_after
 
     def _reported_lately(self, subjob: Document) -> bool:
-        """A container that has started can outlive the schedd's record of it, and still report."""
+        """Say whether a subjob has reported within its grace. A container can outlive the schedd's record of it."""
         grace = self.destination["missing_log_grace" if subjob.get("state") == SUBMITTED else "forgotten_job_grace"]
         reported = subjob.get("_update_time") or subjob.get("_began")
         return isinstance(reported, datetime) and now(subjob) - reported.timestamp() < grace

@@ -149,7 +149,7 @@ class Resolver:
             sent = self._clusters.abandon([attempt], refusal)
             if sent[0].cluster is None:
                 raise
-        # One that still has no id had ended before it was sent, so there is nothing to wait for.
+        # A job that still has no id had ended before it was sent, so there is nothing to wait for.
         return _answer(*self._resolve(sent, float("-inf")))
 
     def detect_dead_subjobs(self) -> int:
@@ -171,7 +171,7 @@ class Resolver:
             self._observer.polled(time.monotonic() - began)
 
     def sweep(self) -> list[str]:
-        """Remove duplicate clusters and the procs of jobs in error or canceled. Returns the procs' ids."""
+        """Remove duplicate clusters and the procs of jobs in error or canceled. Return the procs' ids."""
         return self._clusters.sweep()
 
     def close(self) -> None:
@@ -185,7 +185,7 @@ class Resolver:
         self.close()
 
     def _resolve(self, jobs: Sequence[Attempt], give_up_after: float) -> list[Attempt]:
-        """Look up the jobs that have no id, and give up those not found that were old before the question was put."""
+        """Look up the jobs that have no id, and give up any that is not found and was already old at the lookup."""
         old = {job.job_id for job in jobs if read_at(job) - job.began > give_up_after}
         current = {job.job_id: job for job in self._clusters.resolve(jobs)}
         lost = [job for job in current.values() if job.job_id in old and self._clusters.wants_id(job)]

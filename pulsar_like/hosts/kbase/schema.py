@@ -20,7 +20,7 @@ _FOREIGN = "the service's own "
 
 @dataclass(frozen=True)
 class Schema:
-    """The names in a service's database. `fields` and `states` map KBase's names to the service's, where they differ.
+    """Describes a service's database. `fields` and `states` map KBase's names to the service's, where they differ.
 
     A state can have a list of names. All are recognized, and the first is the one that is written.
     """
