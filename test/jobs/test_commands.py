@@ -104,7 +104,6 @@ def test_submit_status_cancel_on_the_pool(pool, store):
     Path("pool.yml").write_text(f"store: {store}\nmanagers:\n  big: {{type: queued_condor, request_memory: 1 TB}}\n")
     name = cli("submit", "-c", "pool.yml", "--cpus", "2", "true")[0].strip()
     assert [ad["RequestCpus"] for ad in pools.queue(pool, "true", "RequestCpus")] == [2]
-    wait_for(lambda: pool.run("condor_status"))
     assert "the most on offer is 8 GiB" in cli("status", "--store", store, name)[0]
     assert "still queued" in cli("forget", "--store", store, name, code=2)[1]
     assert cli_json("cancel", "--store", store, name)["state"] == "cancelled"

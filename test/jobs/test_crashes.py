@@ -63,7 +63,7 @@ def test_a_waiter_takes_over_when_the_submitter_dies_and_not_before(pool, store,
     submitter = job.command("submit")
     with Client(store=store) as client:
         wait_for(client.names)
-        wait_for(lambda: client.job("job").status().counts["submitting"] < 3)
+        wait_for(lambda: client.job("job").status().counts.get("submitting", 0) < 3)
     with Client(store=store) as client:
         assert client.reconcile() == (0, 0, [], [])
         assert "failed" not in client.job("job").status().counts

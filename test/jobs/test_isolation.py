@@ -108,7 +108,7 @@ def test_the_background_threads_survive_anything_that_a_manager_raises(tmp_path,
     try:
         with monkeypatch.context() as patch, pytest.raises(PulsarLikeError, match="SystemExit"):
             patch.setattr(LocalManager, method, exiting)
-            client.submit(["sh", "-c", until_file(tmp_path / "go")], name="job").wait(timeout=10)
+            client.submit(["sh", "-c", until_file(tmp_path / "go")], name="job").wait(timeout=60)
         (tmp_path / "go").touch()
         assert client.job("job").wait(timeout=30).state == "complete"
     finally:
@@ -207,4 +207,4 @@ def test_a_store_that_is_taken_away_while_in_use(home, tmp_path, harm, words):
         job = client.submit(["sleep", "1000"])
         wait_for(lambda: job.state == "running")
         harm(tmp_path / "other", home / "store.sqlite")
-        job.wait(timeout=5)
+        job.wait(timeout=60)

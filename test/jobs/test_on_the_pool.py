@@ -52,7 +52,8 @@ def test_a_missing_input_stops_later_batches_too(pool):
 
 
 def test_a_schedd_outage_during_submission_passes(pool):
-    with Client() as client:
+    # A schedd that is killed just as it starts a job keeps that job until its lease is over.
+    with Client({"manager": {"job_lease_duration": 20}}) as client:
         job = client.submit([["true"]] * 4, max_in_flight=1)
         results = job.results()
         next(results)

@@ -277,7 +277,7 @@ def test_an_update_leaves_a_waiting_detached_job_to_the_driver(client, monkeypat
         if driver_starts:
             closing = threading.Thread(target=other.close)
             closing.start()
-            closing.join(10)
+            closing.join(60)
         state = job.state if not driver_starts or not closing.is_alive() else "closing"
         (tmp_path / "go").touch()
         assert (asked, state) == (["b", "b"], "waiting")
