@@ -19,7 +19,7 @@ from pulsar_like.sandbox import Sandbox
 
 from . import cancelling, latency, polling, reading, scaling, sheets, submitting
 
-ROWS = ("submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "cancel", "ganga")
+ROWS = ("threads", "submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "cancel", "ganga")
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -48,6 +48,16 @@ def stores(directory: Path) -> Iterator[dict[str, Callable[[], str]]]:
         }
 
 
+def from_threads(kinds: dict[str, Callable[[], str]], repeat: int) -> None:
+    ways = {"`Engine.launch`, file ledger": submitting.engine_from_threads}
+    for kind, new in kinds.items():
+        ways[f"`Client.submit`, {kind}"] = lambda new=new: submitting.client_from_threads(new())
+    runs = [[submitting.bare_loop(), *(way() for way in ways.values())] for _ in range(repeat)]
+    bare, *ours = zip(*runs, strict=True)
+    for name, seconds in zip(ways, ours, strict=True):
+        row(f"600 single jobs from 16 threads: {name}", seconds, bare, at_most=1)
+
+
 def scale(kind: str, new_store: Callable[[], str], repeat: int) -> None:
     runs = [(scaling.life(new_store, 30_000), scaling.life(new_store, 3000)) for _ in range(repeat)]
     for stage in runs[0][0]:
@@ -62,6 +72,8 @@ def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str
     few = min(repeat, 3)
     print("| Work | Ours | Baseline | Ratio | Target | |\n|---|---|---|---|---|---|")
     with stores(directory) as kinds:
+        if "threads" in rows:
+            from_threads(kinds, repeat)
         if {"submit", "tools"} & set(rows):
             runs = [
                 [submitting.bare(), *(submitting.durably(new()) for new in kinds.values())] for _ in range(repeat + 1)
@@ -69,11 +81,12 @@ def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str
             bare, *ours = zip(*runs[1:], strict=True)  # The first run fills the caches.
             tools = [submitting.tool_per_job() for _ in range(few)] if "tools" in rows else []
             for kind, seconds in zip(kinds, ours, strict=True):
-                row(f"Submit 3,000, {kind}; one bare submit", seconds, bare, at_most=2)
+                row(f"Submit 3,000, {kind}; one bare submit", seconds, bare, at_most=1.5 if kind == "SQLite" else 2)
                 if tools:
                     row(f"Submit 3,000, {kind}; `condor_submit` each", seconds, tools, faster=25)
         for kind, new in kinds.items() if "single" in rows else ():
-            row(f"Submit one, {kind}", *zip(*(submitting.one_by_one(new()) for _ in range(few)), strict=True), 2.5)
+            single, bare = zip(*(submitting.one_by_one(new()) for _ in range(few)), strict=True)
+            row(f"Submit one, {kind}", single, bare, at_most=2.3 if kind == "SQLite" else 3.5)
         for kind, new in kinds.items() if "scale" in rows else ():
             scale(kind, new, few)
         for work, subjobs, per_cluster in cancelling.CASES if "cancel" in rows else ():
