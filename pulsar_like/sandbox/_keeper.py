@@ -19,7 +19,7 @@ from typing import NamedTuple
 STOP = b"s"
 DETACH = b"d"
 
-_GRACE = 2.0  # The daemons get this many seconds to shut down by themselves.
+_GRACE = 5.0  # The daemons get this many seconds to shut down by themselves.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWUSER = 0x10000000
