@@ -32,24 +32,10 @@ from .settings import (
     canonical_key,
     is_empty,
     key_mistakes,
-    overlaid,
     precedence,
     prefixed,
-    with_absolute_paths,
 )
 from .values import excerpt, parse_boolean, storable
-
-__all__ = [
-    "NEVER",
-    "Destination",
-    "Pool",
-    "canonical_key",
-    "from_terms",
-    "log",
-    "overlaid",
-    "terms_on",
-    "with_absolute_paths",
-]
 
 log = logging.getLogger(__name__)
 
