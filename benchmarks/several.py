@@ -1,11 +1,14 @@
 """Three real schedds behind one manager: python -m benchmarks.several faults [SUBJOBS] | stalled"""
 
 import contextlib
+import re
 import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from support import pools, several
 
@@ -30,12 +33,21 @@ def submit_times(directory: Path, rounds: int = 3, submits: int = 100) -> tuple[
     return times[True], times[False]
 
 
+def why_repeated(ad: dict[str, Any]) -> str:
+    """Return the reason that a proc's event log gives for a lost run: an eviction, or its shadow's failure."""
+    event = rf"(?m)^(?:004|007|024) \(0*{ad['ClusterId']}\.0*{ad['ProcId']}\.0+\) \S+ \S+ (.*)\n\s*(.*)"
+    found = re.search(event, Path(ad["UserLog"]).read_text())
+    return f"{found[1]}: {found[2]}" if found else "The event log gives no reason"
+
+
 def main(which: str = "faults", subjobs: str = "1000") -> None:
     with tempfile.TemporaryDirectory() as directory:
         if which == "faults":
-            faults, placed, reruns = several.trial(Path(directory), int(subjobs))
+            faults, placed, repeated = several.trial(Path(directory), int(subjobs))
             print(f"Each of {subjobs} subjobs was let into a queue once, and completed. Faults: {dict(faults)}.")
-            print(f"Subjobs by schedd: {sorted(placed.values())}. Runs that HTCondor itself repeated: {reruns}.")
+            print(f"Subjobs by schedd: {sorted(placed.values())}. Runs that HTCondor itself repeated: {len(repeated)}.")
+            for reason, count in Counter(map(why_repeated, repeated)).most_common():
+                print(f"{count:5} {reason}")
         else:
             for name, seconds in zip(("One stalled", "None stalled"), submit_times(Path(directory)), strict=True):
                 print(f"{name}: median {statistics.median(seconds) * 1000:.1f} ms, longest {max(seconds):.2f} s")

@@ -46,7 +46,10 @@ def _disturb(sandboxes, over, faults, chance):
 
 
 def trial(directory, size, seed=0):
-    """Check that each subjob is submitted and completes exactly once. Return the faults and the subjobs per schedd."""
+    """Check that one proc of each subjob starts, and completes.
+
+    Return the faults, the number of subjobs on each schedd, and the history's ad for each run that HTCondor repeated.
+    """
     real, withheld, faults, over = HelperClient.submit, [], Counter(), threading.Event()
 
     def submit(client, *arguments):
@@ -78,9 +81,12 @@ def trial(directory, size, seed=0):
             wait_for(lambda: all(map(pools.answers, sandboxes)) and not client.reconcile().problems)
         for sandbox in sandboxes:
             pools.assert_empty(sandbox)
-        histories = [pools.history(one, "NumJobStarts > 0 || JobStatus == 4", "PulsarLikeJob") for one in sandboxes]
+        started = "NumJobStarts > 0 || JobStatus == 4"
+        histories = [pools.history(one, started, "PulsarLikeJob", "UserLog") for one in sandboxes]
         # HTCondor may write a job to history twice after a kill, and itself rerun one that lost its shadow.
         ran = {(ad["PulsarLikeJob"], n, ad["ClusterId"]) for n, history in enumerate(histories) for ad in history}
         assert len(ran) == len({job_id for job_id, _, _ in ran}) == size
     assert starts(directory).keys() == {f"line-{index}" for index in range(size)}
-    return faults, Counter(n for _, n, _ in ran), starts(directory).total() - size
+    ads = {f"line-{ad['PulsarLikeJob'].partition('.')[2]}": ad for history in histories for ad in history}
+    repeated = [ads[line] for line, count in starts(directory).items() for _ in range(count - 1)]
+    return faults, Counter(n for _, n, _ in ran), repeated
