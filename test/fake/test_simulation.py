@@ -16,7 +16,8 @@ from pulsar_like.htcondor.submitfile import barrier
 
 def test_no_schedule_breaks_a_promise(tmp_path):
     happened = {name for seed in range(400) for name in simulation.run(seed, tmp_path).happened}
-    assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, "late request", "late write", "launch_later"}
+    others = ("late request", "late write", "launch_later", "shared cluster")
+    assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, *others}
 
 
 #: Rare schedules that have each shown a fault. They replay the same race only while the simulation draws alike.

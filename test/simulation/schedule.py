@@ -27,6 +27,7 @@ from pulsar_like.htcondor import (
     ScheddError,
     StoreUnavailable,
 )
+from pulsar_like.htcondor.engine.launch import Launch
 from pulsar_like.htcondor.engine.placement import FRESH_SECONDS
 from pulsar_like.htcondor.submitfile import barrier
 from pulsar_like.htcondor.testing import FakeSchedd
@@ -83,6 +84,8 @@ class Schedule:
         self.random = rng = random.Random(seed)
         self.world = world = World(rng)
         self.directory = directory
+        #: Every fifth schedule begins with threads that launch a job each, so that their jobs share clusters.
+        self.begins_with_threads = seed % 5 == 2
         names = ["a", "b", "c"][: rng.randint(1, MOST_SCHEDDS)]
         for name in names:
             world.schedds[name] = FakeSchedd(name, world.timer)
@@ -106,7 +109,7 @@ class Schedule:
         log = os.path.join(directory, "shared.log") if rng.random() < 0.2 else None
         self.specs = {
             f"j{number}": JobSpec([rng.choice(("/bin/true", "/bin/true", "/bin/echo")), str(number)], "/", log=log)
-            for number in range(rng.randint(1, 4))
+            for number in range(4 if self.begins_with_threads else rng.randint(1, 4))
         }
         world.note("settings", settings, "log", log, "jobs", list(self.specs))
 
@@ -122,10 +125,19 @@ class Schedule:
     def new_engine(self):
         ledger = FaultyLedger(self.world, self.checks, patience=self.random.choice((0, 1, 1)))
         clients = FaultyClients(self.world)
-        return Engine(ledger, self.destination, log_directory=self.directory, clients=clients, timer=self.world.timer)
+        engine = Engine(ledger, self.destination, log_directory=self.directory, clients=clients, timer=self.world.timer)
+        engine._around.shared_sends._work = self.send_together
+        return engine
+
+    def send_together(self, batches):
+        if batches[1:]:
+            self.event("shared cluster", [attempt for _, batch in batches for attempt in batch])
+        return Launch.send_together(batches)
 
     def run(self):
         rng, timer = self.random, self.world.timer
+        if self.begins_with_threads:
+            self.spawn_threads()
         for _ in range(rng.randint(1, 3)):
             self.spawn()
         event_rate, switch_rate = rng.choice((0.1, 0.25, 0.5)), rng.choice((0.1, 0.5, 1))
@@ -144,7 +156,7 @@ class Schedule:
             if not self.callers:
                 break
             now = timer.now()
-            awake = [each for each in self.callers if each.wake_at <= now]
+            awake = [each for each in self.callers if each.is_awake(now)]
             if not awake:
                 self.start()
                 self.finish()
@@ -161,11 +173,11 @@ class Schedule:
 
     # What a caller does.
 
-    def program(self, engine):
+    def program(self, engine, first_jobs=None):
         seen = set()
-        first = "launch" if self.spawned < 3 or self.random.random() < 0.5 else "recover"
+        first = "launch" if first_jobs or self.spawned < 3 or self.random.random() < 0.5 else "recover"
         for operation in (first, *self.random.choices(self.operations, k=self.random.randint(0, 4))):
-            job_ids = self.some(self.specs, 0.75) or list(self.specs)
+            job_ids, first_jobs = first_jobs or self.some(self.specs, 0.75) or list(self.specs), None
             self.world.note(operation.upper(), job_ids)
             try:
                 statuses = self.checks.ask(functools.partial(self.operate, engine, operation, job_ids), seen)
@@ -233,8 +245,13 @@ class Schedule:
     def pick_proc(self, name, *states):
         return self.pick(name, [proc for proc in self.queue() if proc.state in states])
 
+    def spawn_threads(self):
+        engine = self.new_engine()
+        for job_id in self.specs:
+            self.callers.append(Caller(f"p0.{job_id}", engine, functools.partial(self.program, first_jobs=[job_id])))
+
     def spawn(self):
-        if self.spawned < 5 and len(self.callers) < 3:
+        if self.spawned < 5 and len(self.callers) < 3 + 2 * self.begins_with_threads:
             self.spawned += 1
             running = [caller for caller in self.callers if caller.engine and not caller.dead]
             if running and self.random.random() < self.thread_share:

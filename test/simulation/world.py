@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 
 import greenlet
@@ -29,7 +30,12 @@ class Caller(greenlet.greenlet):
         super().__init__(functools.partial(program, engine))
         self.name, self.engine = name, engine
         self.wake_at = 0.0
+        #: It wakes early once this event is set.
+        self.awaited = None
         self.killed = False
+
+    def is_awake(self, now):
+        return self.wake_at <= now or (self.awaited is not None and self.awaited.is_set())
 
     def pause(self):
         """Let the others run."""
@@ -59,6 +65,14 @@ class SharedTimer(FakeTimer):
             return super().sleep(seconds)
         caller.wake_at = self.now() + seconds
         caller.pause()
+
+    def wait(self, event, seconds=None):
+        caller = current_caller()
+        caller.awaited, deadline = event, math.inf if seconds is None else self.now() + seconds
+        while not event.is_set() and self.now() < deadline:
+            caller.wake_at = deadline
+            caller.pause()
+        caller.awaited, caller.wake_at = None, 0.0
 
 
 class World:
