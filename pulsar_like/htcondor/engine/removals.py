@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Collection, Dict, Iterable, Mapping, Sequence, Tuple
+from typing import Callable, Collection, Dict, Iterable, Sequence, Tuple
 
 from ..core.attempt import Attempt
 from ..core.destination import Pool, from_terms
@@ -11,7 +11,7 @@ from ..core.retrying import Timer
 from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
-from .poller import Backlog, ScheddPoller
+from .poller import RUNNING_AND_DUE, Backlog, ScheddPoller
 from .submit_once import About, pool_of
 
 # The ledger that records a removal as owed, and the job's id in it.
@@ -20,6 +20,8 @@ _Key = Tuple[Ledger, str]
 # parts would only slow it. They are listed after these seconds all the same, in case the earlier jobs are stuck.
 _MANY_LEAVING = 1000
 _LONGEST_SKIP = 15.0
+# The schedd answers nobody while it removes the jobs of one call.
+_MOST_PER_CALL = 10_000
 
 
 class _Removal:
@@ -126,7 +128,7 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
             batches[-1][job_id] = (ledger, removal)
         errors: list[PulsarLikeError] = []
         for batch in batches:
-            _send(lookup, {job_id: removal for job_id, (_, removal) in batch.items() if not removal.sent}, errors)
+            _send(lookup, [removal for _, removal in batch.values() if not removal.sent], errors)
         for batch in batches:
             self._check(place, lookup, batch, errors)
         if errors:
@@ -142,7 +144,9 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
                 gone.setdefault(batch[attempt.job_id][0], []).append(attempt)
             for ledger, attempts in gone.items():
                 self._confirm(pool, ledger, attempts, errors)
-            if len(part) - sum(map(len, gone.values())) >= _MANY_LEAVING and now < since + _LONGEST_SKIP:
+            many_leaving = len(part) - sum(map(len, gone.values())) >= _MANY_LEAVING
+            # A round that has been requested has new removals to send, for which the schedd should not have to wait.
+            if (many_leaving or self._pollers[pool].state == RUNNING_AND_DUE) and now < since + _LONGEST_SKIP:
                 self._skipping_since[pool] = since
                 return
 
@@ -162,16 +166,17 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
         self.on_confirmed(ledger)
 
 
-def _send(lookup: Lookup, removals: Mapping[str, _Removal], errors: list[PulsarLikeError]) -> None:
+def _send(lookup: Lookup, removals: Sequence[_Removal], errors: list[PulsarLikeError]) -> None:
     """Remove recorded procs without listing them first. This is tried once, and a later round goes by the queue."""
-    for part in parts([removal.attempt for removal in removals.values()]):
+    for start in range(0, len(removals), _MOST_PER_CALL):
+        part = removals[start : start + _MOST_PER_CALL]
         try:
-            lookup.act(REMOVE, part)
+            lookup.act(REMOVE, [removal.attempt for removal in part])
         except AccessDenied as error:
             errors.append(error)
         finally:
-            for attempt in part:
-                removals[attempt.job_id].sent = True
+            for removal in part:
+                removal.sent = True
 
 
 def _remove_from_queue(lookup: Lookup, attempts: Sequence[Attempt], errors: list[PulsarLikeError]) -> list[Attempt]:
