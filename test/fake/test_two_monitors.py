@@ -74,3 +74,17 @@ def test_a_decision_that_loses_its_write_is_not_repeated_on_the_old_evidence(sch
     job.evict()
     ledger.before_write.append(lambda: (job.hold(26, 0, "By the site"), state(schedd, second)))
     assert state(schedd, first) == "held" and ledger.states == ["held"]
+
+
+def test_an_answer_does_not_undo_an_event_that_was_logged_while_it_was_on_its_way(schedd, tmp_path, monkeypatch):
+    ledger, first, _, job = follow(schedd, tmp_path, spool=False)
+    schedd.timer.sleep(200)
+
+    def slow_query(*arguments):
+        monkeypatch.undo()
+        ads = schedd.query(*arguments)
+        job.evict()
+        return ads
+
+    monkeypatch.setattr(schedd, "query", slow_query)
+    assert state(schedd, first) == "queued" and ledger.states == ["queued"]

@@ -61,7 +61,7 @@ class Job:
 
     def schedd_says(self, **ad):
         summary = EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None
-        self.watch.apply_ad(summary, self.now, self.attempt.revision)
+        self.watch.apply_ad(summary, self.now, self.watch.begin_question().revision)
         return self.after(0)
 
     def schedd_confirms(self):

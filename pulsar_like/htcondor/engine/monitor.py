@@ -250,7 +250,7 @@ class Monitor:
         self.take(stored)
         self._review(due)
         with self._lock:
-            asked = {watch: watch.attempt for watch in due if watch in self.followed}
+            asked = {watch: watch.begin_question() for watch in due if watch in self.followed}
             unexplained = [watch.attempt for watch in asked if watch.waits_for_idle_reason()]
             in_full = {watch.attempt.job_id for watch in asked if watch.needs_exit_status()}
         answers = ask(lookup, list(asked.values()), unexplained, self._ledger.owner, in_full)

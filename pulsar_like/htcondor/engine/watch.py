@@ -24,7 +24,7 @@ class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
         *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
-        "overtaken_by",
+        *("overtaken_by", "events_since_question"),
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
@@ -47,6 +47,8 @@ class Watch:
         self.ad_summary: EventLogSummary | None = None
         #: The revision with which another monitor has changed the job's state since we last asked the schedd, or 0.
         self.overtaken_by = 0
+        #: The log has had an event since the schedd was last asked, so the answer may be older than the log.
+        self.events_since_question = False
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
@@ -66,7 +68,7 @@ class Watch:
             return log.suspect or summary is None
         if summary is not None:
             self.last_event_at = min(now, log.modified) if self.last_event_at == -math.inf else now
-            self.event_count = summary.event_count
+            self.event_count, self.events_since_question = summary.event_count, True
             self.ad_summary = self.unknown_at = self.idle_reason = None
             self.exit_wanted_at = now if summary.exit_unknown else -math.inf
         self.log_summary = summary
@@ -76,6 +78,11 @@ class Watch:
         """Note that another monitor has changed the job's state. What it saw may be later than what this one has."""
         self.overtaken_by, self.version = revision, UNREAD
 
+    def begin_question(self) -> Attempt:
+        """Note that the schedd is about to be asked, and return the attempt to ask about."""
+        self.events_since_question = False
+        return self.attempt
+
     def apply_ad(self, ad: EventLogSummary | None, asked_at: float, revision: int) -> None:
         """Take in the schedd's answer to a question that was asked at `asked_at`, when the attempt had `revision`.
 
@@ -83,7 +90,7 @@ class Watch:
         """
         self.asked_at = asked_at
         logged = self.log_summary
-        if logged is not None and self.last_event_at > asked_at:
+        if logged is not None and self.events_since_question:
             return
         if logged is not None and logged.exit_unknown:
             if ad is None or ad.phase is not RUNNING:
