@@ -1,17 +1,20 @@
 """The life of a large job, each stage as a whole command: its time, memory and descriptors."""
 
 import contextlib
+import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from support import pools
+from support import pools, several
 from support.commands import COMMAND
 from support.crashes import DYING
 
@@ -36,11 +39,9 @@ def footprint(pid: int, field: str = "VmHWM") -> tuple[float, int]:
     return megabytes, descriptors
 
 
-def _cost(here: Bench, *arguments: str) -> Cost:
+def cost_of(here: Bench, command: list[str]) -> Cost:
     began, samples = time.perf_counter(), []
-    process = subprocess.Popen(
-        [*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **here.options
-    )
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **here.options)
     while process.poll() is None:
         samples.append(footprint(process.pid))
         time.sleep(0.02)
@@ -50,10 +51,14 @@ def _cost(here: Bench, *arguments: str) -> Cost:
     return Cost(seconds, *map(max, zip(*samples, strict=True)))
 
 
+def _cost(here: Bench, *arguments: str) -> Cost:
+    return cost_of(here, [*COMMAND, *arguments])
+
+
 def _age_logs(here: Bench) -> None:
     """So that every subjob counts as silent, and the schedd is asked about it."""
     [directory] = here.directory.glob("jobs/*")
-    for log in directory.glob("*.log"):
+    for log in directory.rglob("*.log"):
         os.utime(log, (time.time() - 3600,) * 2)
 
 
@@ -79,3 +84,17 @@ def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
         costs["restart and recover"] = _cost(here, *submit)
         here.check_idle(subjobs)
     return costs
+
+
+def into_three_schedds(store: str, subjobs: int) -> Cost:
+    """The whole `pulsar-like submit`, until all the subjobs are idle in three fresh schedds."""
+    with several.three_schedds(*pools.NO_STARTD, "SCHEDD_INTERVAL = 300", "PERIODIC_EXPR_INTERVAL = 60") as sandboxes, tempfile.TemporaryDirectory() as directory:
+        here = Bench(sandboxes[0], Path(directory))
+        manager = {"type": "queued_htcondor", **several.settings_for(sandboxes)}
+        (here.directory / "config.yml").write_text(json.dumps({"manager": manager}))
+        verb, *arguments = here.submit_command(store, subjobs)
+        cost = _cost(here, verb, "-c", "config.yml", *arguments)
+        idle = [int(re.findall(r"(\d+) idle", one.run("condor_q", "-totals"))[-1]) for one in sandboxes]
+        if sum(idle) != subjobs or not all(idle):
+            raise RuntimeError(f"The schedds have {idle} idle jobs, not {subjobs} between them")
+    return cost

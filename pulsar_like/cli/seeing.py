@@ -8,7 +8,8 @@ import click
 
 from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
 from ..htcondor.core.values import format_duration, format_size
-from ..jobs import Client, Job, NoSuchJob, Report, ResourceUsage, Result, UsageReport
+from ..jobs import Client, Job, JobListing, NoSuchJob, Report, ResourceUsage, Result, UsageReport
+from ..jobs.results import job_state
 from ..jobs.usage import cpus_used
 from .options import Common, common_options, store_options
 from .output import JobText, notice, show, show_json
@@ -77,36 +78,48 @@ def status(name: str | None, picks: tuple[str, ...], failed: bool, as_csv: bool,
 
 def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> None:
     """List every job that can be read, and then raise StoreError if some cannot."""
-    names, problems = client.names(), []
+    problems: list[str] = []
 
-    def reports() -> Iterator[tuple[Job, Report]]:
-        for name in names:
+    def reports() -> Iterator[Report]:
+        for name in client.names():
             try:
-                job = client.job(name)
-                report = _only_failed(job) if failed and not common.brief else job.status(brief=common.brief)
+                report = _only_failed(client.job(name)) if failed else client.job(name).status()
             except NoSuchJob:  # Another process has just forgotten it.
                 continue
             except PulsarLikeError as error:
-                problems.append(f"The job {name!r} is not listed: {error}")
+                problems.append(_not_listed(name, error))
                 continue
-            if not failed or "failed" in report.counts:
-                yield job, report
+            if report.subjobs:
+                yield report
 
     if common.as_json:
-        show_json([report.as_dict() for _, report in reports()])
+        show_json([report.as_dict() for report in reports()])
     elif as_csv:
-        show_csv(result for _, report in reports() for result in report.subjobs)
+        show_csv(result for report in reports() for result in report.subjobs)
     else:
-        width, listed = min(max(map(len, names), default=0), 40), False
-        for job, report in reports():
-            created, listed = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), True
-            after = f", after {', '.join(job.after)}" * (report.state == "waiting")
-            show(f"{job.name:<{width}}  {created}  {report.state:<10}  {counts_text(report.counts)}{after}")
-        if not listed and not problems:
-            elsewhere = "For those that Pulsar, Galaxy or another host has sent, try: pulsar-like queue"
-            notice("No job has failed." if names else f"There are no jobs. {elsewhere}")
+        problems += _show_listing(list(client.listing()), failed)
     if problems:
         raise StoreError("\n".join(problems))
+
+
+def _not_listed(name: str, error: PulsarLikeError) -> str:
+    return f"The job {name!r} is not listed: {error}"
+
+
+def _show_listing(jobs: list[JobListing], failed: bool) -> list[str]:
+    """Print a line for each job that can be read, and return what is wrong with the others."""
+    width, listed = min(max((len(job.name) for job in jobs), default=0), 40), False
+    for job in jobs:
+        if job.counts and (not failed or "failed" in job.counts):
+            created, listed = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), True
+            state = job_state(job.counts)
+            after = f", after {', '.join(job.after)}" * (state == "waiting")
+            show(f"{job.name:<{width}}  {created}  {state:<10}  {counts_text(job.counts)}{after}")
+    problems = [_not_listed(job.name, job.error) for job in jobs if job.error]
+    if not listed and not problems:
+        elsewhere = "For those that Pulsar, Galaxy or another host has sent, try: pulsar-like queue"
+        notice("No job has failed." if jobs else f"There are no jobs. {elsewhere}")
+    return problems
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from .client import Client
 from .errors import DriverError, JobExists, JobNotFinished, NoSuchJob
 from .job import Job
+from .listing import JobListing
 from .output import Output
 from .recovery import Reconciliation
 from .results import WAITING, Changes, Report, Requested, Result
@@ -15,6 +16,7 @@ __all__ = [
     "DriverError",
     "Job",
     "JobExists",
+    "JobListing",
     "JobNotFinished",
     "NoSuchJob",
     "Output",

@@ -23,6 +23,7 @@ from .errors import JobExists, NoSuchJob
 from .forgetting import remove_directory
 from .job import Job
 from .leases import NOBODY, with_work_to_send
+from .listing import JobListing, list_jobs
 from .open_job import OpenJob
 from .output_paths import flat_outputs_of_new_job
 from .recovery import Reconciliation
@@ -256,6 +257,11 @@ class Client:
         self._context.check_open()
         damaged = Damaged()
         return [*(record.name for record in self._context.store.jobs(damaged=damaged)), *damaged]
+
+    def listing(self) -> Iterator[JobListing]:
+        """Yield the present counts of every job, in the order of `names`. This is far cheaper than each `status`."""
+        self._context.check_open()
+        return list_jobs(self._context, self.job)
 
     def job(self, name: str) -> Job:
         """Attach to a job, whichever process submitted it. Raises NoSuchJob."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.large import COMPLETE, FAILED, give_outcomes
+from support.large import COMPLETE, FAILED, add_finished_jobs, give_outcomes
 
 from pulsar_like import Client, JobSpec, StoreError
 from pulsar_like.cli import main
@@ -180,6 +180,19 @@ def test_a_job_without_a_summary_gets_one_and_a_damaged_summary_is_not_believed(
         update(opened, summary, lambda attempt: attempt._replace(notes=dict.fromkeys(attempt.notes, "junk")))
     with Client(store=store) as client:
         assert client.job("job").counts == {"failed": 1, "complete": 1499}
+
+
+def test_finished_jobs_are_listed_without_a_call_for_each(store, monkeypatch):
+    add_finished_jobs(store, 300)
+    with dying_client(store) as client:
+        give_outcomes(client.submit(work(3), name="unfinished"), [0])
+    calls = Counter()
+    for name in ("read", "job"):
+        real = getattr(Store, name)
+        monkeypatch.setattr(Store, name, lambda *a, real=real, **k: calls.update([real]) or real(*a, **k))
+    *finished, last = command(store, "status").splitlines()[-301:]
+    assert len(finished) == 300 and all(line.endswith(" 1 complete") for line in finished)
+    assert last.endswith("2 failed, 1 complete") and calls.total() < 40
 
 
 class Disturbed:

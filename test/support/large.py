@@ -1,5 +1,13 @@
-"""Gives the subjobs of a large job their outcomes without running them, through the writes that a client makes."""
+"""Gives very many subjobs their outcomes without running them, through the writes that a client makes."""
 
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from pulsar_like.stores import open_store
+from pulsar_like.stores.records import JobRecord
+from pulsar_like.jobs.stored_specs import chunks_of
 from pulsar_like.htcondor import Attempt, Destination, JobStatus, Usage
 from pulsar_like.htcondor.ledger.base import load, update
 from pulsar_like.jobs.subjob_table import pages
@@ -20,3 +28,17 @@ def give_outcomes(job, indices, outcome=lambda index: COMPLETE):
 
     for page in pages(indices, 5000):
         update(cache, load(cache, table.ids(page)), ended)
+
+
+def add_finished_jobs(where, count):
+    """Fill a store with jobs of one complete subjob each."""
+    manager, terms = {"name": "_default_", "type": "queued_htcondor", "settings": {}}, Destination().terms
+
+    def add(number):
+        uid = os.urandom(8).hex()
+        record = JobRecord(f"job-{number}", uid, 1, "digest", time.time(), f"/jobs/{uid}", manager)
+        store.add_job(record, chunks_of(['{"command":["/bin/true"],"cwd":"/"}'], {}))
+        return Attempt(f"{uid}.0"), Attempt(f"{uid}.0", 1, COMPLETE, f"pl-{number:020}", terms=terms, cluster=number)
+
+    with closing(open_store(where)) as store, ThreadPoolExecutor(32) as threads:
+        assert store.write(list(threads.map(add, range(count))))
