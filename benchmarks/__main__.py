@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -17,9 +18,10 @@ from support.mongod import Mongod
 
 from pulsar_like.sandbox import Sandbox
 
-from . import cancelling, latency, polling, reading, scaling, sheets, submitting
+from . import cancelling, latency, looking, polling, reading, scaling, sheets, submitting
 
 ROWS = ("threads", "submit", "tools", "single", "poll", "read", "sheet", "latency", "scale", "cancel", "ganga")
+ROWS += ("million", "list", "schedds")
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -68,6 +70,31 @@ def scale(kind: str, new_store: Callable[[], str], repeat: int) -> None:
     line(f"30,000: the peak, {kind}", found, "", "", "200 MB, 50", met=megabytes < 200 and descriptors < 50)
 
 
+def million(kind: str, new_store: Callable[[], str], repeat: int) -> None:
+    """For each state of the job, print the look whose time has the worst ratio, and the one whose memory has."""
+    ours, baseline = (looking.looks_at_a_job(new_store(), size, repeat) for size in (1_000_000, 1000))
+    for state, looks in ours.items():
+        sides = {look: (costs, baseline[state][look]) for look, costs in looks.items()}
+        seconds = {look: [[cost.seconds for cost in side] for side in both] for look, both in sides.items()}
+        peaks = {look: [max(cost.megabytes for cost in side) for side in both] for look, both in sides.items()}
+        work = f"1,000,000 against 1,000, {state}, {kind}"
+        look = max(sides, key=lambda look: operator.truediv(*map(statistics.median, seconds[look])))
+        row(f"{work}: time of {look}", *seconds[look], at_most=3)
+        look = max(sides, key=lambda look: operator.truediv(*peaks[look]))
+        ratio = operator.truediv(*peaks[look])
+        line(
+            f"{work}: memory of {look}", *(f"{mb:.0f} MB" for mb in peaks[look]), f"{ratio:.2f}x", "3x", met=ratio <= 3
+        )
+
+
+def three_schedds(kind: str, new_store: Callable[[], str]) -> None:
+    ours, baseline = (scaling.into_three_schedds(new_store(), subjobs) for subjobs in (300_000, 30_000))
+    work = f"300,000 into three schedds against 30,000, {kind}"
+    row(f"{work}: time", [ours.seconds], [baseline.seconds], at_most=12)
+    peaks = (f"{cost.megabytes:.0f} MB" for cost in (ours, baseline))
+    line(f"{work}: the peak", *peaks, "", "500 MB", met=ours.megabytes <= 500)
+
+
 def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str | None) -> None:
     few = min(repeat, 3)
     print("| Work | Ours | Baseline | Ratio | Target | |\n|---|---|---|---|---|---|")
@@ -92,6 +119,13 @@ def measure(rows: Sequence[str], repeat: int, directory: Path, ganga_python: str
         for work, subjobs, per_cluster in cancelling.CASES if "cancel" in rows else ():
             cancel, remove = cancelling.measure(kinds["SQLite"](), subjobs, per_cluster)
             row(f"{work}, SQLite; `condor_rm`", [cancel], [remove], at_most=2)
+        for kind, new in kinds.items() if "million" in rows else ():
+            million(kind, new, few)
+        for kind, new in kinds.items() if "list" in rows else ():
+            seconds = (looking.listing(new(), jobs, few) for jobs in (20_000, 2000))
+            row(f"`status` of 20,000 finished jobs against 2,000, {kind}", *seconds, at_most=10)
+        for kind, new in kinds.items() if "schedds" in rows else ():
+            three_schedds(kind, new)
     if "poll" in rows:
         with Sandbox(config=pools.NO_STARTD) as pool:
             row("Idle poll of 10,000 logs", *polling.measure(pool, directory / "poll", 5 * repeat), at_most=2)

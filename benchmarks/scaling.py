@@ -88,7 +88,10 @@ def life(new_store: Callable[[], str], subjobs: int) -> dict[str, Cost]:
 
 def into_three_schedds(store: str, subjobs: int) -> Cost:
     """The whole `pulsar-like submit`, until all the subjobs are idle in three fresh schedds."""
-    with several.three_schedds(*pools.NO_STARTD, "SCHEDD_INTERVAL = 300", "PERIODIC_EXPR_INTERVAL = 60") as sandboxes, tempfile.TemporaryDirectory() as directory:
+    with (
+        several.three_schedds(*pools.NO_STARTD, "SCHEDD_INTERVAL = 300", "PERIODIC_EXPR_INTERVAL = 60") as sandboxes,
+        tempfile.TemporaryDirectory() as directory,
+    ):
         here = Bench(sandboxes[0], Path(directory))
         manager = {"type": "queued_htcondor", **several.settings_for(sandboxes)}
         (here.directory / "config.yml").write_text(json.dumps({"manager": manager}))

@@ -30,6 +30,7 @@ STATE_OF_KIND = {
     CANCELLED: htcondor.CANCELLED,
     LOST: htcondor.LOST,
 }
+STATE_OF_CODE = tuple(STATE_OF_KIND.get(code & KIND, htcondor.LOST) for code in range(256))
 # Of two kinds with one state, this has the second.
 _KIND_OF_STATE = {state: kind for kind, state in STATE_OF_KIND.items()}
 #: These kinds have an outcome, and are not sent again unless somebody asks for it.

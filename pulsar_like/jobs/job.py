@@ -142,10 +142,10 @@ class Job:
             picked.add(index)
         return sorted(picked)
 
-    def _look(self, indices: Iterable[int] | None = None) -> list[int] | None:
+    def _look(self, indices: Iterable[int] | None = None, ask: bool = True) -> list[int] | None:
         """Bring the job up to date, and return the checked indices."""
         self._context.check_open()
-        self._coordinator.watcher.look(self._job)
+        self._coordinator.watcher.look(self._job, ask)
         return self._checked(indices)
 
     def _report(self, picked: list[int] | None, brief: bool) -> Report:
@@ -301,11 +301,13 @@ class Job:
         return wait().__await__()
 
     def cancel(self, indices: Iterable[int] | None = None, timeout: float = 30.0, *, brief: bool = False) -> Report:
-        """Cancel the subjobs that have not ended, submitted or not, and give them `timeout` seconds to leave the queue.
+        """Cancel the subjobs that have not ended, submitted or not, and wait until they have left the queue.
 
-        If they have not, it raises ScheddError. They are cancelled all the same, and their removal stays owed.
+        It raises ScheddError if none has left for `timeout` seconds. They are cancelled all the same, and their removal
+        stays owed.
         """
-        picked, job = self._look(indices), self._job
+        # A manager looks at each subjob before it cancels it, so it need not be asked about them all first.
+        picked, job = self._look(indices, ask=indices is not None), self._job
         with self._changed:
             table, chosen = job.table, None if picked is None else set(picked)
             in_flight = [job_id for index, job_id in table.in_flight.items() if chosen is None or index in chosen]

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ..htcondor import SUBMITTING, Attempt, StoreError
 from ..stores.base import Damaged, DamagedRecord
 from . import codes
-from .codes import DAMAGED, FINISHED, KIND, STATE_OF_KIND, UNDELIVERED, codes_of
+from .codes import DAMAGED, FINISHED, KIND, STATE_OF_CODE, STATE_OF_KIND, UNDELIVERED, codes_of
 from .keys import Keys
 
 _T = TypeVar("_T")
@@ -101,7 +101,7 @@ class SubjobTable:
         return range(self.size) if picked is None else [index for index in picked if index < self.size]
 
     def state(self, index: int) -> str:
-        return STATE_OF_KIND[self.codes[index] & KIND]
+        return STATE_OF_CODE[self.codes[index]]
 
     def is_finished(self, index: int) -> bool:
         return self.codes[index] & KIND in FINISHED
@@ -224,7 +224,7 @@ class SubjobTable:
 
     def _count(self, code: int, change: int) -> None:
         self._tally[code] += change
-        self.counts[STATE_OF_KIND[code & KIND]] += change
+        self.counts[STATE_OF_CODE[code]] += change
         if code & KIND not in FINISHED:
             self.unfinished += change
         for indices in (self.unsent, self.interrupted, self.undelivered):

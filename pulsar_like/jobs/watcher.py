@@ -9,6 +9,7 @@ from ..htcondor import LOST, PulsarLikeError
 from ..htcondor.core.log_once import LogOnce
 from ..managers import ManagerInterface
 from . import pipelines
+from .codes import STATE_OF_CODE
 from .context import Context
 from .errors import NoSuchJob
 from .open_job import Interest, OpenJob
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 #: How often the records of a pipeline's jobs are read, if no job in it has just become complete.
 _REVIEW_SECONDS = 1.0
+#: Each round looks at every subjob in flight, so the pause between rounds grows with their number.
+_MOST_LOOKS_PER_SECOND = 50_000
 
 
 class Watcher:
@@ -51,11 +54,14 @@ class Watcher:
         if thread:
             thread.join()
 
-    def look(self, job: OpenJob) -> None:
-        """Bring one job up to date now, and the jobs for which it waits. Only its own errors are raised."""
+    def look(self, job: OpenJob, ask: bool = True) -> None:
+        """Bring one job up to date now, and the jobs for which it waits. Only its own errors are raised.
+
+        Without `ask`, the job's own subjobs are only read from the store, and its manager is not asked about them.
+        """
         self._context.cache.sync()
         job.reload()
-        if job.table.in_flight:
+        if ask and job.table.in_flight:
             self._ask(job.manager, [job])
         if job.waiting:
             self.look_at_all([other for other in pipelines.review(self._context, [job]) if other is not job])
@@ -92,7 +98,8 @@ class Watcher:
             asked = [(job, job.table, dict(job.table.in_flight)) for job in jobs]
         answer = manager.status([job_id for _, _, in_flight in asked for job_id in in_flight.values()])
         for job, table, in_flight in asked:
-            news = [key for index, key in in_flight.items() if answer[key].state != table.state(index)]
+            codes = table.codes
+            news = [key for index, key in in_flight.items() if answer[key].state != STATE_OF_CODE[codes[index]]]
             if news:
                 cache.sync(news)
             if any(answer[job_id].state == LOST for job_id in news):
@@ -109,6 +116,7 @@ class Watcher:
             self._report(jobs, errors)
             # Very many subjobs must not keep a core busy.
             pause = min(max(POLL_SECONDS, 2 * (time.process_time() - began)), 3 * POLL_SECONDS)
+            pause = max(pause, sum(len(job.table.in_flight) for job in jobs) / _MOST_LOOKS_PER_SECOND)
             with changed:
                 self._jobs = dict.fromkeys(filter(self._is_busy, self._jobs))
                 if not self._jobs:

@@ -5,12 +5,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from pulsar_like.stores import open_store
-from pulsar_like.stores.records import JobRecord
-from pulsar_like.jobs.stored_specs import chunks_of
 from pulsar_like.htcondor import Attempt, Destination, JobStatus, Usage
 from pulsar_like.htcondor.ledger.base import load, update
+from pulsar_like.jobs.stored_specs import chunks_of
 from pulsar_like.jobs.subjob_table import pages
+from pulsar_like.stores import open_store
+from pulsar_like.stores.records import JobRecord
 
 COMPLETE = JobStatus("complete", exit_code=0, usage=Usage(41.0, 44.0, 210, "node7", 12, 1024))
 FAILED = COMPLETE._replace(state="failed", failure="exit_code", exit_code=1, message="The job exited with code 1.")
