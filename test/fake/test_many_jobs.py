@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+from support import wait_for
 from support.clients import connected
 
 from pulsar_like.htcondor import Attempt, Engine, JobSpec, MemoryLedger, ScheddError
@@ -215,11 +216,16 @@ def test_a_new_process_gets_the_ads_of_closed_jobs_only(schedd, new_engine):
     assert schedd.ads_sent == [52]
 
 
-def test_jobs_that_have_only_been_submitted_share_a_summary_and_part_at_their_next_event(schedd, new_engine):
-    launched(new_engine(), 50)
-    log = EventLog(schedd.jobs[0]["UserLog"])
-    log.poll()
-    assert len({log.summary(1, proc) for proc in range(50)}) == 2 and log.summary(1, 50) is None
-    schedd.jobs[7].start(), log.poll()
-    assert [log.summary(1, proc).phase for proc in (6, 7, 8)] == ["queued", "running", "queued"]
-    assert (log.summary(1, 7).proc, log.summary(1, 7).tag) == (7, log.summary(1, 0).tag)
+def test_jobs_that_have_only_been_submitted_share_a_summary_and_part_at_their_next_event(client, tmp_path):
+    log = EventLog(str(tmp_path / "log"))
+    cluster, _ = client.submit(f"executable = /bin/true\nrequirements = false\nlog = {log.path}\nqueue 30\n")
+
+    def summaries():
+        log.poll()
+        return [log.summary(cluster, proc) for proc in range(30)]
+
+    wait_for(lambda: all(summaries()))
+    assert len(set(summaries())) == 2 and log.summary(cluster, 30) is None
+    client.act(REMOVE, f"ClusterId == {cluster} && ProcId == 7")
+    wait_for(lambda: summaries()[7].ended)
+    assert [summary.proc for summary in summaries() if summary.ended] == [7] and len(set(summaries())) == 3

@@ -13,7 +13,7 @@ from ..eventlog.events import read_text
 from ..eventlog.log_file import EventLog
 from ..schedd.bindings_reader import read_with_bindings
 from .submit_once import is_ours, pool_of
-from .watch import Watch
+from .watch import LONG_AGO, Watch
 
 _LOST = JobStatus(LOST, message="The ledger has no such job.")
 _MOST_OPENED_TAGS = 10_000
@@ -84,7 +84,7 @@ class Followed:
             # It is an earlier attempt, or else the host has replaced the record. Only the ledger can say which.
             self.remove(watch)
             return
-        watch.status, watch.review_at = stored.status if stored.revision else _LOST, -math.inf
+        watch.status, watch.review_at = stored.status if stored.revision else _LOST, LONG_AGO
         if stored.phase != LIVE or (stored.tag, stored.cluster) != (known.tag, known.cluster):
             self.remove(watch)
         # Several revisions may have led away from the known state and back to it.
@@ -114,7 +114,7 @@ class Followed:
                     polled.add(log)
                     log.poll()
                 if watch.version != log.version and watch.read_log(now):
-                    watch.review_at = -math.inf
+                    watch.review_at = LONG_AGO
             if watch.review_at <= now:
                 due.append(watch)
         return due

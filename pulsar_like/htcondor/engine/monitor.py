@@ -32,7 +32,7 @@ from .poller import ScheddPoller
 from .questions import Answers, ask
 from .removals import RemovalQueue
 from .submit_once import About, SubmitOnce, awaits_input, pool_of
-from .watch import UNREAD, Watch
+from .watch import LONG_AGO, UNREAD, Watch
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Monitor:
         with self._lock:
             unsure = [watch for watch in watches if watch in self.followed and not watch.log_answers()]
             for watch in unsure:
-                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = -math.inf
+                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = LONG_AGO
         for poller in map(self._poller, dict.fromkeys(pool_of(watch.attempt) for watch in unsure)):
             poller.run_once(SCHEDD_WAIT_SECONDS if poller.error else CANCEL_WAIT_SECONDS)
         return [watch.attempt for watch in watches]
@@ -264,7 +264,7 @@ class Monitor:
         given_up: dict[str, list[Attempt]] = {}
         with self._lock:
             for watch in filter(self.followed.__contains__, asked):
-                job_id, watch.review_at = watch.attempt.job_id, -math.inf
+                job_id, watch.review_at = watch.attempt.job_id, LONG_AGO
                 if job_id in answers.unanswered:  # That is not the same as "no such job".
                     watch.asked_at = asked_at
                     since = watch.attempt.doubted_since or self._unanswered_since.setdefault(job_id, asked_at)

@@ -18,6 +18,8 @@ _REFETCH_INTERVALS = 6
 _EXIT_INTERVAL = 1.0
 #: A watch has this `version` while it has to read its log before the next decision.
 UNREAD = -1
+#: All watches share this object, whereas each evaluation of `-math.inf` makes a new one.
+LONG_AGO = -math.inf
 
 
 class Watch:
@@ -34,12 +36,12 @@ class Watch:
         self.log = log
         #: These are the log's version at the last decision, and the time at which that decision expires.
         self.version = UNREAD
-        self.review_at = -math.inf
+        self.review_at = LONG_AGO
         #: These say when the schedd is to be asked next, when it was last asked, and when the log last had an event.
         self.ask_at = math.inf
-        self.asked_at = self.last_event_at = -math.inf
+        self.asked_at = self.last_event_at = LONG_AGO
         #: When this process found that it needs the schedd to learn how the program ended.
-        self.exit_wanted_at = -math.inf
+        self.exit_wanted_at = LONG_AGO
         #: These are the job's summary in the log, and how many events it had when the log was last read.
         self.log_summary: EventLogSummary | None = None
         self.event_count = 0
@@ -67,10 +69,10 @@ class Watch:
         if summary is self.log_summary and (summary is None or summary.event_count == self.event_count):
             return log.suspect or summary is None
         if summary is not None:
-            self.last_event_at = min(now, log.modified) if self.last_event_at == -math.inf else now
+            self.last_event_at = min(now, log.modified) if self.last_event_at == LONG_AGO else now
             self.event_count, self.events_since_question = summary.event_count, True
             self.ad_summary = self.unknown_at = self.idle_reason = None
-            self.exit_wanted_at = now if summary.exit_unknown else -math.inf
+            self.exit_wanted_at = now if summary.exit_unknown else LONG_AGO
         self.log_summary = summary
         return True
 
@@ -119,7 +121,7 @@ class Watch:
         summary = logged if logged is not None and logged.ended else self.ad_summary or logged
         if self.overtaken_by and summary is self.ad_summary and summary is not None and not summary.ended:
             summary = None  # The ledger may have a later state than this ad, and keeps it until the next answer.
-        until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else -math.inf
+        until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else LONG_AGO
         from_schedd = summary is not logged
         return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle, until)
 

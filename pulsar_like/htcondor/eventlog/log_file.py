@@ -13,16 +13,22 @@ from .formats import read_pieces
 from .summary import EventLogSummary, fold
 
 _ANCHOR_BYTES = 1024
+_MOST_SHARING = 10_000
 
 
 class _Submitted:
-    """The procs from 1 to `last` of a cluster, which share one summary until they have a second event."""
+    """The procs of a cluster that share one summary until they have a second event. They can be logged in any order."""
 
-    __slots__ = ("summary", "last")
+    __slots__ = ("summary", "procs")
 
-    def __init__(self, cluster: int, tag: str | None) -> None:
-        self.summary, self.last = EventLogSummary(cluster, 1), 1
+    def __init__(self, cluster: int, proc: int, tag: str | None) -> None:
+        self.summary = EventLogSummary(cluster, proc)
         self.summary.add(SUBMIT, "", tag)
+        #: This has a bit for each proc.
+        self.procs = 0
+
+    def __contains__(self, proc: int) -> bool:
+        return proc >= 0 and bool(self.procs >> proc & 1)
 
 
 class EventLog:
@@ -52,13 +58,13 @@ class EventLog:
         """Return what the log says of a job. Jobs that have only been submitted may share it, so do not change it."""
         own = self._summaries.get((cluster, proc))
         shared = None if own else self._submitted.get(cluster)
-        return shared.summary if shared and 1 <= proc <= shared.last else own
+        return shared.summary if shared and proc in shared else own
 
     @property
     def summaries(self) -> dict[tuple[int, int], EventLogSummary]:
         """A summary of its own for each job, by cluster and proc."""
         for cluster, shared in self._submitted.items():
-            for proc in range(1, shared.last + 1):
+            for proc in filter(shared.__contains__, range(shared.procs.bit_length())):
                 self._unshare(cluster, proc)
         return self._summaries
 
@@ -71,16 +77,15 @@ class EventLog:
         for event in events:
             number, cluster, proc, _, tag = event
             shared = self._submitted.get(cluster)
-            if (cluster, proc) in self._summaries:
-                yield event
-            elif number == SUBMIT and proc == 1 and cluster > 0 and not shared:
-                self._submitted[cluster] = _Submitted(cluster, tag)
-            elif number == SUBMIT and shared and proc == shared.last + 1 and tag == shared.summary.tag:
-                shared.last = proc
-            else:
-                if shared and 1 <= proc <= shared.last:
-                    self._unshare(cluster, proc)
-                yield event
+            if shared and proc in shared:
+                self._unshare(cluster, proc)
+            # Proc 0 has a summary of its own, since it is often the only one.
+            elif number == SUBMIT and cluster > 0 and 0 < proc < _MOST_SHARING and not self.summary(cluster, proc):
+                shared = self._submitted[cluster] = shared or _Submitted(cluster, proc, tag)
+                if tag == shared.summary.tag:
+                    shared.procs |= 1 << proc
+                    continue
+            yield event
 
     def poll(self) -> None:
         try:

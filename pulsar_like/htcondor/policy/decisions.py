@@ -66,7 +66,7 @@ def doubt_grace(evidence: Evidence, destination: Destination) -> float:
 
 def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     """Work out what the ledger should hold for a job, given the evidence and the time."""
-    if attempt.status.final:
+    if attempt.status.final or _is_only_submitted(attempt, evidence):
         return Decision(attempt)
     decision = _decide(attempt, evidence, now)
     if decision.attempt.status.final and now < evidence.exit_wanted_until:
@@ -74,6 +74,17 @@ def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
         waiting = decision.attempt._replace(status=attempt.status, removal_owed=attempt.removal_owed)
         return Decision(waiting, evidence.exit_wanted_until)
     return decision
+
+
+def _is_only_submitted(attempt: Attempt, evidence: Evidence) -> bool:
+    """Tell whether the ledger and the log say only that. Most of a large job can then skip the rules."""
+    summary, status = evidence.summary, attempt.status
+    if summary is None or not summary.untouched or summary.event_count != 1 or summary.hold or summary.ended:
+        return False
+    if evidence.log_problem or evidence.unknown_at is not None or evidence.obstacle:
+        return False
+    plain = JobStatus(QUEUED, external_id=status.external_id, attempt=status.attempt)
+    return status == plain and attempt.doubted_since is None and attempt.held_since is None
 
 
 def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
