@@ -17,7 +17,7 @@ from ..stores.base import Damaged, DamagedRecord, Store
 from ..stores.records import Chunk
 from .codes import is_at_rest
 from .subjob_table import SubjobTable, pages
-from .summaries import read_summary, summarize
+from .summaries import read_summary, summarize, summary_id
 
 log = logging.getLogger(__name__)
 
@@ -98,22 +98,27 @@ class CachedStore(Ledger):
                 if attached != self._partial_tables_attached:
                     # A new table's summary may be later than this write, and has no revisions that would show it.
                     written = list(self.read_for_table([new.job_id for new in written], Damaged()).values())
-                tables = self._update_tables(written, {}, self._locator(), to_summarize=True)
+                tables = self._update_tables(written, {}, self._locator(), written_here=True)
             for table in tables:
                 self._summarize_if_due(table)
         return made
 
     def _update_tables(
-        self, attempts: Iterable[Attempt], damaged: Damaged, locate: _Locator, to_summarize: bool = False
+        self,
+        attempts: Iterable[Attempt],
+        damaged: Damaged,
+        locate: _Locator,
+        written_here: bool = False,
+        opening: bool = False,
     ) -> set[SubjobTable]:
-        """Return the tables that now have more subjobs `to_summarize`."""
+        """Return the tables with more `to_summarize`, which falls to a subjob's writer and to whoever opens its job."""
         tables = set()
         with self.changed:
             for attempt in attempts:
                 if place := locate(attempt.job_id):
                     table, index = place
-                    table.update(index, attempt)
-                    if to_summarize and table.partial and is_at_rest(attempt):
+                    table.update(index, attempt, written_here)
+                    if (written_here or opening) and table.partial and is_at_rest(attempt):
                         table.to_summarize.append(attempt.job_id)
                         tables.add(table)
             for job_id, error in damaged.items():
@@ -128,9 +133,12 @@ class CachedStore(Ledger):
             if len(table.to_summarize) < SUMMARIZE_AFTER:
                 return
             job_ids, table.to_summarize = table.to_summarize, []
+        self.summarize(table.uid, job_ids)
+
+    def summarize(self, uid: str, job_ids: Sequence[str]) -> None:
         try:
             for page in pages(job_ids, _IDS_PER_READ):
-                summarize(self.store, table.uid, page, self._cached())
+                summarize(self.store, uid, page, self._cached())
         except StoreError as error:  # Their records stay unmarked, so whoever opens the job next does it.
             log.debug("The summary of a job could not be brought up to date: %s", error)
 
@@ -149,10 +157,13 @@ class CachedStore(Ledger):
 
     def _fill_from_summary(self, table: SubjobTable) -> Iterable[str]:
         """Give a new table what its job's summary says, and return the subjobs that have to be read as well."""
-        job_ids = self.store.unsummarized(table.uid)
+        job_ids, replaced = list[str](), table.to_summarize
+        for job_id in self.store.unsummarized(table.uid):
+            if job_id != summary_id(table.uid):
+                (replaced if table.index_of(job_id) is None else job_ids).append(job_id)
         with contextlib.suppress(DamagedRecord):
             table.fill(retry_store(lambda: read_summary(self.store, table.uid, table.keys), self.patience))
-            return (job_id for job_id in job_ids if table.index_of(job_id) is not None)
+            return job_ids
         table.codes[:] = bytes(table.size)
         return map(table.job_id, range(table.size))
 
@@ -173,7 +184,7 @@ class CachedStore(Ledger):
         for page in pages(job_ids, _IDS_PER_READ):
             damaged = Damaged()
             found = retry_store(functools.partial(self.store.read, page, self._cached(), damaged), self.patience)
-            self._update_tables(found.values(), damaged, self._locator(opening), to_summarize=opening is not None)
+            self._update_tables(found.values(), damaged, self._locator(opening), opening=opening is not None)
 
     def notify(self) -> None:
         with self.changed:

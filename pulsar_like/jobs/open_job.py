@@ -62,6 +62,8 @@ class OpenJob:
         #: How many of the table's outcomes were there before the record was last read. A later cancellation may be
         #: that of a subjob which an update has replaced, and which is no longer part of the job.
         self.confirmed = 0
+        #: Whether anybody here has waited for the job's outcomes.
+        self.awaited = False
         self._manager: ManagerInterface | None = None
         self._requested: dict[str, Requested] = {}
         self._last_requested: tuple[Mapping[str, Any] | None, Requested] = None, Requested()

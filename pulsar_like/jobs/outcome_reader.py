@@ -19,6 +19,7 @@ class OutcomeReader:
 
     def __init__(self, job: OpenJob, indices: Iterable[int] | None) -> None:
         self._job, self._table = job, job.table
+        job.awaited = True
         self._chosen = None if indices is None else set(indices)
         #: By index, the latest attempt whose outcome has been given.
         self._given: array[int] | defaultdict[int, int] = defaultdict(int)

@@ -74,6 +74,8 @@ class Sender:
         #: A launch has not returned, so its subjobs may be recorded and still be behind the start barrier.
         self.launching = False
         self.has_launched = False
+        #: When the latest launch returned, on the monotonic clock.
+        self.launched_at = -math.inf
         self._first_batch_ended: threading.Event | None = None
         self._resume_at = -math.inf
         #: The queue had subjobs of this store when it was last found full.
@@ -238,7 +240,7 @@ class Sender:
             except ScheddFull as error:
                 self._wait_for_room(error)
                 return True
-            self.launching = False
+            self.launching, self.launched_at = False, time.monotonic()
             cache.notify()
         # What another process has written meanwhile, such as a cancellation, is not in the table yet.
         if unchanged := table.ids(filter(table.unsent.__contains__, batch)):

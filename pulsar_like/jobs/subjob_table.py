@@ -173,13 +173,15 @@ class SubjobTable:
         if (cancelled := next(self.of_kind(codes.CANCELLED), None)) is not None:
             self._note_outcome(cancelled, 0)
 
-    def update(self, index: int, new: Attempt) -> None:
+    def update(self, index: int, new: Attempt, written_here: bool = False) -> None:
+        """Take in an attempt unless a later one is known. A partial table keeps only the first `written_here`."""
         revision = self.revision(index)
         if new.revision <= revision and index not in self.damaged:
             return
         self.damaged.pop(index, None)
         old, old_code, code = self.in_memory(index), self.codes[index], codes.code_of(new)
-        if self.partial and codes.is_at_rest(new):
+        one_too_many = written_here and len(self._kept) >= BULK and index not in self._kept
+        if self.partial and (one_too_many or codes.is_at_rest(new)):
             self._kept.pop(index, None)
             self._remember(index, new)
         else:

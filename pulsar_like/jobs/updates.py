@@ -218,7 +218,10 @@ def finish_update(job: "OpenJob") -> None:
     if not record.superseded:
         return
     successors: dict[int, Attempt] = {}
-    for attempt in sorted(map(_successor, load(cache, cancel_replaced(job, record))), key=lambda a: a.status.attempt):
+    replaced = cancel_replaced(job, record)
+    if job.table.partial:  # No table has these any more, and every opening of the job would list them.
+        cache.summarize(record.uid, replaced)
+    for attempt in sorted(map(_successor, load(cache, replaced)), key=lambda a: a.status.attempt):
         successors[_number(attempt.job_id)] = attempt
     with cache.changed:
         unwritten = job.table.ids(job.table.of_kind(UNWRITTEN))

@@ -1,5 +1,6 @@
 """The one thread that follows all of a client's unfinished jobs."""
 
+import itertools
 import logging
 import threading
 import time
@@ -13,12 +14,15 @@ from .codes import STATE_OF_CODE
 from .context import Context
 from .errors import NoSuchJob
 from .open_job import Interest, OpenJob
+from .subjob_table import BULK
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 #: How often the records of a pipeline's jobs are read, if no job in it has just become complete.
 _REVIEW_SECONDS = 1.0
+#: A job counts as being sent for this long after each of its batches.
+_SENDING_SECONDS = 30.0
 #: Each round looks at every subjob in flight, so the pause between rounds grows with their number.
 _MOST_LOOKS_PER_SECOND = 50_000
 
@@ -62,7 +66,7 @@ class Watcher:
         self._context.cache.sync()
         job.reload()
         if ask and job.table.in_flight:
-            self._ask(job.manager, [job])
+            self._ask(job.manager, [job], every_subjob=True)
         if job.waiting:
             self.look_at_all([other for other in pipelines.review(self._context, [job]) if other is not job])
             pipelines.review(self._context, [job])
@@ -88,14 +92,23 @@ class Watcher:
             self._context.cache.sync()
         return errors
 
-    def _ask(self, manager: ManagerInterface, jobs: list[OpenJob]) -> None:
+    def _how_many_to_follow(self, job: OpenJob) -> int:
+        """Following a subjob takes a kilobyte, so a client that is only sending very many follows just the oldest."""
+        sending = time.monotonic() < job.sender.launched_at + _SENDING_SECONDS
+        needs_outcomes = job.awaited or job.record.max_in_flight or self._listening(job)
+        return min(len(job.table.in_flight), BULK) if sending and not needs_outcomes else len(job.table.in_flight)
+
+    def _ask(self, manager: ManagerInterface, jobs: list[OpenJob], every_subjob: bool = False) -> None:
         """Ask a manager about the subjobs in flight, and read from the store those of which its answer is news.
 
         A manager records a status before it gives it, so the store has the whole attempt that lies behind each answer.
         """
         cache = self._context.cache
         with cache.changed:
-            asked = [(job, job.table, dict(job.table.in_flight)) for job in jobs]
+            asked = []
+            for job in jobs:
+                most = None if every_subjob or not job.table.partial else self._how_many_to_follow(job)
+                asked.append((job, job.table, dict(itertools.islice(job.table.in_flight.items(), most))))
         answer = manager.status([job_id for _, _, in_flight in asked for job_id in in_flight.values()])
         for job, table, in_flight in asked:
             codes = table.codes
@@ -116,7 +129,9 @@ class Watcher:
             self._report(jobs, errors)
             # Very many subjobs must not keep a core busy.
             pause = min(max(POLL_SECONDS, 2 * (time.process_time() - began)), 3 * POLL_SECONDS)
-            pause = max(pause, sum(len(job.table.in_flight) for job in jobs) / _MOST_LOOKS_PER_SECOND)
+            pause = max(
+                pause, sum(self._how_many_to_follow(job) for job in jobs if job.table.partial) / _MOST_LOOKS_PER_SECOND
+            )
             with changed:
                 self._jobs = dict.fromkeys(filter(self._is_busy, self._jobs))
                 if not self._jobs:

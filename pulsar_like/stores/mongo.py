@@ -8,7 +8,7 @@ from typing import Any
 from bson.codec_options import CodecOptions
 from pymongo import MongoClient
 from pymongo.database import Database
-from pymongo.errors import PyMongoError
+from pymongo.errors import OperationFailure, PyMongoError
 
 from ..htcondor import Attempt, ConfigurationError
 from ..htcondor.core.group_commit import GroupCommit
@@ -134,7 +134,11 @@ class MongoStore(Store):
         low, high = id_range(uid)
         wanted = {"summarized": None, "_id": {"$gte": low, "$lt": high}}  # None also matches a field that is absent.
         with translated():
-            return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
+            try:
+                return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
+            except OperationFailure:  # A copy of the collection may have been made without its indexes.
+                self._attempts.create_index(_BY_MARK)
+                return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
 
     def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
         by_revision: dict[int, list[str]] = {}

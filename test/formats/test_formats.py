@@ -32,6 +32,21 @@ def within(expected, found):
     )
 
 
+def load_sqlite(path, sample):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((HERE / f"{sample}.sql").read_text())
+
+
+def load_mongo(url, sample):
+    from bson import json_util
+    from pymongo import MongoClient
+
+    with MongoClient(url) as mongo:
+        for name, documents in json_util.loads((HERE / f"{sample}.json").read_text()).items():
+            for document in documents:
+                mongo.get_default_database()[name].insert_one(document)
+
+
 def check_store(store, sample, work):
     expected, delivered = json.loads((HERE / f"{sample}.expected.json").read_text()), []
     with Client(store=store, on_outcome=delivered.append) as client:
@@ -45,8 +60,7 @@ def check_store(store, sample, work):
 
 @pytest.mark.parametrize(("version", "work"), [(1, WORK), (2, WORK_2)])
 def test_sqlite(tmp_path, version, work):
-    with closing(sqlite3.connect(tmp_path / "store")) as db:
-        db.executescript((HERE / f"sqlite-{version}.sql").read_text())
+    load_sqlite(tmp_path / "store", f"sqlite-{version}")
     check_store(tmp_path / "store", f"sqlite-{version}", work)
     with closing(sqlite3.connect(tmp_path / "store")) as db:  # This makes a reader of format 1 refuse it.
         assert db.execute("PRAGMA user_version").fetchall() == [(2,)]
@@ -54,15 +68,26 @@ def test_sqlite(tmp_path, version, work):
 
 @pytest.mark.parametrize(("version", "work"), [(1, WORK), (2, WORK_2)])
 def test_mongo(mongo_url, version, work):
-    from bson import json_util
     from pymongo import MongoClient
 
+    load_mongo(mongo_url, f"mongo-{version}")
+    check_store(mongo_url, f"mongo-{version}", work)
     with MongoClient(mongo_url) as mongo:
-        for name, documents in json_util.loads((HERE / f"mongo-{version}.json").read_text()).items():
-            for document in documents:
-                mongo.get_default_database()[name].insert_one(document)
-        check_store(mongo_url, f"mongo-{version}", work)
         assert mongo.get_default_database().pulsar_like_store.find_one()["version"] == 2
+
+
+def test_a_large_job_of_format_2(store):
+    """It has a summary, has been updated, and was interrupted."""
+    if "://" in store:
+        load_mongo(store, "mongo-2-large")
+    else:
+        load_sqlite(store, "sqlite-2-large")
+    with Client(store=store) as client:
+        job = client.job("large")
+        assert job.counts == job.status().counts == {"failed": 1003, "complete": 2}
+        assert (job["one"].state, job["last"].index, job["last"].interrupted) == ("complete", 1004, True)
+        assert (job[2].failure, job[2].command) == ("exit_code", ["/a", "new"])
+        assert job[2].stdout == f"{job.directory}/2.2.out"
 
 
 def test_file_ledger_1(tmp_path):

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support import wait_for
 from support.large import COMPLETE, FAILED, add_finished_jobs, give_outcomes
 
 from pulsar_like import Client, JobSpec, StoreError
 from pulsar_like.cli import main
 from pulsar_like.htcondor import JobStatus
 from pulsar_like.htcondor.ledger.base import load, update
-from pulsar_like.jobs import codes, output_paths
+from pulsar_like.jobs import codes, output_paths, subjob_table, watcher
 from pulsar_like.jobs.cached_store import CachedStore
 from pulsar_like.jobs.keys import Keys, runs_of
 from pulsar_like.jobs.sender import Sender
@@ -111,6 +112,16 @@ def test_an_updated_job_is_as_cheap_and_counts_only_its_present_subjobs(store, r
     assert reads["attempts"] < 100 and reads["chunks"] <= 5
 
 
+def test_the_subjobs_that_an_update_replaced_are_not_listed_at_each_opening(store):
+    prepare(store, [], size=1200)
+    with dying_client(store) as client:
+        client.submit(work(1200, changed=range(1200)), name="job", update=True)
+    with Client(store=store) as client:
+        job = client.job("job")
+        assert job.counts == {"failed": 1200}
+        assert len(client._context.store.unsummarized(job._job.record.uid)) == 1  # That is the summary itself.
+
+
 def test_a_summarized_subjob_that_is_retried_is_counted_as_it_now_is(store):
     prepare(store, range(1500), size=1500, failed={7, 1400})
     with Client(store=store) as watching, Client(store=store) as retrying:
@@ -193,6 +204,20 @@ def test_finished_jobs_are_listed_without_a_call_for_each(store, monkeypatch):
     *finished, last = command(store, "status").splitlines()[-301:]
     assert len(finished) == 300 and all(line.endswith(" 1 complete") for line in finished)
     assert last.endswith("2 failed, 1 complete") and calls.total() < 40
+
+
+def test_a_client_that_only_sends_follows_the_oldest_and_a_waiter_follows_all(pool, monkeypatch):
+    for module in (subjob_table, watcher):
+        monkeypatch.setattr(module, "BULK", 50)
+    monkeypatch.setattr(watcher, "_SENDING_SECONDS", 3600)
+    with Client({"manager": {"type": "queued_htcondor", "requirements": "false"}}) as client:
+        job, engine = client.submit(work(1001)), client.manager().engine
+        assert job.wait_submitted().counts == {"queued": 1001}
+        wait_for(lambda: engine.census().jobs.get("queued"))
+        assert engine.census().jobs["queued"] <= 50 and len(job._job.table._kept) == 50
+        pool.run("condor_rm", job[1000].external_id)
+        assert job.wait([1000]).subjobs[0].failure == "removed"
+        assert job.cancel(brief=True).counts == {"failed": 1, "cancelled": 1000}
 
 
 class Disturbed:
