@@ -44,7 +44,7 @@ def cost_of(here: Bench, command: list[str]) -> Cost:
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **here.options)
     while process.poll() is None:
         samples.append(footprint(process.pid))
-        time.sleep(0.02)
+        time.sleep(max(0.02, (time.perf_counter() - began) / 200))  # A sample takes time from the command.
     seconds, err = time.perf_counter() - began, process.communicate()[1]
     if process.returncode:
         raise RuntimeError(err.decode())

@@ -69,8 +69,10 @@ def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> No
                 for reason in list(dict.fromkeys(stuck.values()))[:3]:
                     if reason not in reasons and not over.is_set():
                         reasons.add(reason)
-                        group = [job[index] for index in sorted(stuck) if stuck[index] == reason]
-                        notice("\n".join((f"{job.name} is waiting. {reason}", *replace_line(group, reason, common))))
+                        indices = sorted(index for index in stuck if stuck[index] == reason)
+                        has_remedy = any(replace_line([job[indices[0]]], reason, common))  # There may be very many.
+                        remedy = replace_line([job[index] for index in indices], reason, common) if has_remedy else ()
+                        notice("\n".join((f"{job.name} is waiting. {reason}", *remedy)))
 
 
 @contextlib.contextmanager
