@@ -129,10 +129,12 @@ def run(sandboxes: list[Sandbox], replicas: ReplicaSet, minutes: float, seed: in
     wait_for(lambda: all(map(pools.answers, sandboxes)), what="the schedds")
     client, names = soak_worker.connect()
     with client:
-        for name in names:
-            soak_worker.see_through(client, name)
+        jobs = list(map(client.job, names))
+        for job in jobs:  # A worker that was killed just before the end has left its jobs unfinished.
+            if not all(result.final and not result.interrupted for result in job):
+                soak_worker.see_through(client, job.name)
         wrong += client.reconcile().problems
-        results = [result for name in names for result in client.job(name).wait().subjobs]
+        results = [result for job in jobs for result in job]
     wait_for(lambda: not any(map(pools.queue, sandboxes)), what="empty queues")
     singles = sum("-single-" in name for name in names)
     print(f"{len(names)} jobs, {singles} of them concurrent single submits, had {len(results)} subjobs:")
