@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from support import pools, until_file, wait_for
-from support.driving import NEVER_STARTS, Tap, engine_in, finish, noting, outcomes, starts
+from support.driving import NEVER_STARTS, Tap, engine_in, finish, noting, outcomes, shell, starts
 from support.grouping import cluster_of, launch_together, together
 
 from pulsar_like import Client, JobSpec
@@ -89,3 +89,35 @@ def test_the_jobs_of_a_client_share_a_cluster_and_keep_their_names(pool, store):
         assert {ad["JobBatchName"]: ad["RequestMemory"] for ad in left} == {"second": 256, "third": 128}
         client.job("first").forget()
         assert client.job("second").status().state == "queued"
+
+
+@pytest.mark.parametrize("launches", ["one", "concurrent"])
+def test_a_job_inherits_nothing_from_the_first_of_its_cluster(engine, pool, tmp_path, launches):
+    (tmp_path / "in").touch()
+    plain = shell("true", tmp_path, env={"WHO": "me"}, inputs=["in"], stdout="out", stderr="err", settings=NEVER_STARTS)
+    changes = {
+        "Environment": {"env": {"WHO": "me", "TOKEN": "private"}},
+        "TransferOut": {"stdout": "/dev/null"},
+        "TransferErr": {"stderr": "/dev/null"},
+        "WantTransferPluginMethods": {"inputs": [f"file://{tmp_path}/in"]},
+    }
+    engine.launch({"alone": plain})
+    for attribute, change in changes.items():
+        jobs = {f"first.{attribute}": plain._replace(**change), f"second.{attribute}": plain}
+        engine.launch(jobs) if launches == "one" else launch_together(engine, jobs)
+    ads = {ad["PulsarLikeJob"]: ad for ad in pools.queue(pool, "true", "PulsarLikeJob", *changes)}
+    alone = {attribute: ads["alone"].get(attribute) for attribute in changes}
+    assert {attribute: ads[f"second.{attribute}"].get(attribute) for attribute in changes} == alone
+    assert ads["first.Environment"]["Environment"] != alone["Environment"]
+
+
+def test_each_job_of_a_shared_cluster_is_told_its_own_reason_to_wait(engine, tmp_path):
+    requests = {"wide": (999, 1), "large": (1, 99_999_999)}
+    jobs = {
+        name: shell("true", tmp_path, settings={"request_cpus": cpus, "request_memory": memory})
+        for name, (cpus, memory) in requests.items()
+    }
+    assert len(set(map(cluster_of, launch_together(engine, jobs).values()))) == 1
+    reasons = engine.why_idle(jobs)
+    assert "request_cpus is 999" in reasons["wide"] and "request_memory" not in reasons["wide"]
+    assert "request_memory is" in reasons["large"] and "request_cpus" not in reasons["large"]

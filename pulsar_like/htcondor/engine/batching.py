@@ -13,6 +13,7 @@ from ..core.quoting import quote_path
 from ..core.spec import JobSpec
 from ..submitfile.barrier import JOB_ATTRIBUTE, tag_commands, with_barrier
 from ..submitfile.description import SEPARATOR, Describer, render
+from ..submitfile.paths import is_url
 
 # The jobs of one cluster may differ in these commands. The time limit is part of periodic_hold.
 _PER_PROC = ("request_", "periodic_hold", "batch_name")
@@ -75,7 +76,7 @@ class Batcher:
         unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
         parallel = common.plain.get("universe", "").strip().lower() in _PARALLEL_UNIVERSES
         alone = job_id if unsendable or parallel or SEPARATOR in "".join((*own.values(), log)) else None
-        key = (common.key, tuple(own), alone)
+        key = (common.key, tuple(own), _inherited(spec), alone)
         return Member(destination, describer.terms(own), common.with_barrier, own, log, key, common.joins_others)
 
     def _common(self, commands: Mapping[str, str], destination: Destination) -> _Commands:
@@ -89,6 +90,16 @@ class Batcher:
             key = frozenset((destination.pools, spool, *fixed))
             self._commands[id(commands)] = _Commands(commands, shared, key, joins_others)
         return self._commands[id(commands)]
+
+
+def _inherited(spec: JobSpec) -> Hashable:
+    """Return what the jobs of a cluster have to agree on, because HTCondor would give the first job's to them all.
+
+    Each job gets the first one's variables beside its own. If the first sends a stream to /dev/null, no job's is
+    brought back. The transfer plugins that the first wants are asked for by every job that wants none.
+    """
+    has_urls = any(map(is_url, spec.inputs))
+    return frozenset(spec.env or ()), spec.stdout == os.devnull, spec.stderr == os.devnull, has_urls
 
 
 def _is_per_proc(key: str, value: str) -> bool:

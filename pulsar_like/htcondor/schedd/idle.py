@@ -24,6 +24,8 @@ _REQUEST = re.compile(r"(?i)TARGET\.(\w+) >= (?:MY\.)?Request\1\b")
 _BARRIER = re.compile(rf'(?i)MY\.{BARRIER_ATTRIBUTE} (=\?=|is) "{BARRIER_OPEN}"')
 #: Each distinct set of requirements costs the collector a query or more, so one call explains no more than this.
 _MOST_KINDS = 20
+#: One call reads about this many jobs' own ads. Beyond that, the larger clusters are each explained by one job.
+_MOST_ADS = 2000
 _REQUESTED = ("Cpus", "Memory", "Disk")
 # How far one attribute is followed to the next, which may refer back to it.
 _DEEPEST = 8
@@ -146,7 +148,7 @@ def explain_wait(client: ScheddClient, ad: Ad) -> str:
 def _job_ads(lookup: Lookup, attempts: Iterable[Attempt]) -> list[Ad]:
     """Return the ads of queued jobs, with lower-case keys and with all that their requirements refer to."""
     constraints = lookup.constraints(attempts)
-    wanted = {"ClusterId", "JobStatus", "HoldReasonCode", "Requirements", BARRIER_ATTRIBUTE}
+    wanted = {"ClusterId", "ProcId", "JobStatus", "HoldReasonCode", "Requirements", BARRIER_ATTRIBUTE}
     wanted.update(f"Request{name}" for name in _REQUESTED)
     for _ in range(_DEEPEST):
         jobs = [_lowered(ad) for constraint in constraints for ad in lookup.client.query(constraint, sorted(wanted))]
@@ -162,20 +164,34 @@ def _job_ads(lookup: Lookup, attempts: Iterable[Attempt]) -> list[Ad]:
 
 def why_idle(lookup: Lookup, attempts: Sequence[Attempt], held: bool = False) -> dict[str, str]:
     """Return, by job id, the reason for each of these jobs that is idle (or, with `held`, still in the queue)."""
-    # The jobs of a cluster have the same requirements, and its last is the likeliest to be waiting still.
-    samples = {(attempt.tag, attempt.cluster): attempt for attempt in attempts}
-    by_cluster, by_kind = {}, {}  # type: dict[int, str], dict[str, str]
+    samples = _samples(attempts)
+    by_id, by_kind = {}, {}  # type: dict[tuple[int | None, int], str], dict[str, str]
     for job in _job_ads(lookup, samples.values()):
+        job_id = (job["clusterid"], job["procid"])
         kind = for_slots(_requirements(job), job, True)
         closed = job.get(BARRIER_ATTRIBUTE.lower(), BARRIER_OPEN) != BARRIER_OPEN
         if closed or (job["jobstatus"] == 5 and job.get("holdreasoncode") in NEW_JOB_HOLDS):
-            by_cluster[job["clusterid"]] = "Its submitter has not let it start, or has not sent its input files, yet."
+            by_id[job_id] = "Its submitter has not let it start, or has not sent its input files, yet."
         elif held or job["jobstatus"] in (1, 2):
             if kind not in by_kind and len(by_kind) < _MOST_KINDS:
                 by_kind[kind] = explain_wait(lookup.client, job)
             if kind in by_kind:
-                by_cluster[job["clusterid"]] = by_kind[kind]
-    return {attempt.job_id: by_cluster[attempt.cluster] for attempt in attempts if attempt.cluster in by_cluster}
+                by_id[job_id] = by_kind[kind]
+    reasons = ((name, by_id.get((sample.cluster, sample.proc or 0))) for name, sample in samples.items())
+    return {name: reason for name, reason in reasons if reason}
+
+
+def _samples(attempts: Sequence[Attempt]) -> dict[str, Attempt]:
+    """Return, by job id, the job whose ad is to explain each. The jobs of a cluster can differ in their requests."""
+    clusters: dict[tuple[str, int | None], list[Attempt]] = {}
+    for attempt in attempts:
+        clusters.setdefault((attempt.tag, attempt.cluster), []).append(attempt)
+    samples: dict[str, Attempt] = {}
+    for jobs in sorted(clusters.values(), key=len):
+        each_its_own = len(samples) + len(jobs) <= _MOST_ADS
+        # A cluster's last job is the likeliest to be waiting still.
+        samples.update((job.job_id, job if each_its_own else jobs[-1]) for job in jobs)
+    return {attempt.job_id: samples[attempt.job_id] for attempt in attempts}
 
 
 def destination_ad(destination: Destination) -> Ad:
