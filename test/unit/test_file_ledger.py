@@ -1,5 +1,6 @@
 """What is particular to a ledger in files. Each FileLedger here stands for a process of its own."""
 
+import errno
 import os
 import random
 import shutil
@@ -93,3 +94,44 @@ def test_threads_that_write_to_overlapping_directories_lose_nothing(tmp_path):
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(add_a_note, range(12)))
     assert {len(attempt.notes) for attempt in load(FileLedger(tmp_path), job_ids)} == {12}
+
+
+def created(*job_ids):
+    return [(Attempt(job_id), Attempt(job_id, 1)) for job_id in job_ids]
+
+
+@pytest.fixture
+def syncs(monkeypatch):
+    """The paths that have been synced, and those whose sync fails."""
+    synced, failing, real = [], set(), os.fsync
+
+    def fsync(descriptor):
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        if path in failing:
+            raise OSError(errno.EIO, "Input/output error")
+        real(descriptor)
+        synced.append(path)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    return synced, failing
+
+
+def test_a_new_directory_is_synced_although_another_job_has_failed_the_write_that_made_it(tmp_path, syncs):
+    ledger = FileLedger(tmp_path)
+    (tmp_path / "b").symlink_to("nowhere")
+    with pytest.raises(StoreError):
+        ledger.write(created("a", "b"))
+    assert ledger.write(created("a")) and str(tmp_path) in syncs[0]
+
+
+@pytest.mark.parametrize("directory", ["a", ""])
+def test_a_job_is_not_read_or_written_until_its_failed_sync_has_been_made_up_for(tmp_path, syncs, directory):
+    ledger, (synced, failing) = FileLedger(tmp_path), syncs
+    failing.add(str(tmp_path / directory))
+    with pytest.raises(StoreError):
+        ledger.write(created("a", "b"))
+    with pytest.raises(StoreError, match="Input/output error"):
+        ledger.read(["a"])
+    failing.clear()
+    ledger.read(["a"])
+    assert str(tmp_path / directory) in synced

@@ -37,6 +37,8 @@ class FileLedger(Ledger):
         # The first has the journals that are in use or were used lately. The second keeps the latter alive.
         self._journals: weakref.WeakValueDictionary[str, Journal] = weakref.WeakValueDictionary()
         self._recent: dict[str, Journal] = {}
+        # This keeps alive the journals that a failed write has left with something to sync.
+        self._unsynced: set[Journal] = set()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -51,9 +53,12 @@ class FileLedger(Ledger):
         with journal.lock:
             try:
                 journal.catch_up()
+                self._unsynced.discard(journal)
                 yield journal
             except BaseException:
                 journal.forget()
+                if journal.unsynced:
+                    self._unsynced.add(journal)
                 raise
 
     def _by_directory(self, job_ids: Sequence[str]) -> dict[str, list[str]]:

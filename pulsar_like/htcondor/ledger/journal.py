@@ -32,6 +32,8 @@ class Journal:
         self.attempts: dict[str, Attempt] = {}
         #: Why the latest line of each of these jobs cannot be read.
         self.damaged: dict[str, str] = {}
+        #: The directories in which a write has made an entry for this journal, and which it has not synced.
+        self.unsynced: set[str] = set()
         self._count = 0
         self._last: bytes | None = None
 
@@ -52,7 +54,14 @@ class Journal:
         """Have the next `catch_up` read every file again."""
         self.attempts, self.damaged, self._count = {}, {}, 0
 
+    def sync(self) -> None:
+        for directory in list(self.unsynced):
+            if os.path.isdir(directory):  # The host may have removed it since a write failed.
+                _sync(directory)
+            self.unsynced.remove(directory)
+
     def catch_up(self) -> None:
+        self.sync()  # Nobody may act on what a failed write has left until that is durable.
         if self._count and self._content(self._count) != self._last:  # The host has replaced the directory.
             self.forget()
         while True:
@@ -92,6 +101,7 @@ class Journal:
 
     def link(self, draft: str, attempts: Sequence[Attempt], content: bytes) -> bool:
         """Make a synced draft the next file. Return False if another writer has come first."""
+        self.unsynced.add(self.directory)
         try:
             os.link(draft, os.path.join(self.directory, f"{self._count + 1}.jsonl"))
         except FileExistsError:
@@ -124,19 +134,23 @@ def _append(entries: Mapping[Journal, Sequence[Attempt]]) -> list[Journal]:
     Each step is taken for all journals before the next, so that the first sync of a step does most of the others' work.
     """
     with contextlib.ExitStack() as afterwards:
-        drafts, parents = [], set()
+        drafts = []
+        parents: set[str] = set()
         for journal, attempts in entries.items():
             lines = (f"{_HEADING} {FORMAT_VERSION} {len(attempts)}", *map(encode, attempts), "")
             path, content = os.path.join(journal.directory, f".{uuid.uuid4().hex}"), "\n".join(lines).encode()
             with _using(journal.directory):
                 if journal.is_empty:
-                    parents.update(_make_directory(journal.directory))
+                    _make_directory(journal.directory, parents)
+                    journal.unsynced.update(p for p in parents if journal.directory.startswith(os.path.join(p, "")))
                 afterwards.callback(_discard, path)
                 file = afterwards.enter_context(open(path, "xb", buffering=0))
                 _write_whole(file, content)
             drafts.append((journal, file, path, content))
         for parent in parents:
             _sync(parent)
+        for journal in entries:
+            journal.unsynced -= parents
         for journal, file, _, _ in drafts:
             with _using(journal.directory):
                 os.fsync(file.fileno())
@@ -145,7 +159,7 @@ def _append(entries: Mapping[Journal, Sequence[Attempt]]) -> list[Journal]:
         for journal, _, path, content in drafts:
             with _using(journal.directory):
                 if journal.link(path, entries[journal], content):
-                    afterwards.callback(_sync, journal.directory)
+                    afterwards.callback(journal.sync)
                 else:
                     outrun.append(journal)
         return outrun
@@ -182,15 +196,15 @@ def _sync(directory: str) -> None:
             os.close(descriptor)
 
 
-def _make_directory(directory: str) -> list[str]:
-    """Make a directory if there is none, and return the directories that have gained an entry."""
+def _make_directory(directory: str, changed: set[str]) -> None:
+    """Make a directory if there is none, and add to `changed` the directories that have gained an entry."""
     if os.path.isdir(directory):
-        return []
+        return
     parent = os.path.dirname(directory)
-    changed = _make_directory(parent)
+    _make_directory(parent, changed)
     try:
         os.mkdir(directory)
     except FileExistsError:
         if not os.path.isdir(directory):
             raise
-    return [*changed, parent]
+    changed.add(parent)
