@@ -1,5 +1,8 @@
 """Callers who arrive during one group's work form the next group."""
 
+import contextlib
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,3 +84,22 @@ def test_an_interrupt_of_the_first_caller_lets_the_others_go_on():
     commits = GroupCommit(work)
     first, second = together(commits, [lambda item=item: commits.run_or_repeat_alone(item) for item in (1, 2)])
     assert isinstance(first.exception(), KeyboardInterrupt) and second.result() == 2
+
+
+@pytest.mark.parametrize("nth_call", range(1, 8))
+def test_an_interrupt_at_any_call_leaves_no_group_that_nobody_runs(nth_call):
+    commits, calls, results = GroupCommit(list), itertools.count(1), []
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_filename == group_commit.__file__ and next(calls) == nth_call:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        try:
+            commits.run(1)
+        finally:
+            sys.setprofile(None)
+    assert not commits._latest
+    threading.Thread(target=lambda: results.append(commits.run(2)), daemon=True).start()
+    assert wait_for(lambda: results) == [2]

@@ -50,16 +50,22 @@ class GroupCommit(Generic[Item, Result]):
         A caller who was alone gets the error of `work`. Those of a larger group get GroupFailed, and have to try alone.
         """
         key = (os.getpid(), key)
-        with self._lock:
-            group = previous = self._latest.get(key)
-            if group is None or not group.is_open:
-                group = self._latest[key] = _Group()
-            position = len(group.items)
-            group.items.append(item)
-        if position:
-            self._timer.wait(group.ended)
-        else:
-            self._run_group(key, group, previous)
+        own: _Group[Item, Result] = _Group()
+        try:
+            with self._lock:
+                group = previous = self._latest.get(key)
+                if group is None or not group.is_open:
+                    group = self._latest[key] = own
+                position = len(group.items)
+                group.items.append(item)
+            if position:
+                self._timer.wait(group.ended)
+            else:
+                self._run_group(group, previous)
+                self._end(key, own)
+        except BaseException:  # Wherever Ctrl-C strikes, no group may be left for others to join and wait for.
+            self._end(key, own)
+            raise
         if group.results is None:
             raise GroupFailed
         return group.results[position]
@@ -70,7 +76,7 @@ class GroupCommit(Generic[Item, Result]):
             return self.run(item)
         return self._work([item])[0]
 
-    def _run_group(self, key: Hashable, group: _Group[Item, Result], previous: _Group[Item, Result] | None) -> None:
+    def _run_group(self, group: _Group[Item, Result], previous: _Group[Item, Result] | None) -> None:
         try:
             if previous:
                 self._timer.wait(previous.ended, LONGEST_WAIT)
@@ -80,8 +86,9 @@ class GroupCommit(Generic[Item, Result]):
         except Exception:
             if len(group.items) == 1:
                 raise
-        finally:
-            with self._lock:
-                if self._latest.get(key) is group:
-                    del self._latest[key]
-            group.ended.set()
+
+    def _end(self, key: Hashable, group: _Group[Item, Result]) -> None:
+        with self._lock:
+            if self._latest.get(key) is group:
+                del self._latest[key]
+        group.ended.set()
