@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import ipaddress
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -28,9 +29,14 @@ def from_conda_forge(package, directory, program):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """Choose ports below those that Linux gives out itself. One of those can be taken meanwhile, even by its client."""
+    ports = []
+    for port in random.SystemRandom().sample(range(10_000, 25_000), 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise RuntimeError("No port is free")
 
 
 def listening_on(port):
