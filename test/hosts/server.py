@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import requests
 from support import pools, wait_for
+from support.programs import free_ports
 
 from pulsar_like.htcondor.schedd.child_process import ChildProcess
 
@@ -42,9 +42,7 @@ class Server:
     def __init__(self, directory, pool, environment=Path(sys.prefix)):
         self.directory, self.pool, self.bin = Path(directory), pool, Path(environment, "bin")
         self.directory.mkdir(parents=True, exist_ok=True)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
         self._child = None
 
