@@ -310,7 +310,8 @@ class Job:
         picked, job = self._look(indices, ask=indices is not None), self._job
         with self._changed:
             table, chosen = job.table, None if picked is None else set(picked)
-            in_flight = [job_id for index, job_id in table.in_flight.items() if chosen is None or index in chosen]
+            in_order = sorted(table.in_flight.items())  # Neighbours share a cluster, which makes their removal cheap.
+            in_flight = [job_id for index, job_id in in_order if chosen is None or index in chosen]
             unsent = table.of_kind(codes.UNWRITTEN, codes.UNSENT, codes.INTERRUPTED)
             rest = array("i", (i for i in unsent if (chosen is None or i in chosen) and i not in table.in_flight))
         # A sender may be filling the queue, so the subjobs that it would send next go with those in flight.
