@@ -146,6 +146,8 @@ def _append(entries: Mapping[Journal, Sequence[Attempt]]) -> list[Journal]:
                 afterwards.callback(_discard, path)
                 file = afterwards.enter_context(open(path, "xb", buffering=0))
                 _write_whole(file, content)
+                if len(entries) > 1:
+                    _begin_writing_back(file)
             drafts.append((journal, file, path, content))
         for parent in parents:
             _sync(parent)
@@ -180,6 +182,12 @@ def _using(directory: str) -> Iterator[None]:
 def _write_whole(file: BinaryIO, content: bytes) -> None:
     while content:
         content = content[file.write(content) :]
+
+
+def _begin_writing_back(file: BinaryIO) -> None:
+    """Have Linux send a file to the disk without waiting for it, so that the syncs of several files overlap."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _discard(draft: str) -> None:
