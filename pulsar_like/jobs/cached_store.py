@@ -151,7 +151,7 @@ class CachedStore(Ledger):
                 self._read(self._fill_from_summary(table) if table.partial else table.ids(range(table.size)), table)
             with self.changed:
                 self._partial_tables_attached += table.partial and not new
-                self._tables[table.uid] = table
+                self._tables[table.uid], table.on_news = table, self.notify
         self._summarize_if_due(table)
         return table
 

@@ -76,8 +76,11 @@ class OutcomeReader:
         return None
 
     def _take(self, index: int, attempt: int) -> Result | None:
-        """Return this outcome, unless it has been given or a later attempt has begun."""
-        if self._given[index] >= attempt or self._table.attempt(index).status.attempt != attempt:
+        """Return this outcome, unless it has been given, a later attempt has begun, or its record is damaged."""
+        if self._given[index] >= attempt:
+            return None
+        stored = self._table.attempt(index)
+        if not stored.revision or stored.status.attempt != attempt:
             return None
         result = self._job.result(index)
         self._given[index] = attempt
@@ -102,6 +105,8 @@ class OutcomeReader:
         """Whether every subjob's outcome has been given, or the rest wait for a job that has failed."""
         table, blocked = self._table, self._job.blocked
         if self._earlier or self._position < len(table.outcomes):
+            return False
+        if table.partial and any(map(self._is_chosen, table.damaged)):  # Its summary may count these as finished.
             return False
         if table.unfinished <= (len(table.unsent) if blocked else 0):
             return True

@@ -225,8 +225,10 @@ class Sender:
             if job.record.generation != record.generation:
                 return {}, {}, set()
             indices = list(itertools.islice(table.unsent, max(0, room())))
-            specs = {table.job_id(index): job.spec(index, attempt) for index, attempt in table.each(indices)}
-            return {index: table.revision(index) for index in indices}, specs, job.directories(indices)
+            # Reading a large job's attempts can show that another process has just cancelled or sent them.
+            unsent = {index: attempt for index, attempt in table.each(indices) if index in table.unsent}
+            specs = {table.job_id(index): job.spec(index, attempt) for index, attempt in unsent.items()}
+            return {index: table.revision(index) for index in unsent}, specs, job.directories(unsent)
 
         with self._context.launch_slots[manager].for_batch(min(record.size, record.batch_size)):
             self._context.check_open()

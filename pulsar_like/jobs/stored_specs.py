@@ -154,8 +154,12 @@ class StoredSpecs:
             with self._parsing():
                 if listed := self._listed():
                     return self._index_in_bucket(label, listed["buckets"]) if listed["buckets"] else None
-            if self._rows is None and _BETWEEN_ROWS not in (self._read(self._key, 0) or (0, ""))[1]:
-                return None  # Format 1 has no labels.
+            if self._rows is None:
+                first, text = self._read(self._key, 0) or (-1, "")
+                if first != 0:
+                    raise DamagedRecord(self._lost)
+                if _BETWEEN_ROWS not in text:
+                    return None  # Format 1 has no labels.
             self._index_of_label = {self.row(index).get("label", ""): index for index in range(len(self))}
         return self._index_of_label.get(label)
 

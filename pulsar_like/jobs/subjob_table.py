@@ -84,6 +84,8 @@ class SubjobTable:
         self.damaged: dict[int, StoreError] = {}
         #: The ids of subjobs at rest that this client is to take into the job's summary.
         self.to_summarize: list[str] = []
+        #: `load` calls this when what it has read changes a subjob's code, for which somebody may be waiting.
+        self.on_news: Callable[[], None] = lambda: None
         self._count(codes.UNWRITTEN, size)
 
     def job_id(self, index: int) -> str:
@@ -149,6 +151,7 @@ class SubjobTable:
         job_ids, damaged = self.ids(missing), Damaged()
         found = self._read(job_ids, damaged) if missing else {}
         for index, job_id in zip(missing, job_ids, strict=True):
+            code = self.codes[index]
             if job_id in damaged:
                 self.mark_damaged(index, damaged[job_id])
             elif job_id not in found:
@@ -157,6 +160,8 @@ class SubjobTable:
                 self.update(index, found[job_id])
             else:
                 self._remember(index, found[job_id])
+            if self.codes[index] != code:
+                self.on_news()
 
     def fill(self, pieces: Iterable[tuple[int, bytes]]) -> None:
         """Take the codes of a summary into a new table. Each piece comes with the index of its first subjob."""

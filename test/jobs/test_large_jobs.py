@@ -5,7 +5,9 @@ import contextlib
 import json
 import os
 import random
+import sqlite3
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from pulsar_like.htcondor import JobStatus
 from pulsar_like.htcondor.ledger.base import load, update
 from pulsar_like.jobs import codes, output_paths, subjob_table, watcher
 from pulsar_like.jobs.cached_store import CachedStore
+from pulsar_like.jobs.context import LaunchSlots
 from pulsar_like.jobs.keys import Keys, runs_of
 from pulsar_like.jobs.sender import Sender
 from pulsar_like.jobs.subjob_table import SubjobTable
@@ -112,6 +115,15 @@ def test_an_updated_job_is_as_cheap_and_counts_only_its_present_subjobs(store, r
     assert reads["attempts"] < 100 and reads["chunks"] <= 5
 
 
+def test_a_label_is_found_after_another_client_has_updated_the_job(store):
+    prepare(store, range(1200), size=1200)
+    with Client(store=store) as client:
+        job = client.job("job")
+        with Client(store=store) as other:
+            other.submit(work(1200)[10:], name="job", update=True).wait_submitted(brief=True)
+        assert job["row-500"].index == 490
+
+
 def test_the_subjobs_that_an_update_replaced_are_not_listed_at_each_opening(store):
     prepare(store, [], size=1200)
     with dying_client(store) as client:
@@ -132,6 +144,54 @@ def test_a_summarized_subjob_that_is_retried_is_counted_as_it_now_is(store):
         assert watched.status(brief=True).counts == {"complete": 1500}
     with Client(store=store) as client:
         assert client.job("job").counts == {"complete": 1500}
+
+
+def prepare_retried(directory):
+    """Return a store with a job whose subjobs are to be sent again, which a new client knows only from the summary.
+
+    It is SQLite, because a client of MongoDB also reads whatever has been written lately.
+    """
+    store = str(directory / "store.db")
+    prepare(store, range(1200), size=1200, failed=range(1200))
+    with dying_client(store) as client:
+        client.job("job").retry()
+    return store
+
+
+def test_a_waiter_wakes_when_another_thread_reads_its_outcome_first(tmp_path, monkeypatch):
+    store = prepare_retried(tmp_path)
+    monkeypatch.setattr(watcher, "POLL_SECONDS", 3600)
+    with ThreadPoolExecutor() as threads, dying_client(store) as client, dying_client(store) as other:
+        job = client.job("job")
+        waited = threads.submit(job.wait, [5])
+        wait_for(lambda: job._context.cache.changed._waiters)
+        give_outcomes(other.job("job"), [5])
+        assert job[5].state == "complete"
+        assert waited.result(20).counts == {"complete": 1}
+
+
+def test_a_cancel_just_before_a_batch_is_no_error_of_its_sender(tmp_path, monkeypatch):
+    store = prepare_retried(tmp_path)
+    monkeypatch.setattr(watcher, "POLL_SECONDS", 3600)
+    with Client(store=store, recover=False) as client, Client(store=store, recover=False) as other:
+        job, for_batch = client.job("job"), LaunchSlots.for_batch
+        monkeypatch.setattr(LaunchSlots, "for_batch", lambda *a: other.job("job").cancel(brief=True) and for_batch(*a))
+        assert job.wait_submitted(brief=True).counts == {"cancelled": 1200}
+
+
+def test_results_raise_for_a_damaged_record_that_the_summary_calls_finished(tmp_path):
+    store = str(tmp_path / "store.db")
+    prepare(store, range(1200), size=1200)
+    with closing(sqlite3.connect(store)) as db, db:
+        db.execute("UPDATE attempts SET data = 'junk' WHERE job_id LIKE '%.7'")
+    with Client(store=store) as client:
+        job = client.job("job")
+        for _ in range(2):  # The second time, the damage is known from the start.
+            states = Counter()
+            with pytest.raises(StoreError, match="damaged"):
+                states.update(result.state for result in job.results())
+            assert states == {"complete": 1199}
+        assert [result.index for result in job.results([8])] == [8]
 
 
 def test_waiters_get_each_outcome_once_and_keep_few_attempts(store):
