@@ -15,6 +15,7 @@ from ..htcondor.schedd.clients import Clients
 from ..htcondor.schedd.idle import why_idle
 from ..htcondor.schedd.lookup import Lookup
 from ..htcondor.submitfile import barrier
+from ..jobs.keys import number_of
 from ..managers.config import ConfigSource
 from ..stores.peek import peek
 from . import files
@@ -99,8 +100,10 @@ def _job_names(store: str | None) -> dict[str, str]:
 
 
 def _named(job: QueuedJob, names: Mapping[str, str]) -> QueuedJob:
-    uid, _, index = (job.job_id or "").rpartition(".")
-    return job._replace(name=names[uid], subjob=int(index)) if uid in names and index.isdecimal() else job
+    uid, _, key = (job.job_id or "").rpartition(".")
+    with contextlib.suppress(KeyError, ValueError):
+        return job._replace(name=names[uid], subjob=number_of(key))
+    return job
 
 
 def _ask(clients: Clients, pool: Pool, sections: list[str]) -> ScheddQueue:

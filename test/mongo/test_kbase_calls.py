@@ -164,6 +164,8 @@ def test_bad_input_is_named_and_changes_nothing(service, pool, mongod):
         "2 containers, not 1": lambda: resolver.submit(job_id, [WAITING]),
         "program or settings": lambda: resolver.submit(job_id, [WAITING, WAITING._replace(command=["false"])]),
         "only one has output": lambda: resolver.submit(job_id, [WAITING, WAITING._replace(stdout="out")]),
+        "would get KEY": lambda: resolver.submit(job_id, [WAITING._replace(env={name: "1"}) for name in ("KEY", "B")]),
+        "lose its stderr": lambda: resolver.submit(job_id, [WAITING._replace(stderr=to) for to in ("/dev/null", "e")]),
         "a text that holds": lambda: resolver.submit(job_id, [JobSpec(["true", "\x1f"]), JobSpec(["true"])]),
         "spooled": lambda: resolver.submit(job_id, [JobSpec(["true"], settings={"spool": True})] * 2),
     }.items():

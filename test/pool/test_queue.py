@@ -21,7 +21,9 @@ def test_the_jobs_of_every_host_are_listed_beside_a_dead_schedd_and_left_as_they
         json.dumps({"managers": {"_default_": {"type": kind}, "both": {"type": kind, "htcondor_pools": both}}})
     )
     with Client(config) as client:
-        client.submit([JobSpec(["true"], settings={"request_memory": "1T"})] * 2, name="large\N{DEGREE SIGN}")
+        large, name = JobSpec(["true"], settings={"request_memory": "1T"}), "large\N{DEGREE SIGN}"
+        client.submit([large], name=name).wait_submitted()
+        client.submit([large, large._replace(command=["true", "added"])], name=name, update=True)
     engine = Engine(MemoryLedger(), Destination({"requirements": "false"}), log_directory=str(tmp_path))
     held = engine.launch({"of-a-host": JobSpec(["/bin/true"])})["of-a-host"].external_id
     engine.shutdown()

@@ -35,6 +35,7 @@ def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, t
         if own.keys() != procs[0].keys():
             differing = ", ".join(sorted(own.keys() ^ procs[0].keys()))
             raise ConfigurationError(f"Of specs 0 and {index} only one has {differing}: give it to all or to none")
+        _check_nothing_is_inherited(specs[0], spec, index)
         if any(SEPARATOR in value + procs[0][key] and value != procs[0][key] for key, value in own.items()):
             raise ConfigurationError(f"Specs 0 and {index} differ in a text that holds {SEPARATOR!r}")
     ours = {f"My.{tag}": f'"{check_job_id(job_id)}"', f"My.{number}": "$(ProcId)"}
@@ -43,3 +44,13 @@ def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, t
         ours[f"My.{OWN_RELEASE_ATTRIBUTE}"] = str("periodic_release" in json.loads(destination.terms)).lower()
     description = render({**with_barrier(shared), **ours}, procs)
     return Submission(lambda _: description, held=needs_hold(shared))
+
+
+def _check_nothing_is_inherited(first: JobSpec, spec: JobSpec, index: int) -> None:
+    """HTCondor gives every proc the first one's variables, and discards a stream of each if the first discards it."""
+    passed_on = sorted(set(first.env or ()) - set(spec.env or ()))
+    if passed_on:
+        raise ConfigurationError(f"Spec {index} would get {', '.join(passed_on)} from spec 0: give it its own value")
+    for stream in ("stdout", "stderr"):
+        if getattr(first, stream) == os.devnull != getattr(spec, stream):
+            raise ConfigurationError(f"Spec {index} would lose its {stream}, as spec 0 sends its own to {os.devnull}")
