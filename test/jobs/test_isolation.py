@@ -23,10 +23,13 @@ def rewrite(store, table, key, change):
         from pymongo import MongoClient
 
         with MongoClient(store) as mongo:
-            collection = mongo.get_default_database()[f"pulsar_like_{table}"]
-            found = collection.find_one({"uid" if table == "specs" else "_id": key})
-            collection.update_one({"_id": found["_id"]}, {"$set": {"data": change(found["data"])}})
-            return found["data"]
+            db, field = mongo.get_default_database(), "data"
+            collection, wanted = db[f"pulsar_like_{table}"], {"uid" if table == "specs" else "_id": key}
+            if table == "specs" and not collection.find_one(wanted):  # A small job's are in its own document.
+                collection, field = db.pulsar_like_jobs, "specs"
+            found = collection.find_one(wanted)
+            collection.update_one({"_id": found["_id"]}, {"$set": {field: change(found[field])}})
+            return found[field]
     column = {"jobs": "name", "attempts": "job_id", "specs": "uid"}[table]
     with closing(sqlite3.connect(store)) as db, db:
         [(data,)] = db.execute(f"SELECT data FROM {table} WHERE {column} = ?", [key])

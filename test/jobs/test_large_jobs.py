@@ -66,6 +66,12 @@ def reads(store, monkeypatch):
     return counts
 
 
+def let_writes_age(store):
+    """For a moment, MongoDB lists the latest writes to every reader, which then reads them."""
+    with closing(open_store(store)) as opened:
+        wait_for(lambda: not opened.changes(opened.changes(None)[1])[0])
+
+
 def command(store, verb, *arguments):
     done = CliRunner().invoke(main, [verb, "--store", store, *arguments], catch_exceptions=False)
     assert done.exit_code == 0, done.output
@@ -75,6 +81,7 @@ def command(store, verb, *arguments):
 @pytest.mark.parametrize("finished", [50, SIZE - 50])
 def test_counts_and_single_subjobs_cost_a_few_reads(store, reads, finished):
     prepare(store, range(finished), failed={7})
+    let_writes_age(store)
     reads.clear()
     with Client(store=store) as client:
         job = client.job("job")
@@ -106,6 +113,7 @@ def test_an_updated_job_is_as_cheap_and_counts_only_its_present_subjobs(store, r
             assert tuple(job.changes) == (0, 2, 1, 10, SIZE - 13)
             assert job.wait(brief=True).counts == {"complete": SIZE - 10}
         assert before[3000].label == "row-3010"  # The rows that this handle began with have been deleted.
+    let_writes_age(store)
     reads.clear()
     with Client(store=store) as client:
         job = client.job("job")
