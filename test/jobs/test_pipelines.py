@@ -170,7 +170,10 @@ def test_a_pipeline_finishes_unattended_through_kills_and_after_one_retry(pool, 
     # We queue each subjob once, and the one that failed twice. If a schedd dies under a job, HTCondor may run it anew.
     logs = "".join(path.read_text() for path in home.glob("jobs/*/*.log"))
     started = re.findall(r"(?m)^001 \((.*?)\)", logs)
-    assert len(set(started)) == 23 and len(middle) - 20 <= len(started) - 23
+    # A shadow that dies before it has logged the start leaves only the next one's attempt to reconnect (022).
+    first_events = {proc: code for code, proc in reversed(re.findall(r"(?m)^(001|022) \((.*?)\)", logs))}
+    unlogged_starts = list(first_events.values()).count("022")
+    assert len(set(started)) == 23 and len(middle) - 20 <= len(started) + unlogged_starts - 23
     wait_for(lambda: not drivers(home) and not list(home.glob("driver/*/private.json")))
 
 
