@@ -5,15 +5,8 @@ import json
 import pytest
 
 from pulsar_like.htcondor import ConfigurationError, Engine, FileLedger, JobSpec, JobStatus
-from pulsar_like.htcondor.testing import FakeSchedd
 
 TRUE = JobSpec(["/bin/true"])
-
-
-@pytest.fixture
-def schedd():
-    with FakeSchedd() as fake:
-        yield fake
 
 
 @pytest.fixture

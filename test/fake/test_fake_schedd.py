@@ -31,12 +31,6 @@ ONE_JOB = "executable = /bin/true\nqueue\n"
 TRUE = JobSpec(["/bin/true"])
 
 
-@pytest.fixture
-def schedd():
-    with FakeSchedd() as fake:
-        yield fake
-
-
 def engine_in(directory, **settings):
     return Engine(MemoryLedger(), Destination(settings), log_directory=str(directory))
 

@@ -5,10 +5,8 @@ import re
 
 import pytest
 from support import wait_for
-from support.clients import connected
 
 from pulsar_like.htcondor import Attempt, Engine, JobSpec, MemoryLedger, ScheddError
-from pulsar_like.htcondor.core.destination import Pool
 from pulsar_like.htcondor.engine import launch, removals
 from pulsar_like.htcondor.eventlog.log_file import EventLog
 from pulsar_like.htcondor.schedd import constraints, lookup
@@ -45,15 +43,6 @@ def schedd():
 def new_engine(schedd, tmp_path):
     ledger = MemoryLedger()
     return lambda: Engine(ledger, log_directory=str(tmp_path))
-
-
-@pytest.fixture(params=["fake", *REAL])
-def client(request):
-    if request.param == "fake":
-        yield FakeSchedd()
-        return
-    with connected(Pool(request.param, str(request.getfixturevalue("pool").config_file))) as real:
-        yield real
 
 
 def launched(engine, count, prefix="j"):

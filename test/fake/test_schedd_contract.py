@@ -4,10 +4,8 @@ import contextlib
 
 import pytest
 from support import wait_for
-from support.clients import connected
 
 from pulsar_like.htcondor import Destination, JobSpec, ScheddError, SubmitRejected
-from pulsar_like.htcondor.core.destination import Pool
 from pulsar_like.htcondor.core.quoting import quote_arguments
 from pulsar_like.htcondor.eventlog.events import read_text
 from pulsar_like.htcondor.eventlog.log_file import EventLog
@@ -21,18 +19,8 @@ from pulsar_like.htcondor.testing.descriptions import split_arguments
 
 WAITING = "executable = /bin/true\nrequirements = false\n"
 WHOLE_HISTORY = "ClusterId < 0"
-REAL = [pytest.param(kind, marks=pytest.mark.daemons) for kind in ("helper", "in_process", "tools")]
 #: What the fake's jobs do in place of running these shell lines.
 PROGRAMS = {"exit 0": {}, "exit 3": {"exit_code": 3}, "kill -9 $$": {"signal": 9}}
-
-
-@pytest.fixture(params=["fake", *REAL])
-def client(request):
-    if request.param == "fake":
-        yield FakeSchedd()
-        return
-    with connected(Pool(request.param, str(request.getfixturevalue("pool").config_file))) as real:
-        yield real
 
 
 def eventually(client, condition):

@@ -6,7 +6,6 @@ from support.grouping import cluster_of, launch_together, together
 
 from pulsar_like.htcondor import Destination, Engine, JobSpec, MemoryLedger, ScheddError, StoreError
 from pulsar_like.htcondor.core.errors import DescriptionRejected
-from pulsar_like.htcondor.testing import FakeSchedd
 
 
 class CountingLedger(MemoryLedger):
@@ -18,12 +17,6 @@ class CountingLedger(MemoryLedger):
         if any(new.job_id == self.unwritable for _, new in changes):
             raise StoreError("The disk is full")
         return super().write(changes)
-
-
-@pytest.fixture
-def schedd():
-    with FakeSchedd() as fake:
-        yield fake
 
 
 @pytest.fixture

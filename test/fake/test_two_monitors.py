@@ -3,7 +3,6 @@
 import pytest
 
 from pulsar_like.htcondor import Destination, Engine, JobSpec, MemoryLedger
-from pulsar_like.htcondor.testing import FakeSchedd
 
 
 class Ledger(MemoryLedger):
@@ -19,12 +18,6 @@ class Ledger(MemoryLedger):
         made = super().write(changes)
         self.states += [new.status.state for _, new in changes if made and [new.status.state] != self.states[-1:]]
         return made
-
-
-@pytest.fixture
-def schedd():
-    with FakeSchedd() as fake:
-        yield fake
 
 
 def follow(schedd, tmp_path, spool):
