@@ -3,9 +3,12 @@ import signal
 import uuid
 
 import pytest
-from support import pools
+from support import pools, sites
 
+from pulsar_like.sandbox import SandboxError
 from pulsar_like.sandbox.pytest_plugin import unavailable
+
+DAEMON_FIXTURES = {"htcondor_pool", "htcondor_site", "mongod"}
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +27,38 @@ def htcondor_pool_config():
 def pool(htcondor_pool, monkeypatch):
     """The session's pool as this machine's own. Its queue is empty at the start of each test."""
     yield from pools.as_own(htcondor_pool, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def htcondor_site(tmp_path_factory):
+    try:
+        site = sites.Site(tmp_path_factory.mktemp("site")).start()
+    except SandboxError as error:
+        unavailable(f"no HTCondor site: {error}")
+    with site.pool:
+        yield site
+
+
+@pytest.fixture
+def site(htcondor_site):
+    """A site whose hosts share no disk. Its queue is empty at the start of each test."""
+    yield htcondor_site
+    pools.empty(htcondor_site.pool)
+
+
+@pytest.fixture
+def access_point(site):
+    return site.access_point()
+
+
+@pytest.fixture
+def laptop(site):
+    return site.laptop()
+
+
+@pytest.fixture(params=["access_point", "laptop"])
+def submit_host(site, request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +96,7 @@ def store(new_store):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("pool", "mongo") or {"htcondor_pool", "mongod"} & set(item.fixturenames):
+        if item.path.parent.name in ("pool", "mongo") or DAEMON_FIXTURES & set(item.fixturenames):
             item.add_marker("daemons")
 
 
