@@ -33,6 +33,8 @@ _OPTIONS = (
     click.option("--each", metavar="FILE", help="A subjob for each line (- for stdin), which replaces {}."),
     click.option("--table", metavar="FILE", help="A subjob for each row of a CSV or TSV. Its cells replace {column}."),
     click.option("--key", metavar="COLUMN", help="The column of --table that labels a row."),
+    click.option("--section", metavar="NAME", help="The [section] of --table to read, if several have your columns."),
+    click.option("--encoding", metavar="NAME", help="The encoding of --table or --each, if it is not Unicode."),
     request_options,
     click.option("--env", multiple=True, metavar="K=V", help="An environment variable. K alone passes on its value."),
     click.option("--input", "inputs", multiple=True, metavar="FILE", help="A file to send with the job."),
@@ -68,12 +70,16 @@ def _job_command(function: Command) -> click.Command:
 
 
 def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
-    each, table = options["each"], options["table"]
+    each, table, encoding = options["each"], options["table"], options["encoding"]
     refuse_submit_file(options["command"][0])
     if each is not None and table is not None:
         raise ConfigurationError("Give --each or --table, not both")
     if options["key"] is not None and table is None:
         raise ConfigurationError("--key names a column of --table, which was not given")
+    if options["section"] is not None and table is None:
+        raise ConfigurationError("--section names a section of --table, which was not given")
+    if encoding is not None and table is None and each is None:
+        raise ConfigurationError("--encoding is that of --table or --each, and neither was given")
     if options["update"] and options["name"] is None:
         raise ConfigurationError("--update needs the --name of the job")
     requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
@@ -84,8 +90,15 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
         **{key: options[key] for key in ("inputs", "outputs", "stdout", "stderr")},
     )
     if table is not None:
-        return from_table(table, template, key=options["key"], source=f"--table {table}")
-    return [template] if each is None else from_lines(each, template, source=f"--each {each}")
+        return from_table(
+            table,
+            template,
+            key=options["key"],
+            source=f"--table {table}",
+            encoding=encoding,
+            section=options["section"],
+        )
+    return [template] if each is None else from_lines(each, template, source=f"--each {each}", encoding=encoding)
 
 
 def _what_became_of_the_name(job: Job, common: Common) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from .table import column_name, position_of
 
@@ -12,8 +13,19 @@ _CODE = re.compile(r"""[$"'=;,(]|\.\.|: """)
 # Each of these is a whole awk program by itself.
 _AWK_STATEMENTS = frozenset(("print", "next", "nextfile", "exit", "getline", "break", "continue", "return"))
 
-#: A text as its pieces, each of which is literal text or the position of a column.
-Pieces = list[str | int]
+#: This placeholder is the subjob's index, unless the sheet has such a column.
+INDEX = "index"
+
+
+class Cell(NamedTuple):
+    """Stands for a placeholder."""
+
+    position: int
+    #: Whether it was written as {column?}, which lets the cell be empty inside a longer word.
+    optional: bool
+
+
+Pieces = list[str | Cell]
 
 
 class UnknownColumn(Exception):
@@ -52,6 +64,8 @@ def parse(text: str, columns: Sequence[str]) -> Pieces:
         name, pairs = column_name(found["name"]), _pairs(found)
         if found["dollar"] or not name or (name in _AWK_STATEMENTS and name not in columns):
             continue
+        optional = name.endswith("?") and position_of(name, columns) is None
+        name = name[:-1] if optional else name
         column = position_of(name, columns)
         if column is None and not _looks_like_a_column(name, columns):
             continue
@@ -59,6 +73,6 @@ def parse(text: str, columns: Sequence[str]) -> Pieces:
             raise UnknownColumn(name)
         dropped = pairs - pairs // 2
         pieces.append(text[position : found.start("name") - dropped])
-        pieces.append(found["name"] if column is None or not pairs % 2 else column)
+        pieces.append(found["name"] if column is None or not pairs % 2 else Cell(column, optional))
         position = found.end("name") + dropped
     return [piece for piece in (*pieces, text[position:]) if piece != ""]

@@ -1,7 +1,7 @@
-"""Reads a sample sheet: it finds the delimiter and the header, and gives each row's cells as text."""
+"""Reads one table of a sample sheet: it finds the delimiter and the header, and tells samples from other rows."""
 
+import csv
 import itertools
-import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
@@ -9,40 +9,36 @@ from typing import NamedTuple
 
 from ..htcondor import ConfigurationError
 from ..htcondor.core.values import excerpt
+from ..jobs.specs import MAX_SPEC_BYTES
+from .text_file import ENCODING_CURE, UNDECODED
 
-log = logging.getLogger(__name__)
-
-#: The header has to be among this many rows at the top of the sheet.
-HEADER_SEARCH_ROWS = 200
-_MOST_UNREADABLE_TITLES = 5
+#: The header has to be among this many rows at the top of the table, and to start within this much text.
+_HEADER_SEARCH_ROWS = 200
+_HEADER_SEARCH_CHARACTERS = 256 * 1024
+_MOST_COLUMNS = 100_000
 _DELIMITERS = ",\t;|"
-# Joining two files leaves the second one's byte order mark at the start of a line.
-_BOM = "\ufeff"
-_TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?")
-_CELL = {
-    delimiter: re.compile(
-        rf"""[ {_BOM}]*(?:"(?P<quoted>[^"]*(?:""[^"]*)*)" *|(?![ "{_BOM}])(?P<plain>[^{delimiter}\n]*))"""
-        rf"(?P<end>[{delimiter}\n]|\Z)"
-    )
-    for delimiter in _DELIMITERS
-}
-
-
-class LineError(ConfigurationError):
-    """One line of a sheet is at fault."""
-
-    line = 0
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|gesamt|summe)([ :(].*)?")
+_STATISTIC = re.compile(r"(?i)(sum|average|mean):?")
 
 
 class Row(NamedTuple):
     #: The number of the line on which the row starts, counted from 1.
     line: int
     cells: list[str]
+    #: The row as it was written.
+    text: str = ""
+    #: The number of empty rows just above it.
+    gap: int = 0
 
     @property
     def filled(self) -> int:
         """The number of cells that are not empty."""
         return len(self.cells) - self.cells.count("")
+
+    @property
+    def first(self) -> str:
+        """The first cell that is not empty."""
+        return next(filter(None, self.cells))
 
 
 def column_name(text: str) -> str:
@@ -58,90 +54,98 @@ def position_of(name: str, columns: Sequence[str]) -> int | None:
     return columns.index(alike[0]) if len(set(alike)) == 1 else None
 
 
-class Table:
-    """A sheet with a header. `wanted` are the names that the caller expects, which tell the header from a title."""
+def _trimmed(cell: str, row: str) -> str:
+    """Drop the spaces around a cell, unless it is in quotes in the text of its row."""
+    bare = cell.strip()
+    return cell if bare != cell and '"' + cell.replace('"', '""') + '"' in row else bare
 
-    def __init__(self, text: str, source: str, wanted: Collection[str]) -> None:
-        self.source, self._text = source, text
+
+class Table:
+    """Lines with a header. `wanted` are the names that the caller expects, which tell the header from a title.
+
+    `offset` is the number of lines above these in the file. A table in which no row can be read has no columns.
+    """
+
+    def __init__(self, lines: list[str], offset: int, title: str, source: str, wanted: Collection[str]) -> None:
+        self._lines, self._offset, self.title, self.source = lines, offset, title, source
         self._wanted = {name.casefold() for name in wanted}
         tops = {delimiter: self._top(delimiter) for delimiter in _DELIMITERS}
-        headers = {delimiter: self._header_among(rows) for delimiter, rows in tops.items() if rows}
-        if not headers:
-            for _ in self._rows(","):  # This raises the reason, if the first row cannot be read.
-                pass
-            raise ConfigurationError(f"{source} is empty")
+        headers = {delimiter: self._header_among(rows) for delimiter, rows in tops.items()}
         self._delimiter = max(headers, key=lambda each: (self._matches(headers[each]), headers[each].filled))
-        self.header = headers[self._delimiter]
+        self.header, top = headers[self._delimiter], tops[self._delimiter]
+        self._above = [row for row in top if row.line < self.header.line]
+        self.has_rows = any(row.line > self.header.line for row in top)
+        self.matches = self._matches(self.header)
         self.columns = list(map(column_name, self.header.cells))
         while self.columns and not self.columns[-1]:
             self.columns.pop()
 
-    def error(self, line: int, problem: str) -> LineError:
-        error = LineError(f"{self.source}, line {line}: {problem}")
-        error.line = line
-        return error
+    def error(self, line: int, problem: str) -> ConfigurationError:
+        return ConfigurationError(f"{self.source}, line {line}: {problem}")
 
-    def _rows(self, delimiter: str, start: int = 1) -> Iterator[Row]:
-        """Yield the rows that have something in them, from the line `start` on.
+    def _read(self, delimiter: str, start: int = 0, skip_faulty: bool = False) -> Iterator[Row]:
+        """Yield the rows that have something in them, from the line with the index `start` on."""
+        taken: list[str] = []
 
-        The csv module would not do: it cannot say which cells were in quotes, and only those keep their outer spaces.
-        """
-        text, line, position = self._text, 1, 0
-        while position < len(text):
-            end = text.find("\n", position) % (len(text) + 1)
-            if line < start:
-                cells: list[str] = []
-            elif '"' in text[position:end]:
-                cells, end = self._quoted_cells(position, delimiter, line)
-            else:
-                cells = [cell.strip() for cell in text[position:end].lstrip(_BOM).split(delimiter)]
-            if any(cells):
-                yield Row(line, cells)
-            line, position = line + text.count("\n", position, end + 1), end + 1
+        def feed(first: int) -> Iterator[str]:
+            size = 0
+            for at in range(first, len(self._lines)):
+                text = self._lines[at]
+                size = size + len(text) if taken else len(text)
+                if size > MAX_SPEC_BYTES or (len(text) > _MOST_COLUMNS and text.count(delimiter) > _MOST_COLUMNS):
+                    raise csv.Error("the limit is 4 MiB and 100,000 cells")
+                taken.append(text)
+                yield text.rstrip(" ") + "\n"
 
-    def _quoted_cells(self, position: int, delimiter: str, line: int) -> tuple[list[str], int]:
-        """Read the row that starts at this position. Return its cells, and the position of its end."""
-        cells = []
-        while cell := _CELL[delimiter].match(self._text, position):
-            cells.append(cell["plain"].strip() if cell["quoted"] is None else cell["quoted"].replace('""', '"'))
-            if cell["end"] != delimiter:
-                return cells, cell.start("end")
-            position = cell.end()
-        raise self.error(
-            line,
-            f"cell {len(cells) + 1} starts with a double quote, but does not end with one. To keep a quote in a cell,"
-            ' write it twice and put the cell in quotes: "a ""b"" c"',
-        )
+        gap = 0
+        while start < len(self._lines):
+            try:
+                for cells in csv.reader(feed(start), delimiter=delimiter, skipinitialspace=True, strict=True):
+                    text, line, start = "\n".join(taken), self._offset + start + 1, start + len(taken)
+                    taken.clear()
+                    cells = [_trimmed(cell, text) for cell in cells] if '"' in text else list(map(str.strip, cells))
+                    if any(cells):
+                        yield Row(line, cells, text, gap)
+                    gap = 0 if any(cells) else gap + 1
+            except csv.Error as error:
+                if not skip_faulty or start >= _HEADER_SEARCH_ROWS:
+                    problem = "the row is too long" if "limit" in str(error) else "a quote does not end with its cell"
+                    cure = 'To keep a quote in a cell, write it twice and put the cell in quotes: "a ""b"" c"'
+                    raise self.error(self._offset + start + 1, f"{problem} ({error}). {cure}") from None
+                start += 1
+                taken.clear()
 
     def _top(self, delimiter: str) -> list[Row]:
         """Return the rows among which the header is. A title may use quotes in any way, so errors are skipped."""
-        rows: list[Row] = []
-        start = 1
-        for _ in range(_MOST_UNREADABLE_TITLES):
-            try:
-                rows.extend(itertools.islice(self._rows(delimiter, start), HEADER_SEARCH_ROWS - len(rows)))
-                break
-            except LineError as error:
-                if any(map(self._matches, rows)):
+        rows, size = [], 0
+        try:
+            for row in itertools.islice(self._read(delimiter, skip_faulty=True), _HEADER_SEARCH_ROWS):
+                rows.append(row)
+                size += len(row.text)
+                if size > _HEADER_SEARCH_CHARACTERS and len(rows) > 1:
                     break
-                start = error.line + 1
+        except ConfigurationError:
+            pass  # `rows` reports it, if this turns out to be the delimiter.
         return rows
 
     def _matches(self, row: Row) -> int:
-        return len(self._wanted.intersection(column_name(cell).casefold() for cell in row.cells))
+        """Count the wanted names in a row. `{name?}` asks for the column `name`, unless one is called `name?`."""
+        names = {column_name(cell).casefold() for cell in row.cells if cell}
+        return sum(name in names or name.removesuffix("?") in names for name in self._wanted)
 
     def _header_among(self, rows: list[Row]) -> Row:
         """Return the row with the most wanted names, of those that have only titles and notes above them."""
-        candidates, widest, previous_line = [], 0, 0
+        if not rows:
+            return Row(self._offset, [])
+        candidates, widest = [], 0
         for row in rows:
-            set_apart = row.line > previous_line + 1 and len(self._wanted) == self._matches(row)
-            if row.filled > widest or set_apart or self._matches(row) > 1:
+            matches = self._matches(row)
+            if row.filled > widest or (row.gap and matches >= max(1, len(self._wanted - {"index"}))) or matches > 1:
                 candidates.append(row)
             if not row.cells[0].startswith(("#", "sep=")):  # Excel takes `sep=;` as the name of the delimiter.
                 # A header may leave its first column unnamed, as R and pandas do.
                 widest = max(widest, row.filled + (row.filled > 1 and not row.cells[0]))
-            previous_line = row.line
-        best = max(candidates, key=lambda row: (self._matches(row), row.filled if self._matches(row) else 0))
+        best = max(candidates, key=lambda row: (self._matches(row), row.filled))
         if self._matches(best):
             return best
         # No name helps, so the header is the first row that is as wide as most rows are.
@@ -149,44 +153,74 @@ class Table:
         return next(row for row in rows if row.filled >= (usual if row.cells[0][:1] == "#" else min(usual, 2)))
 
     def rows(self) -> Iterator[Row]:
-        """Yield the rows below the header, each with one cell for each column."""
-        width, commented = len(self.columns), False
-        last = before_last = self.header
-        for row in self._rows(self._delimiter, start=self.header.line):
-            if row.line == self.header.line:
+        """Yield the samples, each with a cell for each column. Raise at a row that may be something else."""
+        for row in self._above[:-1]:
+            if self.matches and self._matches(row) == self.matches:
+                raise self._second_header(row, self.header)
+        width, names = len(self.columns), {column.casefold() for column in self.columns if column}
+        usual_gap = most_words = 0
+        last = wordiest = None
+        for row in self._read(self._delimiter, max(self.header.line - self._offset - 1, 0)):
+            repeats_header = width > 1 and row.cells == self.header.cells  # Joining two sheets leaves that.
+            if row.line == self.header.line or repeats_header or self._is_comment(row):
                 continue
-            cells = row.cells
-            if cells == self.header.cells and width > 1:  # Joining two sheets repeats the header.
-                continue
-            if cells[0].startswith("#"):
-                if row.filled == 1 and width > 1:
-                    log.info("%s, line %d: skipped as a comment.", self.source, row.line)
-                    continue
-                if not commented:
-                    log.warning("%s, line %d starts with #, and is taken as a row all the same.", self.source, row.line)
-                commented = True
-            if len(cells) < width or any(cells[width:]):
+            usual_gap = usual_gap if last else row.gap
+            if not names.isdisjoint(map(str.casefold, row.cells)) and self._is_header(row, names):
+                raise self._second_header(self.header, row)
+            if len(row.cells) < width or any(row.cells[width:]):
                 raise self._ragged(row)
-            last, before_last = row, last
+            if row.filled > 1 or width == 1:
+                most_words = max(most_words, row.first.count(" ") + 1)
+            elif last and last.filled > 1 and row.gap > usual_gap:
+                raise self._no_sample(row, "a title or a note", "fill in another of its cells")
+            elif not wordiest or row.first.count(" ") > wordiest.first.count(" "):
+                wordiest = row
+            if last and _TOTAL.fullmatch(last.first) and (last.filled < row.filled or row.gap > usual_gap):
+                raise self._no_sample(last, "a total", "make it the first row, and fill in its cells")
+            last = row
             yield row
-        if before_last is not self.header and width > 1:
-            self._check_last(last, before_last)
+        if last and (_TOTAL.fullmatch(last.first) or (width > 1 and _STATISTIC.fullmatch(last.first))):
+            raise self._no_sample(last, "a total", "put another row last")
+        if wordiest and 0 < most_words <= wordiest.first.count(" "):
+            raise self._no_sample(wordiest, "a title or a note", "fill in another of its cells")
 
-    def _check_last(self, row: Row, above: Row) -> None:
-        """Keep a total or a note at the foot of the sheet from running as a sample unnoticed."""
-        first = next(filter(None, row.cells))
-        if _TOTAL.fullmatch(first) and row.filled < above.filled:
-            raise self.error(row.line, f"the row {first!r} looks like a total. Delete it, or fill in its empty cells")
-        if _TOTAL.fullmatch(first) or (row.filled == 1 and above.filled > 1):
-            log.warning("%s, line %d may be a total or a note, and is taken as a row.", self.source, row.line)
+    def _is_comment(self, row: Row) -> bool:
+        """Say whether a row is a comment. `#3,a,b` may also be a sample, so it is refused unless `#3` is in quotes."""
+        cell, quoted = row.cells[0], row.text.lstrip().startswith('"')
+        if not cell.startswith("#") or (quoted and (row.filled > 1 or " " not in cell)):
+            return False
+        if cell == "#" and row.filled == 1 or cell.startswith("# ") or (row.filled == 1 and len(self.columns) > 1):
+            return True
+        raise self._no_sample(row, "a comment", "put its first cell in double quotes")
+
+    def _is_header(self, row: Row, names: set[str]) -> bool:
+        """Say whether a row is another table's header. One cell that spells a column's name does not make it so."""
+        cells = [cell.casefold() for cell in row.cells]
+        in_place = any(cell == name.casefold() for cell, name in zip(cells, self.columns, strict=False) if cell)
+        return self._matches(row) >= self.matches and bool(in_place or row.gap or len(names.intersection(cells)) > 1)
+
+    def _second_header(self, first: Row, second: Row) -> ConfigurationError:
+        return ConfigurationError(
+            f"{self.source} has two headers with the columns that you use, on lines {first.line} and {second.line}."
+            " Delete one, or put a title such as [Data] above each and choose with --section"
+        )
+
+    def _no_sample(self, row: Row, kind: str, cure: str) -> ConfigurationError:
+        return self.error(
+            row.line,
+            f"the row {excerpt(repr(row.first))} looks like {kind}. Delete it, or start it with '# '."
+            f" If it is a sample, {cure}",
+        )
 
     def _ragged(self, row: Row) -> ConfigurationError:
         count, width = len(row.cells), len(self.columns)
-        cure = "Give every row a cell for each column"
+        cure = "Give every row a cell for each column, and start a note with '# '"
         if count > width:
             cure = f"Name every column, and put a cell that holds {self._delimiter!r} in double quotes"
+        if UNDECODED.search(row.text):
+            cure += f". The row does not decode, either. {ENCODING_CURE}"
         return self.error(
             row.line,
-            f"the row {excerpt(repr(row.cells[0]))} has {count} cell{'s' * (count > 1)}, but the header on line"
-            f" {self.header.line} has {width}. {cure}",
+            f"the row {excerpt(repr(row.first))} has {count} {'cell' if count == 1 else 'cells'}, but the header on"
+            f" line {self.header.line} has {width}. {cure}",
         )

@@ -1,43 +1,79 @@
-"""Reads a user's text file, and refuses one that is too large before it fills the memory."""
+"""Reads the lines of a user's text file, and refuses one that is too large before it fills the memory."""
 
-import itertools
+import io
+import json
 import os
 import re
 import sys
 
 from ..htcondor import ConfigurationError
-from ..htcondor.core.values import decode_text
-from ..jobs.specs import MAX_SUBJOBS, check_size
+from ..jobs.specs import MAX_SPEC_BYTES, MAX_SUBJOBS, check_size
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
-_PIECE_BYTES = 256 * 1024
+#: Blank lines count too, so this leaves room for some after every row.
+MAX_LINES = 3 * MAX_SUBJOBS
+#: A byte that does not decode is kept as one of these characters, since it does no harm in a cell that is not used.
+UNDECODED = re.compile("[\udc80-\udcff]")
+ENCODING_CURE = "Save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or shift_jis"
 # An .xlsx or .ods file starts with the first of these, and an .xls file with the second.
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 Path = str | os.PathLike[str]
 
 
-def read_text(path: Path, source: str, spare_lines: int = 0) -> str:
-    """Return the text of a file, or of stdin if the path is `-`. `source` names the file in errors.
-
-    The file may have `spare_lines` more lines than a job may have subjobs.
-    """
+def _read_bytes(path: Path, source: str) -> io.BytesIO:
+    data = io.BytesIO()
     try:
         with open(sys.stdin.fileno() if path == "-" and sys.stdin else path, "rb", closefd=path != "-") as file:
-            # One read up to the limit would reserve that much memory, however small the file is.
-            pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
-            data = b"".join(itertools.islice(pieces, MAX_FILE_BYTES // _PIECE_BYTES + 1))
+            while piece := file.read(1024 * 1024):
+                data.write(piece)
+                if data.tell() > MAX_FILE_BYTES:
+                    raise ConfigurationError(f"{source} is larger than the limit of 256 MiB: split it")
     except OSError as error:
         raise ConfigurationError(f"{source} cannot be read: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigurationError(f"{source} is larger than the limit of 256 MiB: split it")
-    if data.startswith(_WORKBOOK_STARTS):
+    data.seek(0)
+    return data
+
+
+def all_lines(path: Path, source: str, encoding: str | None) -> list[str]:
+    """Return the lines of a file, or of stdin if the path is `-`, without their ends. `source` names it in errors."""
+    data = _read_bytes(path, source)
+    start = data.read(4)
+    data.seek(0)
+    if start in _WORKBOOK_STARTS:
         raise ConfigurationError(f"{source} is not a text file. If it is a workbook, save the sheet as CSV")
-    # Decoding takes several times the file's size, so the lines are counted first, unless the file is UTF-16 or -32.
-    if b"\0" not in data:
-        lines = itertools.islice(re.finditer(rb"[^\s\x1a][^\r\n]*", data), spare_lines, spare_lines + MAX_SUBJOBS + 1)
-        check_size(sum(1 for _ in lines))
-    text = decode_text(data).rstrip("\x1a")
-    if "\0" in text:
-        raise ConfigurationError(f"{source} is not a text file")
-    return text
+    encoding = encoding or json.detect_encoding(start)
+    lines: list[str] = []
+    try:
+        text = io.TextIOWrapper(data, encoding, "surrogateescape")
+        while len(lines) <= MAX_LINES and (line := text.readline(MAX_SPEC_BYTES + 1)):
+            if len(line) > MAX_SPEC_BYTES:
+                raise ConfigurationError(f"{source}, line {len(lines) + 1} is longer than the limit of 4 MiB")
+            if "\0" in line:
+                raise ConfigurationError(f"{source} is not a text file in {encoding}. {ENCODING_CURE}")
+            # Joining two files leaves the second one's byte order mark at the start of a line. DOS ends with Ctrl-Z.
+            lines.append(line.lstrip("\ufeff").rstrip("\n\x1a"))
+    except LookupError:
+        raise ConfigurationError(f"--encoding {encoding} is unknown. Give one such as cp1252 or shift_jis") from None
+    except UnicodeError:
+        raise ConfigurationError(f"{source} is not a text file in {encoding}. {ENCODING_CURE}") from None
+    if len(lines) > MAX_LINES:
+        raise ConfigurationError(
+            f"{source} has over {MAX_LINES:,} lines, and a job has at most {MAX_SUBJOBS:,} subjobs."
+            " Delete its blank lines, or split it"
+        )
+    return lines
+
+
+def read_lines(path: Path, source: str = "", encoding: str | None = None) -> list[str]:
+    """Return the lines that are not blank, without the spaces at their ends. `source` names the file in errors."""
+    source = source or str(path)
+    lines = all_lines(path, source, encoding)
+    for number, line in enumerate(lines, 1):
+        if UNDECODED.search(line):
+            raise ConfigurationError(f"{source}, line {number} does not decode. {ENCODING_CURE}")
+    items = list(filter(None, map(str.rstrip, lines)))
+    if not items:
+        raise ConfigurationError(f"{source} has no lines")
+    check_size(len(items))
+    return items

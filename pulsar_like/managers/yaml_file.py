@@ -50,6 +50,8 @@ class _Extent(NamedTuple):
 def _measure(node: yaml.Node, known: dict[int, _Extent], depth: int = 0) -> _Extent:
     """Refuse a node that exceeds the limits, or has a key that is given twice, of which YAML would drop one."""
     if isinstance(node, yaml.ScalarNode):
+        if "\ufffd" in node.value:
+            raise ValueError(f"line {node.start_mark.line + 1} does not decode. Save the file as UTF-8")
         return _Extent(1, len(node.value), 0)
     if id(node) not in known and depth < MAX_DEPTH:
         children = node.value

@@ -40,7 +40,8 @@ def test_json_has_the_documented_fields():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_each_as_people_save_it(encoding):
     Path("each").write_bytes("\r\ncafé $HOME \r\n\r\n  \r\n{} 'two'".encode(encoding))
-    assert outputs(cli_json("run", "--each", "each", "echo", "<{}>")) == ["<café $HOME>\n", "<{} 'two'>\n"]
+    named = ["--encoding", encoding] if encoding == "cp1252" else []
+    assert outputs(cli_json("run", "--each", "each", *named, "echo", "<{}>")) == ["<café $HOME>\n", "<{} 'two'>\n"]
 
 
 @pytest.mark.parametrize(

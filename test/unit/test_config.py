@@ -33,7 +33,7 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-le"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "a comment in windows-1252": lambda text: "# café\n".encode("cp1252") + text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: text.replace("\n", " \n\n").encode(),
     "no-break spaces": lambda text: text.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
@@ -54,6 +54,12 @@ def refusal(path, text):
         build_managers(path)
     assert str(path) in str(raised.value)
     return str(raised.value)
+
+
+def test_a_value_that_does_not_decode_is_refused(path):
+    path.write_bytes("manager:\n  description: café\n".encode("cp1252"))
+    with pytest.raises(ConfigurationError, match="line 2 does not decode. Save the file as UTF-8"):
+        load_config(path)
 
 
 @pytest.mark.parametrize("how", SAVED)

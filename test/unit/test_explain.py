@@ -14,7 +14,6 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
@@ -31,6 +30,12 @@ def path(tmp_path):
 
 def command(*arguments):
     return CliRunner().invoke(main, ["explain", *map(str, arguments)])
+
+
+def test_a_byte_that_does_not_decode_spoils_only_its_letter(path):
+    original = DIRECTORY / "format-json.log"
+    path.write_bytes(original.read_text(encoding="utf-8").encode("cp1252"))
+    assert explain(path) == [job._replace(message=job.message.replace("é", "\ufffd")) for job in explain(original)]
 
 
 def test_json_has_the_expected_answer_for_every_log():

@@ -1,10 +1,13 @@
 """Sample sheets as people save them, and the braces of a command."""
 
 import csv
+import functools
 import io
 import random
+import resource
 
 import pytest
+from support.commands import cli
 
 from pulsar_like import ConfigurationError, JobSpec
 from pulsar_like.inputs import from_lines, from_table
@@ -17,9 +20,9 @@ ECHO = ["echo", "{sample}", "{fastq}", "{note}"]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, template=ECHO, key="sample"):
+    def read(text, template=ECHO, key="sample", **options):
         (tmp_path / "sheet").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return from_table(tmp_path / "sheet", template, key=key, source="sheet")
+        return from_table(tmp_path / "sheet", template, key=key, source="sheet", **options)
 
     return read
 
@@ -33,7 +36,7 @@ def saved(rows, **dialect):
 FORMS = {
     "plain": PLAIN,
     **{f"delimiter {d!r}": saved([HEADER.strip().split(","), *ROWS], delimiter=d) for d in ";\t|"},
-    **{encoding: PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    **{encoding: PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le")},
     "old Mac": PLAIN.replace("\n", "\r"),
     "no last line end": PLAIN.rstrip(),
     "empty rows": f"\n,,\n{HEADER}\n{FIRST} , ,\n{SECOND},,\n\n",
@@ -43,6 +46,11 @@ FORMS = {
     "title with quotes": f'"Big" run\n{PLAIN}',
     "title that is a column's name": f"Sample\n{PLAIN}",
     "sections": f"[Header]\nDate,2024-03-01\n[Data]\n{PLAIN}",
+    "a section below": f"[Data],,\n{PLAIN},,\n[Settings],,\nversion,1,\n",
+    "a section below, and no title above": f"{PLAIN}[Settings]\nversion,1\n",
+    "a section with some of the columns": f"[Data]\n{PLAIN}[Cloud]\nsample,a,b,c\n007,1,2,3\n",
+    "a sample that is commented out": f"{PLAIN}# 008,b,c\n",
+    "an unused cell that does not decode": f"x,{HEADER}\udce9,{FIRST},{SECOND}".encode(errors="surrogateescape"),
     "Excel's hint": f"sep=,\n{PLAIN}",
     "comments": f"# one, two, three, four\n#{HEADER}{FIRST}# later\n{SECOND}",
     "upper case": HEADER.upper() + FIRST + SECOND,
@@ -86,10 +94,19 @@ def test_one_column(read, text):
         (f"Title\n{PLAIN}\nx,y\n", "line 6: the row 'x' has 2 cells, but the header on line 2 has 3"),
         (PLAIN + "x,y,Smith, J.\n", "line 4: the row 'x' has 4 cells"),
         (PLAIN.replace("\n", ",\n") + "x,y,Smith, J.,\n", "line 4: the row 'x' has 5 cells"),
-        (f'{HEADER}x,y,"open\n{FIRST}', "line 2: cell 3 starts with a double quote"),
+        (f'{HEADER}x,y,"open\n{FIRST}', "line 2: a quote does not end with its cell"),
         (f'{HEADER}x,y,"two\nlines"\n', "line 2: the cell in the column 'note' holds a line break"),
         ("sample,fastq,note,note\na,b,c,d\n", "line 1: two columns have the name 'note'"),
         (PLAIN + "Total,12,\n", "line 4: the row 'Total' looks like a total"),
+        (PLAIN + "Total,12,5\n", "line 4: the row 'Total' looks like a total"),
+        (f"{HEADER}{FIRST}Subtotal,1,\n{SECOND}", "line 3: the row 'Subtotal' looks like a total"),
+        (PLAIN + "Printed in March,,\n", "line 4: the row 'Printed in March' looks like a title or a note"),
+        (f"{HEADER}{FIRST},,\nControls,,\n{SECOND}", "line 4: the row 'Controls' looks like a title"),
+        (f"{HEADER}{FIRST}[Controls],,\n{SECOND}", "line 3: the rows below [Controls] may be more samples"),
+        (PLAIN + "#x,y,z\n", "line 4: the row '#x' looks like a comment"),
+        (PLAIN + "fastq,sample,note\nf,s,n\n", "two headers with the columns that you use, on lines 1 and 4"),
+        (PLAIN + "\nsample,fastq,note,more\ns,f,n,m\n", "two headers with the columns that you use, on lines 1 and 5"),
+        (PLAIN.encode("cp1252"), "line 2: the cell in the column 'note' does not decode"),
         (HEADER, "no rows below its header"),
         ("\n,,\n", "sheet"),
         ("", "is empty"),
@@ -176,18 +193,74 @@ def test_an_unusable_setting_is_refused_with_its_line(read, settings, cell, word
 
 
 @pytest.mark.parametrize(
-    ("text", "template", "words"),
-    [
-        (PLAIN, ["sh", "-c", "echo ${note} {sample}"], "${note} is left to the shell"),
-        (PLAIN, ["true"], "all its subjobs do the same"),
-        (PLAIN + "x,,y\n", ECHO, "line 4: the column 'fastq' is empty"),
-        (PLAIN + "#x,y,z\n", ECHO, "line 4 starts with #"),
-        (PLAIN + "Printed in March,,\n", ["echo", "{sample}"], "line 4 may be a total or a note"),
-    ],
+    ("template", "words"),
+    [(["sh", "-c", "echo ${note} {sample}"], "Write {note} for the column"), (["true"], "no subjob would get its row")],
 )
-def test_a_likely_mistake_gets_a_warning(read, caplog, text, template, words):
-    read(text, template)
-    assert words in caplog.text
+def test_a_command_that_would_miss_its_cells_is_refused(read, template, words):
+    with pytest.raises(ConfigurationError, match=words):
+        read(PLAIN, template)
+
+
+def test_an_empty_cell_inside_a_word_has_to_be_allowed(read):
+    sheet, word = "sample,dir\na,/x\nb,\n", "{dir}/tmp"
+    fields = [{"env": {"A": word}}, {"outputs": [word]}, {"cwd": "{dir}"}, {"settings": {"description": word}}]
+    for template in (["echo", word], *(JobSpec(["true"], **field) for field in fields)):
+        with pytest.raises(ConfigurationError, match=r"line 3: the column 'dir' is empty.*\{dir\?\}"):
+            read(sheet, template)
+    assert [spec.command[1:] for spec in read(sheet, ["echo", "{dir?}/tmp", "{dir}"])] == [
+        ["/x/tmp", "/x"],
+        ["/tmp", ""],
+    ]
+    assert read("sample,ok?\na,yes\n", ["echo", "{ok?}"])[0].command == ["echo", "yes"]
+    with pytest.raises(ConfigurationError, match="no column 'dri'"):
+        read(sheet, ["echo", "{dri?}"])
+
+
+def test_an_encoding_is_named_and_never_guessed(read, tmp_path):
+    sheet = "sample\n肝臓\n".encode("shift_jis")
+    with pytest.raises(ConfigurationError, match="line 2: .*--encoding"):
+        read(sheet, ["echo", "{sample}"])
+    assert read(sheet, ["echo", "{sample}"], encoding="shift_jis")[0].label == "肝臓"
+    with pytest.raises(ConfigurationError, match="line 2 does not decode.*--encoding"):
+        from_lines(tmp_path / "sheet", ["echo", "{}"])
+    assert from_lines(tmp_path / "sheet", ["echo", "{}"], encoding="shift_jis")[1].command == ["echo", "肝臓"]
+    with pytest.raises(ConfigurationError, match="no column 'größe'.*--encoding"):
+        read("sample,größe\na,1\n".encode("cp1252"), ["echo", "{größe}"])
+    for encoding in ("klingon", "hex", "utf-16"):
+        with pytest.raises(ConfigurationError, match=encoding):
+            read(sheet, encoding=encoding)
+
+
+def test_of_two_sections_with_the_columns_one_has_to_be_chosen(read):
+    sheet = "[Data]\nsample,i\n" + "".join(f"s{n},A\n" for n in range(300)) + "[Cloud]\nsample,p,q\ns1,x,y\n"
+    with pytest.raises(ConfigurationError, match=r"\[Data\] on line 2 and \[Cloud\] on line 304.*--section"):
+        read(sheet, ["echo", "{sample}"])
+    assert [len(read(sheet, ["echo", "{sample}"], section=name)) for name in ("data", "[Cloud]")] == [300, 1]
+    with pytest.raises(ConfigurationError, match="Its sections: Data, Cloud"):
+        read(sheet, section="Dat")
+
+
+def test_rows_that_only_resemble_something_else_are_samples(read):
+    sheet = 'sample,kind\nTotal RNA,sample\n"#2",control\nc,\n'
+    assert [spec.label for spec in read(sheet, ["echo", "{sample}"])] == ["Total RNA", "#2", "c"]
+
+
+def test_the_index_is_the_subjobs_unless_it_is_a_column(read, tmp_path):
+    template = ["echo", "{index}", "{{index}}", "${index}"]
+    assert read("sample\na\n\nb\n", template)[1].command == ["echo", "1", "{index}", "${index}"]
+    assert from_lines(tmp_path / "sheet", template)[2].command == ["echo", "2", "{index}", "${index}"]
+    assert read("sample,Index\na,ACGT\n", template[:2])[0].command == ["echo", "ACGT"]
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "words"),
+    [(b"\n", 5_000_000, "blank lines"), (b"a,", 125 << 20, "4 MiB"), (b"a,", 2_000_000, "100,000 cells")],
+)
+def test_a_huge_sheet_is_refused_under_a_cap_on_memory(tmp_path, piece, count, words):
+    (tmp_path / "sheet").write_bytes(piece * count)
+    cap = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (700 << 20, 700 << 20))
+    assert words in cli("run", "--table", tmp_path / "sheet", "echo", "{a}", code=2, preexec_fn=cap)[1]
+    (tmp_path / "sheet").unlink()
 
 
 def test_lines(tmp_path):

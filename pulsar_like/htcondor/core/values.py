@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import json
 import math
 import os
 import re
@@ -121,23 +122,5 @@ def format_size(mib: float) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    """Decode a file whichever editor saved it: UTF-8, -16 or -32 with or without a BOM, or else Windows-1252."""
-    if data.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        text = data.decode("utf-32", "replace")
-    elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = data.decode("utf-16", "replace")
-    elif data[:200:2].count(0) > 2 * data[1:200:2].count(0) + len(data[:200]) // 8:
-        text = data.decode("utf-16-be", "replace")
-    elif data[1:200:2].count(0) > 2 * data[:200:2].count(0) + len(data[:200]) // 8:
-        text = data.decode("utf-16-le", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("utf-8-sig", "surrogateescape")
-            text = re.sub("(?<![^\r\n])[^\r\n]*[\udc80-\udcff][^\r\n]*", _as_windows_1252, text)
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _as_windows_1252(line: re.Match[str]) -> str:
-    return line.group().encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+    """Decode UTF-8, -16 or -32 with any line ends. What does not decode becomes U+FFFD."""
+    return data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n").replace("\r", "\n")
