@@ -69,6 +69,25 @@ def test_a_duplicate_never_starts_whatever_releases_it(eager, pool, tmp_path, cl
     engine.shutdown()
 
 
+def test_a_job_with_replaced_requirements_starts_although_the_schedd_has_passed_it_over(eager, tmp_path):
+    """Another job runs between steps 2 and 4, so the schedd lists its runnable jobs while this one is closed."""
+    settings = {"htcondor_config": str(eager.config_file)}
+    other = engine_in(tmp_path / "other", settings)
+
+    def overtaken(real, *arguments):
+        sent = real(*arguments)
+        finish(other, other.launch({"other": noting(tmp_path, "other")}))
+        wait_for(lambda: len(pools.queue(eager)) == 1 and not pools.shadows(eager), what="the other job to leave")
+        wait_for(lambda: set(eager.run("condor_status", "-af", "State").split()) == {"Unclaimed"})
+        return sent
+
+    engine = engine_in(tmp_path, settings, clients=Tap(submit=overtaken))
+    engine.launch({"job": noting(tmp_path, "job", settings=KINDS["replaced"])})
+    wait_for(lambda: starts(tmp_path)["job"], 40, "the job to start")
+    assert outcomes(finish(engine, ["job"])) == {"job": "complete"}
+    other.shutdown(), engine.shutdown()
+
+
 def test_a_submit_takes_two_calls_and_none_of_the_jobs_holds(pool, tmp_path):
     tap = Tap()
     engine = engine_in(tmp_path, clients=tap)

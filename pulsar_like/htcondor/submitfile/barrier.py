@@ -59,9 +59,12 @@ def with_barrier(commands: Mapping[str, str], spool: bool = False) -> dict[str, 
     def while_closed(key: str, ours: str, default: str) -> str:
         return f"ifThenElse({_CLOSED}, {ours}, {commands.get(key, default)})"
 
+    def spelling(attribute: str) -> str:
+        return next((key for key in commands if key.lower() == attribute.lower()), attribute)
+
     opened, requirements = f"MY.{BARRIER_ATTRIBUTE} =?= {OPEN}", commands.get("requirements")
     idle_for_long = f"JobStatus == 1 && time() - EnteredCurrentStatus > {IDLE_LIFETIME}"
-    reason_key = next((key for key in commands if key.lower() == "my.periodicremovereason"), "My.PeriodicRemoveReason")
+    reason_key, flock_key = spelling("My.PeriodicRemoveReason"), spelling("My.FlockTo")
     ours = {
         f"My.{BARRIER_ATTRIBUTE}": '"closed"',
         "requirements": f"{opened} && ({requirements})" if requirements else opened,
@@ -75,6 +78,9 @@ def with_barrier(commands: Mapping[str, str], spool: bool = False) -> dict[str, 
     if not {"machine_count", "node_count", "my.maxhosts"} & set(map(str.lower, commands)):
         replaced = f'!regexp("{BARRIER_ATTRIBUTE}", unparse(Requirements))'
         ours["My.MaxHosts"] = f"ifThenElse({_CLOSED} && {replaced}, 0, 1)"
+        # The schedd keeps its list of runnable jobs for 20 minutes, unless an attribute changes that matchmaking
+        # reads. It counts FlockTo and all that FlockTo names among those, so opening the barrier renews the list.
+        ours[flock_key] = while_closed(flock_key, "undefined", "undefined")
     if needs_hold(commands) and not spool:  # A spooled job is on a hold of its own.
         ours["hold"] = "true"
     return {**commands, **ours}
