@@ -1,5 +1,6 @@
 """Says where state is kept."""
 
+import contextlib
 import os
 
 
@@ -7,3 +8,14 @@ def default_home() -> str:
     """Return the directory in which state is kept: PULSAR_LIKE_HOME, or else one under XDG_STATE_HOME."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return os.path.abspath(os.path.expanduser(os.environ.get("PULSAR_LIKE_HOME") or os.path.join(state, "pulsar-like")))
+
+
+def make_home(home: str | os.PathLike[str] | None = None) -> str:
+    """Return the path of this home or of the default one. If it is missing, make it so that only its owner can enter.
+
+    Call this before anything is written there, since the home holds every job's output.
+    """
+    home = os.path.abspath(os.path.expanduser(home)) if home else default_home()
+    with contextlib.suppress(OSError):  # The caller may never write there, and a write reports the error itself.
+        os.makedirs(home, 0o700, exist_ok=True)
+    return home

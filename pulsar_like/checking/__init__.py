@@ -4,9 +4,6 @@ from .findings import ERROR, FAULT, NOTE, UNREACHABLE, CheckReport, Finding, Sec
 from .queues import QueuedJob, ScheddQueue, queues
 from .review import check
 
-#: The earlier name of CheckReport.
-Report = CheckReport
-
 __all__ = [
     "ERROR",
     "FAULT",
@@ -15,7 +12,6 @@ __all__ = [
     "CheckReport",
     "Finding",
     "QueuedJob",
-    "Report",
     "ScheddQueue",
     "Section",
     "check",

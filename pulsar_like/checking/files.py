@@ -17,10 +17,10 @@ from ..hosts.sections import (
     own_settings,
     without_pulsars_own,
 )
-from ..htcondor import ConfigurationError, Destination, MemoryLedger
+from ..htcondor import ConfigurationError, Destination, MemoryLedger, stray_settings
 from ..htcondor.embed.scripts import host_destination
 from ..managers.config import ConfigSource, ManagerConfig, mapping, nearest, parse_config, read_source
-from .findings import FAULT, NOTE, Finding
+from .findings import ERROR, FAULT, NOTE, Finding
 
 OURS = "pulsar_like"
 _HTCONDOR_TYPES = ("queued_htcondor", "queued_condor")
@@ -40,8 +40,6 @@ class Written(NamedTuple):
 
     name: str
     type: str
-    #: The keys whose spelling is checked, with their values.
-    settings: Mapping[str, Any]
     #: This builds the destination, or returns None if the section is not for HTCondor. Raises ConfigurationError.
     destination: Callable[[], Destination | None] = lambda: None
     findings: Sequence[Finding] = ()
@@ -80,10 +78,15 @@ def read(source: ConfigSource) -> File:
 
 def _ours(config: ManagerConfig) -> Written:
     def destination() -> Destination | None:
-        with config.build(MemoryLedger()) as manager:
+        # Nothing is launched, so the manager needs no directory, and must not make the home.
+        with config.build(MemoryLedger(), os.devnull) as manager:
             return getattr(manager, "destination", None)
 
-    return Written(config.name, config.type or "", config.destination_keys(), destination)
+    return Written(config.name, config.type or "", destination)
+
+
+def _strays(section: Mapping[str, Any]) -> list[Finding]:
+    return [Finding(ERROR, message) for message in stray_settings(section)]
 
 
 def _needs_plug(kind: str, types: pulsar_plug.Types | None) -> bool:
@@ -101,7 +104,7 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any], types: pulsar_pl
         known = kind in _PULSAR_TYPES or bool(types and kind in types.theirs)
         hint = "" if known else nearest(kind, (*_HTCONDOR_TYPES, *(types.ours if types else ())), 0.85)
         unknown = [Finding(FAULT, f"Pulsar has no type {kind!r}.{hint}")] if hint or (types and not known) else []
-        return Written(config.name, kind, {}, findings=unknown)
+        return Written(config.name, kind, findings=unknown)
     # Pulsar knows nothing of the file's directory, so paths are taken as they were written.
     written = (document.get("managers") or {}).get(config.name) or document.get("manager") or config.settings
 
@@ -113,7 +116,7 @@ def _pulsar(config: ManagerConfig, document: Mapping[str, Any], types: pulsar_pl
         return host_destination(own_settings(written), source=config.source)
 
     findings = [] if ours else [Finding(NOTE, _AS_IF_OURS.format("Pulsar"))]
-    return Written(config.name, kind, without_pulsars_own(config.settings), destination, findings)
+    return Written(config.name, kind, destination, findings + _strays(without_pulsars_own(config.settings)))
 
 
 def _plug_findings(kinds: set[str], types: pulsar_plug.Types | None) -> Iterator[Finding]:
@@ -144,15 +147,15 @@ def _galaxy(document: Mapping[str, Any], where: str) -> Iterator[Written]:
         runner = mapping(runners.get(kind), f"{where}: runner {kind}")
         load = str(runner.get("load"))
         if kind not in runners and not kind.startswith("dynamic") and kind != "tasks":  # These are built in.
-            yield Written(name, kind, {}, partial(_refuse, f"{source}: there is no runner {kind!r}"))
+            yield Written(name, kind, partial(_refuse, f"{source}: there is no runner {kind!r}"))
         elif load not in (GALAXY_MODULE, GALAXY_RUNNER) and (hint := nearest(load, [GALAXY_RUNNER], 0.85)):
-            yield Written(name, kind, {}, partial(_refuse, f"{where}: runner {kind}: {load} does not exist.{hint}"))
+            yield Written(name, kind, partial(_refuse, f"{where}: runner {kind}: {load} does not exist.{hint}"))
         elif load.startswith((GALAXY_MODULE, *_GALAXYS_OWN_RUNNERS)):
             flat = {key: value for key, value in environment.items() if key not in _NOT_PARAMS}
             params = mapping(environment.get("params"), f"{source}: params") or flat
             params.pop("metrics", None)  # In an environment, that key is Galaxy's own.
             build = partial(host_destination, own_settings(runner), galaxy_settings(params), source=source)
             notes = [] if load.startswith(GALAXY_MODULE) else [Finding(NOTE, _AS_IF_OURS.format("Galaxy"))]
-            yield Written(name, kind, {**runner, **params}, build, notes)
+            yield Written(name, kind, build, notes + _strays(runner))
         else:
-            yield Written(name, kind, {})
+            yield Written(name, kind)

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from ..htcondor import ConfigurationError, Destination, ScheddError, StoreError, StoreUnavailable
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
 from ..htcondor.core.destination import Pool
-from ..htcondor.core.mistakes import is_known
-from ..htcondor.core.settings import SETTING_NAMES, canonical_key, key_mistakes
 from ..htcondor.core.values import conceal, excerpt, format_size
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients
@@ -32,26 +30,22 @@ def check(source: ConfigSource = None) -> CheckReport:
     file = files.read(source)
     with contextlib.closing(Clients()) as clients:
         failed: dict[Pool, Finding] = {}
-        sections = [_section(written, file.kind, clients, failed) for written in file.sections]
+        sections = [_section(written, clients, failed) for written in file.sections]
     findings = [*file.findings, *(_store(file.store) if file.store else ())]
     if all(section.description is None and not section.findings for section in sections):
         findings.append(Finding(NOTE, "Nothing in this configuration leads to HTCondor."))
     return CheckReport(file.kind, sections, findings)
 
 
-def _section(written: files.Written, kind: str, clients: Clients, failed: dict[Pool, Finding]) -> Section:
-    mistakes = key_mistakes(written.settings)
-    findings = [*written.findings, *(Finding(FAULT, message) for message in mistakes.values())]
-    for key in written.settings if kind == files.OURS else ():
-        if not is_known(name := canonical_key(key), SETTING_NAMES) and name not in mistakes:
-            findings.append(Finding(NOTE, f"{key} is not a key that we know. HTCondor may ignore it without a word."))
+def _section(written: files.Written, clients: Clients, failed: dict[Pool, Finding]) -> Section:
+    findings = list(written.findings)
     try:
         destination = written.destination()
     except ConfigurationError as error:
         return Section(written.name, written.type, [*findings, Finding(ERROR, str(error))])
     if destination is None:
         return Section(written.name, written.type, findings)
-    findings += [Finding(FAULT, message) for name, message in destination.mistakes.items() if name not in mistakes]
+    findings += [Finding(FAULT, message) for message in destination.warnings]
     findings += _settings(destination)
     for pool in destination.pools:
         found: list[Finding] = []

@@ -16,7 +16,6 @@ from ..inputs import from_lines, from_table
 from ..jobs import Client, Job, Report
 from ..jobs.output import file_pieces
 from ..managers import Config, ManagerConfig, load_config
-from ..managers.base import ReviewedSettings
 from ..managers.sandboxed import SANDBOXED
 from .options import Command, Common, common_options, pairs, request_options
 from .output import JobText, notice, show
@@ -135,8 +134,6 @@ def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
     settings = {key: value for key, value in chosen.settings.items() if not canonical_key(key).startswith("htcondor_")}
     settings.pop("num_concurrent_jobs", None)
     settings["htcondor_client"] = "helper" if find_spec("htcondor2") and chosen.type != "queued_condor" else "tools"
-    if isinstance(chosen.settings, ReviewedSettings):
-        settings = chosen.settings.replaced(settings)
     with Sandbox() as pool:
         for variable in [variable for variable in os.environ if variable.upper().startswith("_CONDOR_")]:
             del os.environ[variable]

@@ -10,9 +10,9 @@ import os
 import shutil
 import uuid
 
+from ..home import make_home
 from ..htcondor import ConfigurationError, MemoryLedger, PulsarLikeError
 from ..managers import ManagerConfig, ManagerInterface
-from ..managers.base import default_home
 from .calls import writing
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Workspace:
     def __init__(self, config: ManagerConfig) -> None:
         # Some network filesystems keep a lock to one machine, so a machine judges only its own executors.
         machine = hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:6]
-        self._prefix = os.path.join(default_home(), "functions", f"executor-{machine}-")
+        self._prefix = os.path.join(make_home(), "functions", f"executor-{machine}-")
         self.directory = self._prefix + uuid.uuid4().hex
         config = config.resolved()
         self.manager = _build(config, self.directory)
@@ -68,7 +68,7 @@ class Workspace:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     # With such an error the executor died while it was starting, or its pool is no more.
                     with contextlib.suppress(json.JSONDecodeError, ConfigurationError), open(described) as file:
-                        with _build(ManagerConfig(*json.load(file)), directory) as manager:
+                        with _build(ManagerConfig(*json.load(file)).already_accepted(), directory) as manager:
                             if removed := manager.sweep():
                                 log.warning("Removed %d job(s) that a killed executor had left.", len(removed))
                                 continue  # HTCondor has yet to log their end, so the files wait for the next executor.

@@ -30,8 +30,9 @@ from .core.holds import (
     HOLD_REASON_SYSTEM_POLICY,
     HOLD_REASON_USER,
 )
+from .core.mistakes import stray_settings
 from .core.retrying import Timer, retry_store
-from .core.settings import overlaid, own_settings, stray_settings, with_absolute_paths
+from .core.settings import overlaid, own_settings, with_absolute_paths
 from .core.spec import JobSpec
 from .core.status import (
     CANCELLED,

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..home import make_home
 from ..htcondor import ConfigurationError
 from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface
-from ..managers.base import default_home
 from ..managers.config import Config, ConfigSource, load_config, nearest
 from ..stores import open_store
 from ..stores.base import Damaged, DamagedRecord
@@ -58,7 +58,7 @@ class Client:
         if on_outcome:
             _check_callback(on_outcome)
         self._config = config if isinstance(config, Config) else load_config(config)
-        home = os.path.abspath(os.path.expanduser(home)) if home else default_home()
+        home = make_home(home)
         where = (self._config.store or os.path.join(home, "store.sqlite")) if store is None else store
         self._context = Context(open_store(where), home)
         self._coordinator = Coordinator(self._context, on_outcome)

@@ -90,7 +90,8 @@ class Context:
         """Return the manager that `build` described with this data."""
         key = _key(described)
         if key not in self._managers:
-            _, built = self.build(ManagerConfig(described["name"], described["type"], described["settings"]))
+            config = ManagerConfig(described["name"], described["type"], described["settings"])
+            _, built = self.build(config.already_accepted())
             self._managers.setdefault(key, built)
         return self._managers[key]
 

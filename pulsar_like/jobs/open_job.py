@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..htcondor import FAILED, SUBMITTING, Attempt, ConfigurationError, Destination, JobSpec, JobStatus, ScheddError
 from ..htcondor.core.attempt import INTERRUPTED
+from ..htcondor.core.mistakes import already_accepted
 from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.ledger.base import load
 from ..managers import ManagerInterface
@@ -252,7 +253,7 @@ class OpenJob:
         settings = fields["settings"] = settings_of(row, attempt)
         if self.record.environment:
             fields["env"] = {**self._variables_for(settings), **fields.get("env", {})}
-        return JobSpec(**fields)
+        return JobSpec(**{**fields, "settings": already_accepted(fields.get("settings", {}))})
 
     def _variables_for(self, settings: Mapping[str, Any]) -> Mapping[str, str]:
         key, record = repr(settings), self.record

@@ -6,34 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..home import default_home as default_home
+from ..home import make_home
 from ..htcondor import FileLedger, JobSpec, JobStatus, Ledger
-from ..htcondor.core.destination import log as settings_log
-from ..htcondor.core.log_once import LogOnce
 from ..htcondor.ledger.base import Notes, reopen
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 DEFAULT_MANAGER = "_default_"
-
-
-class ReviewedSettings(dict[str, Any]):
-    """Holds a manager's settings and the warnings already given of them, so that the manager does not repeat those."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        super().__init__(settings)
-        self.warned = LogOnce(settings_log)
-
-    def replaced(self, settings: Mapping[str, Any]) -> "ReviewedSettings":
-        """Return other settings for the same manager, which remember the same warnings."""
-        other = ReviewedSettings(settings)
-        other.warned = self.warned
-        return other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copy and pickle as a plain dict, because `warned` holds a lock."""
-        return dict, (dict(self),)
 
 
 class ManagerInterface(ABC):
@@ -57,11 +37,9 @@ class ManagerInterface(ABC):
     ) -> None:
         self.name = name
         self.source = source or f"manager {name}"
-        self.directory = os.path.abspath(directory or os.path.join(default_home(), "managers", name))
+        self.directory = os.path.abspath(directory or os.path.join(make_home(), "managers", name))
         self.ledger = ledger or FileLedger(self.directory)
         self._settings = copy.deepcopy(dict(settings or {}))
-        #: A manager passes this to its Destination, so that each warning about a setting is logged once.
-        self.warned = settings.warned if isinstance(settings, ReviewedSettings) else LogOnce(settings_log)
 
     @property
     def settings(self) -> dict[str, Any]:

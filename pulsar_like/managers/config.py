@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from ..htcondor import ConfigurationError, Ledger
 from ..htcondor.core.commands import KNOWN_COMMANDS, RESERVED
 from ..htcondor.core.errors import redact
-from ..htcondor.core.settings import SETTINGS, SYSTEM_CONFIG, canonical_key, key_mistakes, precedence
+from ..htcondor.core.mistakes import already_accepted
+from ..htcondor.core.settings import SETTINGS, SYSTEM_CONFIG, canonical_key, precedence
 from ..htcondor.core.values import excerpt
-from .base import DEFAULT_MANAGER, ManagerInterface, ReviewedSettings
+from .base import DEFAULT_MANAGER, ManagerInterface
 from .local import LocalManager
 from .queued import QueuedCondorManager, QueuedHTCondorManager
 from .sandboxed import SANDBOXED, SandboxedManager
@@ -69,9 +70,11 @@ def default_type() -> str:
             return "queued_htcondor"
         if shutil.which("condor_submit"):
             return "queued_condor"
-        log.warning("HTCondor is configured, but neither its bindings nor its tools are installed: running locally.")
-    else:
-        log.warning("No HTCondor is configured here, so jobs run locally.")
+        raise ConfigurationError(
+            "HTCondor is configured here, but neither its bindings nor its tools are installed. Run `pip install"
+            " htcondor`, or put condor_submit on PATH. To run jobs on this machine, configure `manager: {type: local}`"
+        )
+    log.warning("No HTCondor is configured here, so jobs run locally.")
     return "local"
 
 
@@ -91,11 +94,14 @@ class ManagerConfig(NamedTuple):
             return self._replace(type="queued_htcondor" if find_spec("htcondor2") else "queued_condor")
         return self._replace(type=default_type())
 
-    def destination_keys(self) -> dict[str, Any]:
-        """Return the settings without the type's own keys. We do not know those keys for another package's type."""
-        kind = _BUILT_IN.get(self.type or "local")
-        own = getattr(kind, "own_keys", ())
-        return {key: value for key, value in self.settings.items() if kind and key.lower() not in own}
+    def already_accepted(self) -> "ManagerConfig":
+        """Return a stored configuration in a form that is not refused. Another package's type is left as it is."""
+        if self.type not in _BUILT_IN:
+            return self
+        own_keys = getattr(_BUILT_IN[self.type], "own_keys", ())
+        own = {key: value for key, value in self.settings.items() if key.lower() in own_keys}
+        others = {key: value for key, value in self.settings.items() if key not in own}
+        return self._replace(settings={**own, **already_accepted(others)})
 
     def build(self, ledger: Ledger | None = None, directory: str | os.PathLike[str] | None = None) -> ManagerInterface:
         try:
@@ -163,14 +169,7 @@ def read_source(source: ConfigSource) -> tuple[dict[str, Any], str, str]:
 
 def load_config(source: ConfigSource = None) -> Config:
     """Load a configuration from a YAML file or from the same data as a mapping. None gives the default one."""
-    config = parse_config(*read_source(source))
-    managers = {}
-    for name, manager in config.managers.items():
-        settings = ReviewedSettings(manager.settings)
-        managers[name] = manager._replace(settings=settings)
-        for message in key_mistakes(manager.destination_keys()).values():
-            settings.warned.warning(f"{manager.source}: {message}")
-    return config._replace(managers=managers)
+    return parse_config(*read_source(source))
 
 
 def parse_config(document: Mapping[str, Any], where: str, directory: str) -> Config:

@@ -58,7 +58,7 @@ class LocalManager(ManagerInterface):
         self.unhonoured: set[str] = set()
         self._own = {key.lower(): value for key, value in self._settings.items() if key.lower() in self.own_keys}
         base = {key: value for key, value in self._settings.items() if key.lower() not in self.own_keys}
-        self._destination = Destination(base, source=self.source, warned=self.warned)
+        self._destination = Destination(base, source=self.source)
         self._destination_for({})
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         wanted = self._own.get("num_concurrent_jobs") or 0
@@ -76,7 +76,7 @@ class LocalManager(ManagerInterface):
         destination = self._destination.for_job(settings)
         inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds this key.
         ignored = destination.as_dict().keys() - {"request_walltime", "success_exit_code", *HONOURED, *inherited}
-        new = ignored - destination.mistakes.keys() - self.unhonoured
+        new = ignored - self.unhonoured
         if new:
             self.unhonoured |= new
             log.warning("Local jobs cannot honour %s.", ", ".join(sorted(new)))

@@ -22,9 +22,7 @@ class _QueuedManager(ManagerInterface):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.destination = Destination(
-            {"htcondor_client": self.clients[0]}, self._settings, source=self.source, warned=self.warned
-        )
+        self.destination = Destination({"htcondor_client": self.clients[0]}, self._settings, source=self.source)
         if self.destination.pool.client not in self.clients:
             client, allowed = self.destination.pool.client, " or ".join(self.clients)
             raise ConfigurationError(f"{self.source}: htcondor_client = {client!r}: this type takes {allowed}")

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from ..home import make_home
 from .series import Figures, add, families
 from .target import Target
 from .totals import Totals
@@ -95,6 +96,8 @@ class Exporter:
         """Return False if it is another process's turn."""
         own_only = ", so only this process's are served" if self._target.address else ""
         with self._publishing, self._warning(f"Metrics cannot be kept in {self._target.stem}.json{own_only}"):
+            if self._target.address and not self._totals:
+                make_home()  # The totals of a port are kept there.
             totals = self._totals = self._totals or Totals(self._target.stem)
             levels = self._levels()
             with totals.turn() as taken:

@@ -54,9 +54,8 @@ FAULTS = {
     "clause": ({"requirements": 'OpSys == "PLAN9"'}, "PLAN9"),
     "last step": ({"request_memory": "1G", "retry_request_memory": "2G, 64G"}, "64 GiB"),
     "unused step": ({"request_memory": "4G", "retry_request_memory": "2G"}, "2 GiB is not above"),
-    "duration": ({"periodic_hold": "JobDurationSeconds > 60"}, "JobDurationSeconds"),
-    "prefix": ({"submit_submit_request_cpus": 1}, "prefix submit_ twice"),
-    "misspelt": ({"max_hold_count": 1}, "Did you mean max_held_count?"),
+    "duration": ({"submit_periodic_hold": "JobDurationSeconds > 60"}, "JobDurationSeconds"),
+    "misspelt": ({"submit_requirments": "true"}, "Did you mean submit_requirements?"),
     "syntax": ({"requirements": "OpSys == == 1"}, "not a ClassAd expression"),
     "unquoted": ({"+Project": "two words"}, "+Project = two words is not"),
 }
@@ -75,7 +74,7 @@ def test_notes_are_no_faults(check):
     settings = {"+Group": "bio", "my_size": 4, "request_memory": "$(my_size) * 100"}
     status, report = check({"manager": settings}, "--json")
     assert (status, report["ok"]) == (0, True)
-    assert all(word in messages(report, "note")["_default_"] for word in ("+Group = bio", "my_size", "$(macro)"))
+    assert all(word in messages(report, "note")["_default_"] for word in ("+Group = bio", "$(macro)"))
 
 
 @pytest.mark.parametrize("kind", HTCONDOR_TYPES)

@@ -175,21 +175,11 @@ def test_no_secret_is_in_a_repr():
     assert "hunter2" not in repr(load_config({"store": "mongodb://me:hunter2@db/jobs"}))
 
 
-@pytest.mark.parametrize(
-    "key, words",
-    [
-        ("request_waltime", "Did you mean request_walltime?"),
-        ("submit_requirments", "Did you mean submit_requirements?"),
-        ("memory", "Did you mean request_memory?"),
-        ("submit_submit_request_cpus", "Write submit_request_cpus."),
-    ],
-)
-def test_a_misspelt_key_is_warned_of(key, words, caplog):
-    load_config({"manager": {"type": "queued_htcondor", key: 1}})
-    assert key in caplog.text and words in caplog.text
+def test_a_misspelt_key_is_refused(path):
+    assert "Did you mean request_walltime?" in refusal(path, "manager: {type: local, request_waltime: 1}")
 
 
 def test_other_keys_pass_without_a_word(caplog):
-    sound = {"+Memory": 1, "request_fpgas": 1, "retry_request_memory_max": 1, "cron_minute": 1, "my_macro": 1}
-    load_config({"managers": {"a": sound, "b": {"type": "another_packages", "memory": 1}}})
+    sound = {"+Memory": 1, "request_fpgas": 1, "retry_request_memory_max": 1, "cron_minute": 1, "submit_my_macro": 1}
+    assert len(Destination(load_config({"manager": sound}).manager().settings).commands) == 5
     assert not caplog.text

@@ -1,8 +1,11 @@
-"""Mistakes in settings get one warning wherever they come in, and no setting replaces what we rely on."""
+"""Mistakes in settings are refused wherever they come in, and no setting replaces what we rely on."""
 
+import contextlib
 import enum
 import json
+import re
 import resource
+import sqlite3
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 from support.commands import cli
 
 from pulsar_like import Client, JobSpec, checking
-from pulsar_like.htcondor import ConfigurationError, Destination, Engine, MemoryLedger
+from pulsar_like.htcondor import ConfigurationError, Destination, Engine, MemoryLedger, own_settings
 from pulsar_like.htcondor.embed.scripts import ScriptEngine
 from pulsar_like.htcondor.submitfile.description import Describer
 from pulsar_like.managers import LocalManager, QueuedCondorManager, load_config
@@ -75,25 +78,69 @@ MISTAKES = {
     "htcondor_confg": "Did you mean htcondor_config?",
     "cores": "Did you mean request_cpus?",
     "walltime": "Did you mean request_walltime?",
-    "shell": "replace the job's command",
-    "submit_user": "does nothing",
-    "materialize_max_idle": "max_in_flight",
+    "submit_htcondor_confg": "htcondor_config?",
+    "memory": "Did you mean request_memory? To send it as it is, write submit_memory.",
+    "time": "Did you mean request_walltime?",
+    "periodic_hold": "JobDurationSeconds, which no job has",
+    "+QDate": "cannot be set here",
 }
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
-def test_each_mistake_gets_one_warning(way, tmp_path, caplog):
-    WAYS_IN[way](dict.fromkeys(MISTAKES, "1"), tmp_path)
+def test_each_mistake_is_refused(way, tmp_path):
     for key, words in MISTAKES.items():
-        (message,) = [message for message in caplog.messages if f"{key} " in message or f"{key}," in message]
-        assert words in message
+        with pytest.raises(ConfigurationError, match=re.escape(words)):
+            WAYS_IN[way]({key: "JobDurationSeconds > 1" if key == "periodic_hold" else "1"}, tmp_path)
 
 
-def test_check_calls_each_mistake_a_fault():
-    (section,) = checking.check({"manager": {"type": "local", **dict.fromkeys(MISTAKES, "1")}}).sections
-    assert [(finding.level, finding.message.split()[0]) for finding in section.findings] == [
-        ("fault", key) for key in MISTAKES
-    ]
+@pytest.mark.parametrize("way", [way for way in WAYS_IN if way != "host"])
+@pytest.mark.parametrize("key", ["colour", "user", "shell"])
+def test_an_unknown_key_is_refused_unless_it_may_be_a_hosts(way, key, tmp_path):
+    with pytest.raises(ConfigurationError, match=key):
+        WAYS_IN[way]({key: "1"}, tmp_path)
+
+
+def test_a_key_with_the_prefix_is_sent_as_it_is(caplog):
+    destination = Destination({"submit_memory": "1G", "submit_colour": "blue"})
+    assert destination.commands == Destination(destination.as_dict()).commands == {"memory": "1G", "colour": "blue"}
+    assert not caplog.text
+    assert Destination({"submit_requirments": "A"}).for_job({"priority": 1}).commands["requirments"] == "A"
+    assert len(caplog.messages) == 1 and "Did you mean submit_requirements?" in caplog.text
+
+
+def test_keys_that_were_accepted_when_a_job_was_stored_still_are(home):
+    keys = {"submit_memory": "1G", "submit_colour": "x", "submit_shelf": "x", "submit_htcondor_timeout": 9}
+    with Client({"manager": {"type": "local", "num_concurrent_jobs": 1, **keys}}) as client:
+        client.submit(JobSpec(["false"], settings=keys), name="old").wait()
+    with contextlib.closing(sqlite3.connect(home / "store.sqlite")) as store:
+        dump = "\n".join(store.iterdump())
+        version = [
+            f"PRAGMA {name} = {store.execute(f'PRAGMA {name}').fetchone()[0]};"
+            for name in ("user_version", "application_id")
+        ]
+    assert dump.count("submit_shelf") >= 2
+    for new, old in {"submit_shelf": "shell", "_timeout": "_timout", '"submit_': '"'}.items():
+        dump = dump.replace(new, old)
+    with contextlib.closing(sqlite3.connect(home / "old.sqlite")) as store:
+        store.executescript(dump + "".join(version))
+    with Client(store=home / "old.sqlite") as client:
+        job = client.job("old")
+        job.retry()
+        assert [(one.attempt, one.exit_code) for one in job.wait().subjobs] == [(2, 1)]
+
+
+def test_pulsars_name_for_the_grace_of_a_hold():
+    assert Destination(own_settings({"held_grace_seconds": 3600}))["hold_grace"] == 3600
+    assert Destination().for_job({"held_grace_seconds": "0"}, lenient=True)["hold_grace"] == 0
+
+
+@pytest.mark.parametrize(
+    "section", [{"manager": {"type": "local"}}, {"manager": {"type": "queued_htcondor"}, "amqp_x": 1}]
+)
+def test_check_calls_a_mistake_an_error(section):
+    report = checking.check({**section, "manager": {**section["manager"], "cores": 1, "request_cpus": "lots"}})
+    level, message = next(finding for finding in report.sections[0].findings if "cores" in finding.message)
+    assert level == "error" and "Did you mean request_cpus?" in message
 
 
 @pytest.mark.parametrize(
@@ -114,20 +161,18 @@ def test_check_finds_a_misspelt_adapter(document, words):
     assert not report.as_dict()["ok"] and words in report.sections[0].findings[0].message
 
 
-def test_a_key_that_nothing_reads_or_that_an_attribute_beats(caplog):
-    Destination({"+RequestMemory": 100}).for_job({"colour": "blue", "request_memory": "1G"})
-    assert [message.split()[0] for message in caplog.messages] == ["colour", "request_memory"]
+def test_a_jobs_request_beats_its_managers_attribute():
+    assert Destination({"+RequestMemory": 100}).for_job({"request_memory": "1G"}).commands == {"request_memory": "1024"}
 
 
 def test_sound_keys_raise_no_alarm(caplog):
-    base = Destination({"memory": "1G", "request_memory": "$(memory)", "for_jobs": 1, "batch_name": "$(user)"})
+    base = Destination({"memory": "1G", "request_memory": "$(memory)", "submit_for_jobs": 1, "batch_name": "$(user)"})
     base.for_job({"user": "me", "cron_hour": 1, "request_fpgas": 1, "box_oauth_permissions": "read", "shell": ""})
     galaxys = """tmp_dir metadata_strategy embed_metadata_in_job docker_enabled docker_memory docker_net docker_volumes
         docker_auto_rm docker_sudo docker_set_user singularity_enabled singularity_volumes require_container container
         container_monitor container_resolvers outputs_to_working_directory use_metadata_binary transport_timeout
         retry_metadata_internally remote_metadata local_slots"""
     base.for_job(dict.fromkeys(galaxys.split(), "1"), lenient=True)
-    load_config({"manager": {"type": "scripted", "num_concurrent_jobs": 2, "delay": 1}})
     assert not caplog.text
 
 
@@ -136,15 +181,15 @@ def test_sound_keys_raise_no_alarm(caplog):
     """materialize_max_idle submit_Materialize_Max_Idle JobMaterializeLimit jobmaterializemaxidle +JobMaterializeLimit
     MY.JobMaterializeMaxIdle SUBMIT.materialize_max_idle FACTORY.Requirements""".split(),
 )
-def test_what_makes_a_factory_is_dropped(key, caplog):
-    assert Destination({key: 5}).as_dict() == {}
-    assert key in caplog.text and "max_in_flight" in caplog.text
+def test_what_makes_a_factory_is_refused(key):
+    with pytest.raises(ConfigurationError, match="max_in_flight"):
+        Destination({key: 5})
 
 
 @pytest.mark.parametrize("key", "shell ProcId Step +QDate My.Out +Err UserLogUseXML +LastHoldReasonCode".split())
-def test_what_would_replace_our_own_is_dropped_even_as_a_macro(key, caplog):
-    assert Destination({key: 1, "description": f"$({key})"}).commands.keys() == {"description"}
-    assert f"{key} is ignored" in caplog.text
+def test_what_would_replace_our_own_is_refused_even_as_a_macro(key):
+    with pytest.raises(ConfigurationError, match="cannot be set here"):
+        Destination({key: 1, "description": f"$({key})"})
 
 
 @pytest.mark.parametrize("key", ["+Requirements", "my.REQUIREMENTS", "submit_+requirements", "SUBMIT.My.Requirements"])
@@ -236,11 +281,17 @@ def test_a_timedelta_of_days_runs():
 
 
 def test_running_a_finished_name_says_that_nothing_ran(tmp_path):
-    command = ("run", "--name", "v", "--set", "memory=1G", "sh", "-c", "echo x >> ran; echo hello")
+    command = ("run", "--name", "v", "sh", "-c", "echo x >> ran; echo hello")
     (first, notices), (second, replayed) = (cli(*command, cwd=tmp_path) for _ in range(2))
     assert first == second == "hello\n" and (tmp_path / "ran").read_text() == "x\n"
     assert "nothing ran" not in notices and "nothing ran" in replayed and "pulsar-like forget v" in replayed
-    assert notices.count("Did you mean request_memory?") == 1
+
+
+def test_a_wrong_key_records_nothing(tmp_path):
+    assert "request_memory?" in cli("run", "--name", "v", "--set", "memory=1G", "touch", "ran", cwd=tmp_path, code=2)[1]
+    assert "nothing ran" not in cli("run", "--name", "v", "false", cwd=tmp_path, code=1)[1]
+    assert "request_walltime?" in cli("retry", "v", "--set", "time=3", code=2)[1]
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -38,6 +39,17 @@ RESERVED = {
     **dict.fromkeys(("queue", "include", "use", "if", "elif", "else", "endif", "warning"), "it is a keyword"),
     "hold": "the library uses that hold to keep a job from starting before its id is recorded",
 }
+#: More keys that no destination may give. A pattern sees the key without its underscores.
+_UNSAFE = (
+    (
+        r"materializemaxidle|\+?jobmaterialize\w*|factory\..*",
+        "it makes a job factory, whose jobs could start before their ids are recorded. Use max_in_flight",
+    ),
+    (r"shell", "it would replace the job's command. Give `sh -c LINE` as the command"),
+    (r"\+(out|err|args)|arguments2", "it would replace what comes from the job"),
+    (r"\+?userlogusexml", "the event log is how the job is followed"),
+    (r"step|process|\+?(procid|clusterid)|\+(qdate|lastjobstatus|lastholdreason\w*)", "HTCondor has to set it itself"),
+)
 #: The usual commands. A host may write them without `submit_`, and they are suggested for misspellings.
 KNOWN_COMMANDS = frozenset(
     """accounting_group accounting_group_user batch_name checkpoint_exit_code concurrency_limits
@@ -62,8 +74,12 @@ RARE_COMMANDS = frozenset(
     primary_unix_group rendezvousdir send_credential skip_if_dataflow starter_debug starter_log stdin
     ulog_execute_attrs use_scitoken want_job_networking""".split()
 )
-#: HTCondor lets these attributes replace the commands, to which we add terms of our own. They are read as the commands.
-COMMAND_OF_ATTRIBUTE = {"requirements": "requirements", "leavejobinqueue": "leave_in_queue"}
+#: HTCondor lets these attributes replace commands that we add to or judge by. They are read as the commands.
+COMMAND_OF_ATTRIBUTE = {
+    "requirements": "requirements",
+    "leavejobinqueue": "leave_in_queue",
+    **{f"request{resource}": f"request_{resource}" for resource in ("cpus", "gpus", "memory", "disk")},
+}
 _BARE_SIZE_UNITS = {
     **_SIZE_UNITS,
     "retry_request_disk": "k",
@@ -78,11 +94,18 @@ _RESERVED_ATTRIBUTE = re.compile(
 _EXPRESSION = re.compile(r"(?i)[(*+?]|\w\s*/\s*\d|^(my|target)\.")
 
 
+@functools.lru_cache(maxsize=1024)
+def why_unsafe(key: str) -> str:
+    """Say why a key must not reach HTCondor. The answer is empty for a key that may, or that is in RESERVED."""
+    squashed = key.lower().replace("_", "").replace("-", "")
+    return next((reason for pattern, reason in _UNSAFE if re.fullmatch(pattern, squashed)), "")
+
+
 def check_command(key: str) -> None:
     if not re.fullmatch(r"(\+[A-Za-z_]\w*|[A-Za-z_][\w.]*)", key) or not key.isascii():
         raise ValueError("not the name of a setting, a submit command or a +Attribute")
-    if key in RESERVED:
-        raise ValueError(f"cannot be set here: {RESERVED[key]}")
+    if key in RESERVED or why_unsafe(key):
+        raise ValueError(f"cannot be set here: {RESERVED.get(key) or why_unsafe(key)}")
     if key.startswith("pl_"):
         raise ValueError("cannot be set here: names that start with pl_ carry the jobs of a batch")
     if key[0] == "+" and _RESERVED_ATTRIBUTE.fullmatch(key[1:]):

@@ -16,22 +16,21 @@ from .commands import (
     check_command,
     check_enclosable,
     command_value,
+    why_unsafe,
     with_units,
 )
 from .errors import ConfigurationError
 from .holds import HoldRule
 from .log_once import LogOnce
-from .mistakes import MACRO, command_mistake, intended_key, why_dropped
+from .mistakes import MACRO, already_accepted, is_deliberate, is_useless, key_mistakes
 from .settings import (
     NEVER,
     POOL_KEYS,
-    SETTING_NAMES,
     SETTINGS,
     SYSTEM_CONFIG,
     ambient_config,
     canonical_key,
     is_empty,
-    key_mistakes,
     precedence,
     prefixed,
 )
@@ -79,20 +78,18 @@ class Destination:
     layer beats an earlier one. An empty value is no value. `source` names the layers in errors. `lenient` is for a host
     that mixes its own keys in: those that cannot be submit commands are skipped, and listed in `skipped`.
 
-    Every setting comes in through this class, so it is also what warns of keys that are misspelt or would do nothing.
-    It lists the messages in `warnings` and logs them through `warned`, which a caller passes to avoid repeats.
+    Every setting comes in through this class, so it is also what refuses a key that is unknown or misspelt. One that
+    has `submit_` before it gets at most a warning, which is listed in `warnings` and logged once through `warned`.
     """
 
     def __init__(
         self, *layers: Mapping[str, Any], source: str = "", lenient: bool = False, warned: LogOnce | None = None
     ) -> None:
         self._values: dict[str, Any] = {}
-        #: The warnings, by the canonical name of the key that each is about.
-        self.mistakes: dict[str, str] = {}
+        self.warnings: tuple[str, ...] = ()
         self.source = source
         self._warned = warned or LogOnce(log)
-        self._add(layers, source and f"{source}: ", lenient, unused=False)
-        self._log(source and f"{source}: ", {})
+        self._add(layers, source and f"{source}: ", lenient)
 
     def for_job(self, settings: Mapping[str, Any], lenient: bool = False) -> Destination:
         """Return this destination with a job's own settings laid over it. No warning is logged a second time."""
@@ -102,18 +99,16 @@ class Destination:
         job._values = dict(self._values, htcondor_config=self.config)
         if any(canonical_key(key) in POOL_KEYS and not is_empty(value) for key, value in settings.items()):
             job._values.pop("htcondor_pools", None)  # The job has chosen its own pool.
-        # An unknown key of a destination may be a macro for its jobs, but nothing comes after a job's own settings.
-        job._add([settings], "", lenient, unused=not lenient)
-        job._log("", self.mistakes)
+        job._add([settings], "", lenient)
         return job
 
-    def _log(self, source: str, inherited: Mapping[str, str]) -> None:
-        for name, message in self.mistakes.items():
-            if inherited.get(name) != message:
-                self._warned.warning(source + message)
+    def _warn(self, source: str, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings += (message,)
+            self._warned.warning(source + message)
 
-    def _add(self, layers: Sequence[Mapping[str, Any]], source: str, lenient: bool, unused: bool) -> None:
-        skipped, mistakes = [], {}
+    def _add(self, layers: Sequence[Mapping[str, Any]], source: str, lenient: bool) -> None:
+        skipped = []
         spellings = {name.lower(): name for name in self._values}
         for layer in layers:
             for key, value in sorted(layer.items(), key=lambda item: precedence(item[0])):
@@ -124,12 +119,13 @@ class Destination:
                     if not lenient or name in (*SETTINGS, *KNOWN_COMMANDS, "hold") or name[:1] == "+":
                         raise ConfigurationError(f"{source}{excerpt(f'{key} = {value!r}')}: {error}") from None
                     skipped.append(str(key))
-                    if name in RESERVED or prefixed(key):
-                        mistakes[name] = f"{excerpt(str(key))} is ignored: {error}"
-        commands = {name.lower(): text for name, text in self.commands.items()}
-        mistakes.update({name: command_mistake(name, commands) for name in commands if command_mistake(name, commands)})
+                    if name in RESERVED or why_unsafe(name) or prefixed(key):
+                        self._warn(source, f"{excerpt(str(key))} is ignored: {error}")
         given = {key: value for layer in layers for key, value in layer.items()}
-        self.mistakes = {**self.mistakes, **key_mistakes(given, commands.values(), unused), **mistakes}
+        for key, message in key_mistakes(given, self._values.values(), strict=not lenient).items():
+            if not is_deliberate(key) and not (lenient and is_useless(key)):
+                raise ConfigurationError(source + message)
+            self._warn(source, message)
         self.skipped = tuple(skipped)
         self.hold_rules = tuple(HoldRule(**rule) for rule in self["hold_rules"])
         try:
@@ -155,7 +151,7 @@ class Destination:
 
     def _set(self, name: str, value: object, spellings: dict[str, str]) -> None:
         """Store one value. `spellings` has the case in which each name is stored, since HTCondor ignores case."""
-        if is_empty(value) or why_dropped(name):
+        if is_empty(value):
             return
         if name in SETTINGS:
             self._values[name] = SETTINGS[name][0](value)
@@ -189,7 +185,7 @@ class Destination:
 
     def as_dict(self) -> dict[str, Any]:
         """Return all that was given, as JSON data that parses to the same destination."""
-        return dict(json.loads(json.dumps(self._values)))
+        return already_accepted(json.loads(json.dumps(self._values)))
 
     @property
     def commands(self) -> dict[str, str]:
@@ -203,18 +199,13 @@ class Destination:
 
     @property
     def pool_mistake(self) -> str:
-        """The warnings about keys that look like misspelt names of the pool. "Not found" proves nothing then."""
-        meant = {name: intended_key(name, SETTING_NAMES) for name in self.mistakes}
-        return " ".join(text for name, text in self.mistakes.items() if meant[name] in (*POOL_KEYS, "htcondor_pools"))
+        """This is always empty, since a misspelt name of the pool is refused."""
+        return ""
 
     @property
     def patience(self) -> float:
         """For how many seconds a submit is tried again while its schedd gives no answer."""
         return math.inf if self["outage_grace"] == NEVER else float(self["outage_grace"])
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(self.mistakes.values())
 
     @property
     def memory_steps(self) -> list[int]:

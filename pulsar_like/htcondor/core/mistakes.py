@@ -1,29 +1,19 @@
-"""Recognizes keys that would not do what their writer meant. HTCondor itself accepts any key without a word.
-
-The functions take canonical names (see `destination.canonical_key`), and the names of our own settings.
-"""
+"""Recognizes keys that would not do what their writer meant. HTCondor itself accepts any key without a word."""
 
 from __future__ import annotations
 
 import functools
 import re
-from typing import Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
-from .commands import KNOWN_COMMANDS, RARE_COMMANDS, RESERVED
+from .commands import KNOWN_COMMANDS, RARE_COMMANDS, RESERVED, why_unsafe
+from .settings import SETTINGS, canonical_key, is_empty, own_settings, prefixed
+from .values import excerpt
 
 MACRO = re.compile(r"\$\w*\(([\w.]+)[^()]*\)")
+# Each of these is compared with every known key, so of thousands only the first ones are.
+_MOST_COMPARED = 500
 
-#: The keys that are left out of the submit description, and why. A pattern sees the key without its underscores.
-_DROPPED = (
-    (
-        r"materializemaxidle|\+?jobmaterialize\w*|factory\..*",
-        "it makes a job factory, whose jobs could start before their ids are recorded. Use max_in_flight",
-    ),
-    (r"shell", "it would replace the job's command. Give `sh -c LINE` as the command"),
-    (r"\+(out|err|args)|arguments2", "it would replace what comes from the job"),
-    (r"\+?userlogusexml", "the event log is how the job is followed"),
-    (r"step|process|\+?(procid|clusterid)|\+(qdate|lastjobstatus|lastholdreason\w*)", "HTCondor has to set it itself"),
-)
 #: The keys that HTCondor ignores, though people expect something of them, and what to do instead.
 _USELESS = {
     "user": "Jobs run as the account that submits them. For accounting, use accounting_group_user",
@@ -53,69 +43,79 @@ _KNOWN_FAMILIES = re.compile(
 )
 
 
-def why_dropped(name: str) -> str:
-    """Say why a key must not reach HTCondor. The answer is empty for a key that may."""
-    squashed = name.lower().replace("_", "").replace("-", "")
-    return next((reason for pattern, reason in _DROPPED if re.fullmatch(pattern, squashed)), "")
-
-
-def is_known(name: str, settings: frozenset[str]) -> bool:
-    """Whether the name is one of our settings, a submit command or an attribute."""
-    listed = any(name in names for names in (settings, KNOWN_COMMANDS, RARE_COMMANDS, RESERVED))
-    return listed or name[:1] == "+" or bool(_KNOWN_FAMILIES.fullmatch(name))
+def _is_known(name: str) -> bool:
+    listed = any(name in names for names in (SETTINGS, KNOWN_COMMANDS, RARE_COMMANDS, RESERVED))
+    return listed or name[:1] == "+" or bool(_KNOWN_FAMILIES.fullmatch(name) or why_unsafe(name))
 
 
 @functools.lru_cache(maxsize=1024)
-def intended_key(name: str, settings: frozenset[str]) -> str:
-    """Return the known key that an unknown one was probably meant to be, or an empty string."""
-    if is_known(name, settings) or len(name) > 60:
-        return ""
-    synonym = _SYNONYMS.get(re.sub("^request_?", "", name))
-    if synonym:
-        return synonym
+def _closest(name: str) -> str:
+    """Return the known key of which an unknown one looks like a misspelling, or an empty string."""
     from difflib import get_close_matches
 
-    matches = get_close_matches(name, sorted(settings | KNOWN_COMMANDS), 1, 0.85)
+    matches = get_close_matches(name[:60], sorted({*SETTINGS, *KNOWN_COMMANDS}), 1, 0.85)
     # No submit command starts like this, so any setting of the family is a better guess than none.
     if not matches and re.match("(ht)?condor", name):
-        matches = get_close_matches(name, sorted(key for key in settings if key.startswith("htcondor_")), 1, 0)
+        matches = get_close_matches(name[:60], sorted(key for key in SETTINGS if key.startswith("htcondor_")), 1, 0)
     return "".join(matches)
 
 
-def key_mistake(key: str, name: str, settings: frozenset[str]) -> str:
-    """Say what is wrong with a key, judged by its name alone. `key` is as it was written."""
-    prefix = "submit_" * key.lower().startswith("submit_")
-    if why_dropped(name):
-        return f"{key} is ignored: {why_dropped(name)}."
+def is_deliberate(key: str) -> bool:
+    """Whether a key is to be sent as it is. A misspelt name of the pool never is: jobs would go to another pool."""
+    return prefixed(key) and not canonical_key(key).startswith("htcondor_")
+
+
+def key_mistakes(settings: Mapping[str, Any], others: Iterable[object] = (), strict: bool = True) -> dict[str, str]:
+    """Say what is wrong with each key that is misspelt, does nothing or, if `strict`, is not known at all.
+
+    A key that these values or the `others` use as a macro is the user's own, and may have any name.
+    """
+    texts = (value for value in (*settings.values(), *others) if isinstance(value, str))
+    macros = {name.lower() for text in texts for name in MACRO.findall(text)}
+    found, compared = {}, 0
+    for key, value in settings.items():
+        name = canonical_key(key)
+        if isinstance(value, str) and re.search(r"(?i)\bJobDurationSeconds\b", value):
+            found[key] = f"{excerpt(str(key))} uses JobDurationSeconds, which no job has. Use request_walltime."
+        elif not (is_empty(value) or name in macros or _is_known(name)):
+            compared += 1
+            found[key] = _unknown_key(str(key), name, _closest(name) if compared <= _MOST_COMPARED else "", strict)
+    return {key: message for key, message in found.items() if message}
+
+
+def _unknown_key(key: str, name: str, closest: str, strict: bool) -> str:
+    written = excerpt(key)
     if name in _USELESS:
-        return f"{key} does nothing in HTCondor. {_USELESS[name]}."
-    if key.lower().startswith("submit_submit_"):
-        return f"{key} has the prefix submit_ twice. Write submit_{name}."
-    meant = intended_key(name, settings)
-    return meant and f"{key} is neither a setting nor a known submit command. Did you mean {prefix}{meant}?"
+        return f"{written} does nothing in HTCondor. {_USELESS[name]}."
+    problem = f"{written} is neither a setting nor a known submit command."
+    if prefixed(key):
+        return closest and f"{problem} Did you mean submit_{closest}?"
+    meant = _SYNONYMS.get(re.sub("^request_?", "", name), closest)
+    way_out = "" if name.startswith("htcondor_") else f" To send it as it is, write submit_{written}."
+    if meant:
+        return f"{problem} Did you mean {meant}?{way_out}"
+    # A `request_` or `require_` key names a site's own resource.
+    return problem + way_out if strict and not name.startswith(("request_", "require_")) else ""
 
 
-def unused_key(key: str, name: str, settings: frozenset[str]) -> str:
-    """Describe a key that is not known at all. A `request_` or `require_` key names a site's own resource."""
-    if is_known(name, settings) or name.startswith(("request_", "require_")):
-        return ""
-    return (
-        f"{key} is neither a setting nor a known submit command, and no value uses it as a macro."
-        " HTCondor ignores it, unless your site defines it."
-    )
+def stray_settings(section: Mapping[str, Any]) -> list[str]:
+    """Return a message for each key that `own_settings` leaves to the host, although it looks meant for us."""
+    ours = own_settings(section)
+    theirs = {key: value for key, value in section.items() if key not in ours and not is_useless(key)}
+    return list(key_mistakes(theirs, ours.values(), strict=False).values())
 
 
-def command_mistake(name: str, commands: Mapping[str, str]) -> str:
-    """Say why a well-spelt command would have no effect among `commands`, whose names are in lower case."""
-    if re.search(r"(?i)\bJobDurationSeconds\b", commands.get(name.lower(), "")):
-        return f"{name} uses JobDurationSeconds, which no job has. Use request_walltime."
-    attribute = "+" + name.replace("_", "")
-    if name.startswith("request_") and name in commands and attribute in commands:
-        written = "+" + name.title().replace("_", "")
-        return f"{name} has no effect, because the attribute {written} replaces it. Give only {name}."
-    return ""
+def is_useless(key: str) -> bool:
+    """Whether a key does nothing in HTCondor. In a host's configuration it may be meant for the host."""
+    return canonical_key(key) in _USELESS
 
 
-def macros_used(values: Iterable[object]) -> set[str]:
-    """Return the names, in lower case, that these values use as `$(name)`."""
-    return {name.lower() for value in values if isinstance(value, str) for name in MACRO.findall(value)}
+def already_accepted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored settings in a form that is not refused, and that sends what they sent when they were stored."""
+    mistakes, kept = key_mistakes(settings), {}
+    for key, value in settings.items():
+        if key in mistakes and is_deliberate(f"submit_{key}"):
+            kept[key if prefixed(key) else f"submit_{key}"] = value
+        elif key not in mistakes and not why_unsafe(canonical_key(key)):
+            kept[key] = value
+    return kept

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import re
-from typing import Any, Callable, Dict, Iterable, Mapping, Tuple
+from typing import Any, Callable, Dict, Mapping, Tuple
 
 from .commands import COMMAND_OF_ATTRIBUTE, KNOWN_COMMANDS, RESERVED
 from .holds import parse_rules
-from .mistakes import key_mistake, macros_used, unused_key, why_dropped
-from .values import excerpt, parse_boolean, parse_count, parse_duration, parse_list, parse_size, storable
+from .values import parse_boolean, parse_count, parse_duration, parse_list, parse_size, storable
 
 #: As `htcondor_config`: the files that HTCondor finds by itself, whatever CONDOR_CONFIG says.
 SYSTEM_CONFIG = "system"
@@ -112,13 +110,12 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     # The shared module leaves this one to whoever observes its engine.
     "metrics": (str, None),
 }
-SETTING_NAMES = frozenset(SETTINGS)
 # HTCondor also takes RequestMemory for request_memory, and so on.
 _SPELLINGS = {key.replace("_", ""): key for key in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED)}
+# This is what Pulsar's own queued_htcondor calls it.
+_SPELLINGS["heldgraceseconds"] = "hold_grace"
 # To HTCondor, `submit.x` is `x` too, and it beats the `x` that we write.
 _PREFIX = re.compile(r"(?i)^(?:submit[_.])*")
-# Each unknown key is compared with every known one, so a mapping of thousands has only its first ones looked at.
-_MOST_REVIEWED = 500
 
 
 def ambient_config() -> str:
@@ -163,21 +160,6 @@ def with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def key_mistakes(
-    settings: Mapping[str, Any], other_values: Iterable[object] = (), unused: bool = False
-) -> dict[str, str]:
-    """Say, by canonical name, which keys are misspelt, useless or dropped. With `unused`, name unknown ones too.
-
-    A key that these values or `other_values` use as a macro is the user's own, and may have any name.
-    """
-    macros, found = macros_used([*settings.values(), *other_values]), {}
-    for key, value in itertools.islice(settings.items(), _MOST_REVIEWED):
-        written, name = excerpt(str(key)), canonical_key(key)
-        if not is_empty(value) and (name not in macros or why_dropped(name)):
-            found[name] = key_mistake(written, name, SETTING_NAMES) or unused * unused_key(written, name, SETTING_NAMES)
-    return {name: message for name, message in found.items() if message}
-
-
 def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
     """Pick our keys from a section of a host's configuration: those with `submit_`, and those that we know bare."""
 
@@ -186,12 +168,6 @@ def own_settings(section: Mapping[str, Any]) -> dict[str, Any]:
         return prefixed(key) or name in (*SETTINGS, *KNOWN_COMMANDS, *RESERVED) or name.startswith("+")
 
     return {key: value for key, value in section.items() if is_ours(key)}
-
-
-def stray_settings(section: Mapping[str, Any]) -> list[str]:
-    """Return a warning for each key that `own_settings` leaves to the host, although it looks meant for us."""
-    ours = own_settings(section)
-    return list(key_mistakes({key: value for key, value in section.items() if key not in ours}, ours.values()).values())
 
 
 def is_empty(value: object) -> bool:
