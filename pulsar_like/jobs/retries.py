@@ -32,7 +32,8 @@ def retry_subjobs(
     chosen, specs = job.read(choose)
     again: list[int] = []
     if chosen:
-        job.manager.prepare(specs)  # Unusable settings are refused while the old outcomes still stand.
+        # Unusable settings are refused while the old outcomes still stand. `spec` has let the new keys pass as stored.
+        job.manager.prepare([specs[0]._replace(settings=overlaid(specs[0].settings, changed)), *specs])
         coordinator.note_pool(job, changed)
     if any(not attempt.status.final for attempt in chosen.values()):
         again = updates.replace_subjobs(job, [attempt.job_id for attempt in chosen.values()], states, changed)

@@ -11,9 +11,10 @@ from pathlib import Path
 from ._commands import output_of
 from ._config import check_path
 from ._errors import SandboxError
-from ._mirrors import debian_mirrors
 
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_SUITES = {"oldoldstable", "oldstable", "stable", "testing", "unstable", "sid"}
+_SUITES |= {"bullseye", "bookworm", "trixie", "forky", "duke"}
 
 # apt reads this after the machine's settings, so their proxies and credentials apply, but not their hooks or pins.
 _APT_CONFIG = """\
@@ -58,8 +59,17 @@ def unpacked(suite: str) -> Path:
     return root / "usr"
 
 
+def debian_mirrors() -> list[str]:
+    """Return the URIs that may be Debian's main archive. A vendor's may be among them, and fails on its signature."""
+    wanted = ("--format", "$(RELEASE) $(REPO_URI)", "Target-Of: deb", "Component: main")
+    listed = output_of("apt-get", "indextargets", "--no-release-info", *wanted)
+    sources = (line.partition(" ") for line in listed.splitlines())
+    uris = (uri.replace(" ", "%20") for suite, _, uri in sources if suite in _SUITES and not uri.startswith("cdrom:"))
+    return list(dict.fromkeys(uris))
+
+
 def _usable_mirrors() -> list[str]:
-    missing = [tool for tool in ("apt-get", "apt-config", "dpkg-deb") if not shutil.which(tool)]
+    missing = [tool for tool in ("apt-get", "dpkg-deb") if not shutil.which(tool)]
     if missing:
         raise SandboxError(f"this machine has no {', '.join(missing)}")
     mirrors = debian_mirrors()

@@ -1,6 +1,7 @@
 """Loading a configuration file."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -183,3 +184,11 @@ def test_other_keys_pass_without_a_word(caplog):
     sound = {"+Memory": 1, "request_fpgas": 1, "retry_request_memory_max": 1, "cron_minute": 1, "submit_my_macro": 1}
     assert len(Destination(load_config({"manager": sound}).manager().settings).commands) == 5
     assert not caplog.text
+
+
+def test_a_configured_pool_without_a_client_is_no_reason_to_run_locally(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONDOR_CONFIG", str(tmp_path / "pool.conf"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "htcondor2", None)
+    with pytest.raises(ConfigurationError, match="neither its bindings nor its tools.*type: local"):
+        build_managers()

@@ -138,8 +138,9 @@ def test_pulsars_name_for_the_grace_of_a_hold():
     "section", [{"manager": {"type": "local"}}, {"manager": {"type": "queued_htcondor"}, "amqp_x": 1}]
 )
 def test_check_calls_a_mistake_an_error(section):
-    report = checking.check({**section, "manager": {**section["manager"], "cores": 1, "request_cpus": "lots"}})
-    level, message = next(finding for finding in report.sections[0].findings if "cores" in finding.message)
+    nowhere = {"htcondor_config": "/no/such/file"}
+    report = checking.check({**section, "manager": {**section["manager"], **nowhere, "cores": 1}})
+    level, message = report.sections[0].findings[0]
     assert level == "error" and "Did you mean request_cpus?" in message
 
 

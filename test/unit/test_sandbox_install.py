@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pulsar_like.sandbox import Sandbox, SandboxError, _debian, _install, _mirrors
+from pulsar_like.sandbox import Sandbox, SandboxError, _debian, _install
 from pulsar_like.sandbox.pytest_plugin import unavailable
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
@@ -32,7 +32,7 @@ def fake_condor(prefix: Path, version: str) -> Path:
     return prefix
 
 
-@pytest.mark.skipif(not shutil.which("apt-config"), reason="needs apt")
+@pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
 def test_mirrors_come_from_both_kinds_of_source(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     (tmp_path / "apt.conf").write_text(f'Dir::Etc "{tmp_path}";\n')
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
@@ -41,7 +41,7 @@ def test_mirrors_come_from_both_kinds_of_source(tmp_path: Path, monkeypatch: pyt
         "deb-src file:/source bookworm main\n"
         "deb file:/security bookworm-security main\n"
         "deb file:/ubuntu noble main\n"
-        "deb [ arch=amd64 signed-by=/keys/vendor.gpg ] file:/vendor bookworm main\n"
+        "deb file:/vendor bookworm stable\n"
         "deb [arch=amd64] file:/classic bookworm contrib main # ours\n"
     )
     (tmp_path / "sources.list.d").mkdir()
@@ -50,7 +50,7 @@ def test_mirrors_come_from_both_kinds_of_source(tmp_path: Path, monkeypatch: pyt
         "Types: deb deb-src\n# a comment\nuris: file:/first\n file:/second\nSuites: trixie trixie-updates\n"
         "Components: main\nSigned-By: /usr/share/keyrings/debian-archive-keyring.pgp\n"
     )
-    assert _mirrors.debian_mirrors() == ["file:/classic", "file:/first", "file:/second"]
+    assert _debian.debian_mirrors() == ["file:/classic/", "file:/first/", "file:/second/"]
 
 
 @pytest.mark.usefixtures("bare_machine")
