@@ -33,7 +33,7 @@ def find_table(lines: list[str], source: str, wanted: Collection[str], section: 
             raise ConfigurationError(f"{source} has no table in a section {section!r}. Its sections: {known}")
     best = max(tables, key=lambda table: (table.matches, len(table.columns)))
     # A section of settings may have a line such as `Project,x`, which is no rival if nothing stands below it.
-    rivals = [table for table in tables if table.matches == best.matches and (table is best or table.has_rows)]
+    rivals = [table for table in tables if table.matches == best.matches and (table is best or table.below)]
     if len(rivals) > 1 and (best.matches or not wanted):
         first, second = (f"[{table.title}] on line {table.header.line}" for table in rivals[:2])
         raise ConfigurationError(

@@ -167,6 +167,9 @@ class _RowFiller:
         shown = [excerpt(repr(column)) for column in table.columns[:_MOST_COLUMNS_SHOWN]]
         if len(table.columns) > _MOST_COLUMNS_SHOWN:
             shown.append("...")
+        line = next((row.line for row in table.below if position_of(name, row.cells) is not None), None)
+        if line:
+            advice = f" If line {line} is the header, delete the rows above it."
         if UNDECODED.search(table.header.text):
             advice = f" That line does not decode. {ENCODING_CURE}."
         return ConfigurationError(

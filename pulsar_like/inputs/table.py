@@ -19,6 +19,8 @@ _MOST_COLUMNS = 100_000
 _DELIMITERS = ",\t;|"
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|gesamt|summe)([ :(].*)?")
 _STATISTIC = re.compile(r"(?i)(sum|average|mean):?")
+_UNIT = re.compile(r"[-–—=]*|\([^\d,]*\)|\[[^\d,]*\]")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
 
 class Row(NamedTuple):
@@ -60,6 +62,16 @@ def _trimmed(cell: str, row: str) -> str:
     return cell if bare != cell and '"' + cell.replace('"', '""') + '"' in row else bare
 
 
+def _holds_units(row: Row, below: Row) -> bool:
+    """Say whether the first row of a table looks like `-,(mg)`, or like `,mg` above a number."""
+    if all(map(_UNIT.fullmatch, row.cells)):
+        return not all(map(_UNIT.fullmatch, below.cells))
+    pairs = zip(row.cells, below.cells, strict=False)
+    over_numbers = [cell for cell, under in pairs if cell and _NUMBER.fullmatch(under)]
+    unnamed = bool(_UNIT.fullmatch(row.cells[0])) and not _UNIT.fullmatch(below.cells[0])
+    return unnamed and bool(over_numbers) and not any(re.search(r"\d", cell) for cell in over_numbers)
+
+
 class Table:
     """Lines with a header. `wanted` are the names that the caller expects, which tell the header from a title.
 
@@ -74,7 +86,8 @@ class Table:
         self._delimiter = max(headers, key=lambda each: (self._matches(headers[each]), headers[each].filled))
         self.header, top = headers[self._delimiter], tops[self._delimiter]
         self._above = [row for row in top if row.line < self.header.line]
-        self.has_rows = any(row.line > self.header.line for row in top)
+        #: The first rows below the header.
+        self.below = [row for row in top if row.line > self.header.line]
         self.matches = self._matches(self.header)
         self.columns = list(map(column_name, self.header.cells))
         while self.columns and not self.columns[-1]:
@@ -157,6 +170,8 @@ class Table:
         for row in self._above[:-1]:
             if self.matches and self._matches(row) == self.matches:
                 raise self._second_header(row, self.header)
+        if len(self.below) > 1 and _holds_units(*self.below[:2]):
+            raise self._no_sample(self.below[0], "a row of units", "put another row first")
         width, names = len(self.columns), {column.casefold() for column in self.columns if column}
         usual_gap = most_words = 0
         last = wordiest = None

@@ -50,7 +50,8 @@ def all_lines(path: Path, source: str, encoding: str | None) -> list[str]:
             if len(line) > MAX_SPEC_BYTES:
                 raise ConfigurationError(f"{source}, line {len(lines) + 1} is longer than the limit of 4 MiB")
             if "\0" in line:
-                raise ConfigurationError(f"{source} is not a text file in {encoding}. {ENCODING_CURE}")
+                where = f"line {len(lines) + 1} has a NUL character"
+                raise ConfigurationError(f"{source} is not a text file: {where}. Delete it, or give --encoding")
             # Joining two files leaves the second one's byte order mark at the start of a line. DOS ends with Ctrl-Z.
             lines.append(line.lstrip("\ufeff").rstrip("\n\x1a"))
     except LookupError:

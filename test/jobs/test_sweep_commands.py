@@ -164,3 +164,10 @@ def test_logs_of_running_subjobs_whose_files_are_transferred_or_shared(pool, tmp
         assert [os.read(follower.stdout.fileno(), 100) for follower in followers] == [b"one\nt"] * 2
         Path("go").touch()
         assert [finish(follower) for follower in followers] == [("wo\n", "")] * 2
+
+
+def test_the_index_is_the_subjobs_after_an_update_too():
+    for sheet in ("id\na\nb\n", "id\nc\nb\nd\na\n"):
+        Path("sheet").write_text(sheet)
+        subjobs = cli_json("run", "--update", *TABLE, "echo", "{index}")["subjobs"]
+        assert [Path(one["stdout"]).read_text() for one in subjobs] == [f"{one['index']}\n" for one in subjobs]

@@ -107,6 +107,9 @@ def test_one_column(read, text):
         (PLAIN + "fastq,sample,note\nf,s,n\n", "two headers with the columns that you use, on lines 1 and 4"),
         (PLAIN + "\nsample,fastq,note,more\ns,f,n,m\n", "two headers with the columns that you use, on lines 1 and 5"),
         (PLAIN.encode("cp1252"), "line 2: the cell in the column 'note' does not decode"),
+        (f"{HEADER},-,(mg)\n{FIRST}", "line 2: the row '-' looks like a row of units"),
+        (f"{HEADER},,mg\na,b,1.5\n", "line 2: the row 'mg' looks like a row of units"),
+        (f"{HEADER}a,b,c\0\n", "line 2 has a NUL character"),
         (HEADER, "no rows below its header"),
         ("\n,,\n", "sheet"),
         ("", "is empty"),
@@ -120,7 +123,9 @@ def test_a_faulty_sheet_is_refused_by_name(read, text, words):
 
 
 def test_a_cell_that_spells_a_missing_column_is_no_header(read):
-    with pytest.raises(ConfigurationError, match="no column 'sample'.* line 1, has 'id', 'kind'"):
+    with pytest.raises(
+        ConfigurationError, match="no column 'sample'.* line 1, has 'id', 'kind'. If line 3 is the header"
+    ):
         read("id,kind\na,control\nb,sample\nc,control\n", ["echo", "{sample}"], key=None)
 
 
@@ -268,3 +273,9 @@ def test_lines(tmp_path):
     sweep = from_lines(tmp_path / "list", JobSpec(["echo", "{}"], stdout="{}.out"))
     assert [(spec.command[1], spec.stdout) for spec in sweep] == [("a", "a.out"), ("{}", "{}.out")]
     assert len(sweep) == 2 and list(sweep[1:]) == [sweep[-1]]
+
+
+def test_the_command_line_takes_an_encoding_and_a_section(tmp_path):
+    (tmp_path / "sheet").write_bytes("[A]\nid\nx\n[B]\nid\n肝臓\n".encode("shift_jis"))
+    options = ("--table", tmp_path / "sheet", "--section", "B", "--encoding", "shift_jis")
+    assert cli("run", *options, "echo", "{index}:{id}")[0] == "0:肝臓\n"
