@@ -23,7 +23,7 @@ setup(
         "functions": ["cloudpickle>=3.0"],
         "metrics": ["prometheus-client>=0.20"],
         "mongo": ["pymongo>=4.6"],
-        "snakemake": ["snakemake>=9,<10"],
+        "snakemake": ["snakemake>=9.16.3,<10"],
         "test": [
             "pytest>=8",
             "pytest-timeout>=2.3",

@@ -16,13 +16,19 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Optional
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
-from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase, SharedFSUsage
+from snakemake_interface_executor_plugins.settings import (
+    CommonSettings,
+    DeploymentMethod,
+    ExecutorSettingsBase,
+    SharedFSUsage,
+)
 
 from ..htcondor import (
     COMPLETE,
@@ -54,6 +60,11 @@ _NEEDS_SHARING = "The executor pulsar-like needs a filesystem that this machine 
 _START = """waited=0; until [ -e "$0" ]; do [ $waited -lt "$2" ] || { echo "$0 is not on $(uname -n)"; exit 78; }; \
 waited=$((waited + 1)); sleep 1; done; . "$1"; exec "$0" """
 _NOT_SHARED_EXIT_CODE = 78
+#: Earlier versions give an executor the default memory in place of a rule's `mem="3GB"`.
+_OLDEST_SNAKEMAKE = "9.16.3"
+# Snakemake goes on to a rule's command even if `module` was not found.
+_REQUIRE_MODULE = """command -v module >/dev/null || module() { echo "No module command on $(uname -n)" >&2; exit 127; }
+"""
 
 
 @dataclass
@@ -105,6 +116,22 @@ def _exports(variables: dict[str, str]) -> str:
     return "".join(lines) + f'export PATH={shlex.quote(variables.get("PATH", os.defpath))}:"$PATH"\n'
 
 
+def _shell_functions(variables: dict[str, str]) -> str:
+    """Return a BASH_ENV that defines the exported shell functions. The /bin/sh of a job script may drop them."""
+    lines = []
+    for variable, body in variables.items():
+        if found := re.fullmatch(r"BASH_FUNC_([\w:.-]+)(?:%%|\(\))", variable):
+            definition = shlex.quote(f"{found[1]} {body}")
+            lines.append(f"declare -F {found[1]} >/dev/null || {{ eval {definition}; export -f {found[1]}; }}\n")
+    if earlier := variables.get("BASH_ENV"):
+        lines.append(f"if [ -r {shlex.quote(earlier)} ]; then . {shlex.quote(earlier)}; fi\n")
+    return "".join(lines)
+
+
+def _version_numbers(release: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", release)]
+
+
 def _cause(status: JobStatus, log: str) -> str:
     """Say why a job failed. A job is a second Snakemake, which exits with 1 and logs what its rule did."""
     if status.failure != FAILURE_EXIT_CODE:
@@ -127,6 +154,11 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     """Runs Snakemake's jobs. Snakemake submits them on its main thread, and checks them on another."""
 
     def __post_init__(self) -> None:
+        if _version_numbers(installed := version("snakemake")) < _version_numbers(_OLDEST_SNAKEMAKE):
+            raise WorkflowError(
+                f"Snakemake {installed} would ask for the wrong memory. The executor pulsar-like needs"
+                f" {_OLDEST_SNAKEMAKE} or later: pip install --upgrade snakemake"
+            )
         if self.workflow.remote_execution_settings.immediate_submit:
             raise WorkflowError("The executor pulsar-like cannot honour --immediate-submit: it has to watch its jobs.")
         needed = {SharedFSUsage.INPUT_OUTPUT, SharedFSUsage.PERSISTENCE, SharedFSUsage.SOURCES}
@@ -154,9 +186,19 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
                 fcntl.flock(self._lock_file, fcntl.LOCK_EX)
             self._logs = root / "logs" / self._run.name
             self._logs.mkdir(parents=True)
-            (self._run / "variables").write_bytes(os.fsencode(_exports({**os.environ, **self.envvars()})))
+            self._write_environment()
             self._manager(options.manager)
             undo.pop_all()
+
+    def _write_environment(self) -> None:
+        variables = {**os.environ, **self.envvars()}
+        functions = _shell_functions(variables)
+        if DeploymentMethod.ENV_MODULES in self.workflow.deployment_settings.deployment_method:
+            functions += _REQUIRE_MODULE
+        if functions:
+            (self._run / "functions").write_bytes(os.fsencode(functions))
+            variables["BASH_ENV"] = re.sub(r"([$`\\])", r"\\\1", str(self._run / "functions"))  # Bash expands it.
+        (self._run / "variables").write_bytes(os.fsencode(_exports(variables)))
 
     def _clear_if_killed(self, run: Path) -> None:
         trouble = f"The jobs of an earlier run may still be running. If you know that they are not, delete {run}. "
@@ -167,7 +209,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             except (FileNotFoundError, BlockingIOError, PermissionError):
                 return
             for path in run.glob("managers/*.json"):
-                with _build(ManagerConfig(*json.loads(path.read_text())), path.with_suffix("")) as manager:
+                config = ManagerConfig(*json.loads(path.read_text())).already_accepted()
+                with _build(config, path.with_suffix("")) as manager:
                     if count := _remove_jobs(manager):
                         self.logger.warning(f"Cancelled {count} job(s) that a killed run of Snakemake had left.")
         shutil.rmtree(run, ignore_errors=True)

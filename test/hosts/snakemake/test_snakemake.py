@@ -136,6 +136,36 @@ def test_the_next_run_removes_a_killed_runs_jobs_first_and_spares_a_live_runs(ht
     assert (tmp_path / "a.out").read_text() == "partial\ndone\n" and len(pids(tmp_path / "live.pids")) == 1
 
 
+def test_modules_are_loaded_by_an_exported_function_and_mem_takes_a_unit(htcondor_pool, tmp_path, mark):
+    plugin, ours = mark
+    snakefile = """
+    rule loaded:
+        output: "loaded"
+        envmodules: "tool/1.0"
+        resources: mem="1.1GB"
+        shell: 'echo "${{LOADED:-nothing}} $STARTED" > {output}'
+    """
+    with Workflow(tmp_path / "$(work)", htcondor_pool, snakefile, plugin) as workflow:
+        (tmp_path / "startup").write_text("STARTED=yes")
+        workflow.env = {name: value for name, value in workflow.env.items() if not name.startswith("BASH_")}
+        workflow.run("--sdm", "env-modules", code=1)
+        assert "code 127" in workflow.told("loaded").message
+        workflow.env["BASH_FUNC_module%%"] = """() {  [ "$1" != 'load' ] || export LOADED="$2"\n}"""
+        workflow.env["BASH_ENV"] = str(tmp_path / "startup")
+        workflow.run("--sdm", "env-modules")
+    assert (workflow.directory / "loaded").read_text() == "tool/1.0 yes\n"
+    assert wait_for(lambda: pools.history(htcondor_pool, ours, "RequestMemory"))[0]["RequestMemory"] == 1050
+
+
+def test_a_snakemake_that_would_ask_for_the_wrong_memory_is_refused(tmp_path):
+    old = tmp_path / "old"
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", old]
+    subprocess.run([*install, "snakemake==9.13.7", "appdirs"], check=True)
+    with Workflow(tmp_path, None, WAITING) as workflow:
+        workflow.env["PYTHONPATH"] = os.pathsep.join([str(old), *filter(None, [os.environ.get("PYTHONPATH")])])
+        assert "needs 9.16.3 or later" in workflow.run("--", "a.out", code=1)
+
+
 def test_a_machine_that_lacks_the_files_says_so(htcondor_pool, tmp_path):
     """The job script goes away while the job waits for a machine, which to the job is the same thing."""
     snakefile = 'rule far:\n    output: "far.out"\n    resources: submit_requirements="Go =?= true"\n    shell: "true"'
