@@ -28,7 +28,7 @@ def error_of(call, *arguments):
 
 options = {"give_up_after": "3m", "roll_up": print, "site": "here", "owner": None}
 with kbase.Resolver(db, {}, tag_attribute="CTSJobID", container_attribute="CTSContainerNumber", **options) as resolver:
-    assert isinstance(error_of(resolver.get_cluster_id, "absent"), kbase.NoSuchJob)
+    assert isinstance(error_of(resolver.get_cluster_id, "absent"), kbase.JobNotInDatabase)
     assert isinstance(error_of(resolver.get_cluster_id, save("young")), kbase.MayStillBeSubmitting)
     assert isinstance(error_of(resolver.get_cluster_id, save("old", 200)), kbase.WillNeverHaveId)
     cluster = resolver.submit(save("sent"), [IDLE])

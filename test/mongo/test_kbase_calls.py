@@ -16,7 +16,7 @@ from support import pools, wait_for
 from support.kbase import IDLE, OLD, answer, live, schedd_down, service  # noqa: F401
 
 from pulsar_like import JobSpec
-from pulsar_like.hosts.kbase import AsyncResolver, MayStillBeSubmitting, NoSuchJob, Resolver, WillNeverHaveId
+from pulsar_like.hosts.kbase import AsyncResolver, JobNotInDatabase, MayStillBeSubmitting, Resolver, WillNeverHaveId
 from pulsar_like.htcondor import ConfigurationError, ScheddError, SubmitRejected
 from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.sandbox.pytest_plugin import unavailable
@@ -171,9 +171,9 @@ def test_bad_input_is_named_and_changes_nothing(service, pool, mongod):
     }.items():
         with pytest.raises(ConfigurationError, match=words):
             call()
-    with pytest.raises(NoSuchJob, match="no job 'typo'"):
+    with pytest.raises(JobNotInDatabase, match="no job 'typo'"):
         resolver.get_cluster_id("typo")
-    with pytest.raises(NoSuchJob, match="for the site 'elsewhere'"):
+    with pytest.raises(JobNotInDatabase, match="for the site 'elsewhere'"):
         service.resolver(site="elsewhere").get_cluster_id(job_id)
     assert (service.story(job_id), pools.queue(pool)) == ((["created"], []), [])
 

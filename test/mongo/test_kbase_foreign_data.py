@@ -1,12 +1,18 @@
 """The resolver never overwrites what the service wrote, and concludes nothing about what it does not understand."""
 
 # ruff: noqa: F811
+import asyncio
+
+import pymongo
 import pytest
 from support import pools
+from support.clients import connected
 from support.kbase import IDLE, OLD, answer, service  # noqa: F401
 
-from pulsar_like.hosts.kbase import MayStillBeSubmitting, WillNeverHaveId
+from pulsar_like.hosts.kbase import AsyncResolver, MayStillBeSubmitting, WillNeverHaveId
 from pulsar_like.htcondor import ConfigurationError
+from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.schedd.helper import HelperClient
 
 #: No pool of the tests reaches this cluster id.
 GONE = {"htcondor_details": {"cluster_id": [999_999]}, "state": "download_submitted"}
@@ -77,12 +83,64 @@ def test_a_cluster_under_other_attributes_is_left_alone_but_a_reused_id_is_not(s
     assert [subjob["state"] for subjob in service.subjobs(reused)] == ["error"] * 2
 
 
-def test_with_a_misspelt_pool_nothing_is_given_up(service, caplog):
-    lost, recorded = service.save(age=OLD), service.save(2, age=OLD, **GONE)
-    set_fields(service, recorded, 0, state="complete")
-    before, resolver = everything(service), service.resolver(settings={"htcondor_confg": "/the/other/pool"})
-    assert len(caplog.messages) == 1 and "Did you mean htcondor_config?" in caplog.text
-    with pytest.raises(ConfigurationError, match="htcondor_confg"):
-        resolver.get_cluster_id(lost)
-    assert (resolver.detect_dead_subjobs(), resolver.backfill_stats()) == (0, 0)
+def test_with_a_wrong_tag_attribute_nothing_is_given_up(service, pool, caplog):
+    recorded, unrecorded = service.save(), service.save(age=OLD)
+    cluster = service.start(recorded, IDLE, '+Other = "not an id"')
+    service.condor_submit(unrecorded, IDLE)
+    before = service.job(unrecorded), service.subjobs(unrecorded)
+    for attribute in ("CTSJobNumber", "Other", "CTSJobNumber"):
+        resolver = service.resolver(tag_attribute=attribute)
+        with pytest.raises(ConfigurationError, match=f"{attribute}: check tag_attribute"):
+            resolver.get_cluster_id(unrecorded)
+        assert (resolver.detect_dead_subjobs(), resolver.backfill_stats()) == (0, 0)
+        if attribute == "Other":  # History is as good a witness as the queue.
+            service.run("condor_rm", str(cluster))
+            pools.assert_empty(pool, f"ClusterId == {cluster}")
+    assert (service.job(unrecorded), service.subjobs(unrecorded)) == before and "is left alone" in caplog.text
+    assert answer(service.resolver(), service.save(age=OLD)) is WillNeverHaveId
+
+
+@pytest.mark.parametrize("client", ["helper", pytest.param("tools", marks=pytest.mark.core)])
+def test_the_owner_is_our_own_account_and_a_wrong_one_gives_nothing_up(service, pool, client):
+    job_id, settings = service.save(age=OLD), {"htcondor_client": client}
+    cluster = service.condor_submit(job_id, IDLE)
+    [ad] = pools.queue(pool, "true", "Owner")
+    with connected(Pool(client, str(pool.config_file))) as schedd:
+        assert schedd.owner() == ad["Owner"]
+    with pytest.raises(ConfigurationError, match=f"belongs to {ad['Owner']}: check owner"):
+        service.resolver(settings=settings, owner="stranger").get_cluster_id(job_id)
+    assert service.resolver(settings=settings).get_cluster_id(job_id) == cluster
+
+
+def test_by_default_another_accounts_cluster_is_neither_adopted_nor_swept(service, pool, monkeypatch):
+    unrecorded, canceled = service.save(), service.save()
+    for job_id in (unrecorded, canceled):
+        service.condor_submit(job_id, IDLE)
+    service.move(canceled, "canceled")
+    monkeypatch.setattr(HelperClient, "owner", lambda _: "stranger")  # The pool has only one account.
+    resolver = service.resolver()
+    assert (answer(resolver, unrecorded), resolver.sweep()) == (MayStillBeSubmitting, [])
+
+
+def test_with_several_sites_and_none_named_the_resolver_refuses(service):
+    async def start():
+        async with pymongo.AsyncMongoClient(service.url) as client, AsyncResolver(client.get_default_database()):
+            pass
+
+    on_empty = service.resolver()
+    ours = service.save(age=OLD)
+    on_one_site = service.resolver()
+    theirs = service.save(age=OLD, job_input={"cluster": "nersc"})
+    before = everything(service)
+    calls = [service.resolver, lambda: asyncio.run(start()), lambda: on_empty.get_cluster_id(theirs)]
+    for call in (*calls, on_one_site.detect_dead_subjobs, on_one_site.backfill_stats):
+        with pytest.raises(ConfigurationError, match="sites 'kbase', 'nersc'.*`site`"):
+            call()
     assert everything(service) == before
+    assert service.resolver(site="kbase").detect_dead_subjobs() == 1
+    assert [service.job(job_id)["state"] for job_id in (ours, theirs)] == ["error", "created"]
+
+
+def test_a_misspelt_pool_is_refused(service):
+    with pytest.raises(ConfigurationError, match="htcondor_confg"):
+        service.resolver(settings={"htcondor_confg": "/the/other/pool"})

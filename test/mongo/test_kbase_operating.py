@@ -141,7 +141,7 @@ def test_each_job_is_followed_on_its_own_schedd(service, pool, caplog, monkeypat
         wait_for(lambda: len(pools.queue(pool)) == 1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_fields_of_each_version(service, version):
     sample = json_util.loads((Path(__file__).parents[1] / f"formats/resolver-{version}.json").read_text())
     for name, documents in sample.items():

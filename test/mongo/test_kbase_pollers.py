@@ -70,7 +70,7 @@ def test_each_dead_subjob_gets_its_reason_and_its_stats(service, pool, tmp_path)
     assert exited["exit_code"] == 3 and "exited with code 3" in exited["admin_error"]
     assert [entry["state"] for entry in memory["transition_times"]] == ["download_submitted", "error"]
     assert rolled_up == [job_id]
-    wait_for(lambda: statuses(pool, cluster) == {5: 5, 6: 2})
+    wait_for(lambda: statuses(pool, cluster) == {0: 5, 1: 5, 5: 5, 6: 2})
 
     assert resolver.backfill_stats() == 5
     stats = [subjob.get("stats") for subjob in service.subjobs(job_id)]
@@ -82,7 +82,7 @@ def test_each_dead_subjob_gets_its_reason_and_its_stats(service, pool, tmp_path)
     assert 60 <= stats[4]["peak_memory_mib"] < 128
 
     (tmp_path / "go").touch()
-    service.run("condor_rm", f"{cluster}.5")
+    service.run("condor_rm", *(f"{cluster}.{proc}" for proc in (0, 1, 5)))
     pools.assert_empty(pool)
     assert (resolver.detect_dead_subjobs(), resolver.backfill_stats()) == (1, 2)
 
@@ -97,7 +97,7 @@ def test_a_hold_that_may_be_released_is_given_its_grace(service, pool):
     assert verdicts(service, plain) == [("error", "hold")]
     wait_for(service.resolver(settings={"hold_grace": 1}).detect_dead_subjobs)
     assert verdicts(service, releasable) == [("error", "hold")]
-    pools.assert_empty(pool)
+    assert all(statuses(pool, cluster) == {0: 5} for cluster in clusters)
 
 
 def test_memory_retries_are_waited_for_and_the_last_size_fails_at_once(service, pool):
@@ -114,7 +114,6 @@ def test_memory_retries_are_waited_for_and_the_last_size_fails_at_once(service, 
     resolver.detect_dead_subjobs()
     assert verdicts(service, job_id) == [("error", "memory")]
     assert "each size tried: 128 MiB, 256 MiB" in service.subjobs(job_id)[0]["admin_error"]
-    pools.assert_empty(pool)
 
 
 @pytest.mark.parametrize("own_release", [False, True])
@@ -169,6 +168,7 @@ def test_after_one_pass_over_settled_jobs_the_next_asks_nothing(service, pool, q
     for job_id, state, count in ((failed, "error", 2), (cancelled, "canceled", 1)):
         service.start(job_id, IDLE, scripts=["true"] * count)
         service.move(job_id, state)
+    service.run("condor_rm", str(*live(pool, failed)))
     wait_for(lambda: not live(pool, unrecorded))
 
     resolver = service.resolver()
@@ -209,7 +209,7 @@ def test_hundreds_of_jobs_take_a_few_questions(service, pool, questions):
     service.db = service.database("service")
     service.save(2, OLD)
     assert service.resolver().backfill_stats() == 500
-    assert questions == ["query", "history"] * 2
+    assert questions == ["query", "history"] * 4
 
     big = service.save(1000)
     cluster = service.resolver().submit(big, [JobSpec(["true"], settings={"requirements": "false"})] * 1000)
@@ -251,7 +251,7 @@ def test_an_outage_fails_no_subjob_and_marks_no_stats(service, pool):
 def test_a_removal_and_a_roll_up_stay_owed_until_they_are_done(service, pool, mongod):
     job_id, calls = service.save(), []
     cluster = service.start(job_id, IDLE)
-    service.move(job_id, "error")
+    service.move(job_id, "canceled")
 
     def roll_up(job_id):
         calls.append(job_id)
@@ -259,10 +259,10 @@ def test_a_removal_and_a_roll_up_stay_owed_until_they_are_done(service, pool, mo
             raise RuntimeError("Kafka is down")
 
     resolver = service.resolver(roll_up=roll_up)
-    # The pass reads three times, writes the outcome, and fails at its next read.
-    with failing(mongod, "resolver", {"skip": 3}, ["aggregate"], errorCode=13), pytest.raises(StoreError):
+    # The pass reads four times, writes the outcome, and fails at its next read.
+    with failing(mongod, "resolver", {"skip": 4}, ["aggregate"], errorCode=13), pytest.raises(StoreError):
         resolver.detect_dead_subjobs()
-    assert (verdicts(service, job_id), live(pool, job_id)) == ([("error", "removed")], [cluster])
+    assert (verdicts(service, job_id), live(pool, job_id)) == ([("error", "cancelled")], [cluster])
     for _ in range(3):
         assert resolver.detect_dead_subjobs() == 0
         assert live(pool, job_id) == []
@@ -281,7 +281,7 @@ def test_a_job_that_gets_its_id_late_is_rolled_up_once(service):
 def test_a_container_that_reports_during_a_pass_keeps_its_result(service, pool):
     job_id = service.save()
     cluster = service.start(job_id, IDLE)
-    service.move(job_id, "error")
+    service.move(job_id, "canceled")
 
     class Report(pymongo.monitoring.CommandListener):
         def started(self, event):
@@ -294,8 +294,8 @@ def test_a_container_that_reports_during_a_pass_keeps_its_result(service, pool):
     assert (verdicts(service, job_id), live(pool, job_id)) == ([("complete", None)], [cluster])
 
 
-def test_the_sweep_removes_only_duplicates_and_what_ended_jobs_have_left(service, pool):
-    jobs = {state: service.save() for state in ("job_submitted", "complete", "error", "canceled")}
+def test_the_sweep_removes_only_duplicates_and_what_canceled_jobs_have_left(service, pool):
+    jobs = {state: service.save() for state in ("job_submitted", "complete", "error", "recovering", "canceled")}
     clusters = {state: service.start(job_id, IDLE) for state, job_id in jobs.items()}
     for state, job_id in jobs.items():
         service.move(job_id, state)
@@ -304,9 +304,59 @@ def test_the_sweep_removes_only_duplicates_and_what_ended_jobs_have_left(service
 
     assert service.resolver(owner="someone else").sweep() == []
     removed = service.resolver().sweep()
-    assert set(removed) == {f"{cluster}.0" for cluster in (clusters["error"], clusters["canceled"], duplicate)}
-    kept = {clusters["job_submitted"], clusters["complete"], unrecorded, unknown}
+    assert set(removed) == {f"{cluster}.0" for cluster in (clusters["canceled"], duplicate)}
+    kept = {*clusters.values(), unrecorded, unknown} - {clusters["canceled"]}
     wait_for(lambda: {ad["ClusterId"] for ad in pools.queue(pool)} == kept)
+
+
+def test_a_failed_job_keeps_its_procs_and_can_be_recovered(service, pool, tmp_path, caplog):
+    job_id, resolver = service.save(2), service.resolver()
+    scripts = [f"mkdir {tmp_path}/tried && exit 3; sleep 2", until_file(tmp_path / "go")]
+    cluster = service.start(job_id, scripts=scripts)
+    wait_for(lambda: statuses(pool, cluster) == {0: 5, 1: 2})
+    service.move(job_id, "error")
+    assert (resolver.detect_dead_subjobs(), wait_for(resolver.backfill_stats), resolver.sweep()) == (1, 1, [])
+    assert verdicts(service, job_id) == [("error", "exit_code"), ("download_submitted", None)]
+    assert statuses(pool, cluster) == {0: 5, 1: 2}
+
+    def while_still_held():
+        assert (resolver.detect_dead_subjobs(), resolver.backfill_stats(), resolver.sweep()) == (0, 0, [])
+
+    service.recover(job_id, while_still_held)
+    assert verdicts(service, job_id) == [("download_submitted", None)] * 2 and "stats" not in service.subjobs(job_id)[0]
+    (tmp_path / "go").touch()
+    pools.assert_empty(pool)
+    service.move(job_id, "complete", 0)
+    assert resolver.backfill_stats() == 1 and service.subjobs(job_id)[0]["stats"]["wall_seconds"] >= 2
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("poller", ["detect_dead_subjobs", "backfill_stats"])
+def test_a_recovery_during_a_pass_wins(service, pool, poller):
+    job_id = service.save(age=1)
+    cluster = service.start(job_id, IDLE, "periodic_hold = (NumHolds ?: 0) == 0")
+    wait_for(lambda: statuses(pool, cluster) == {0: 5})
+    if poller == "backfill_stats":
+        service.move(job_id, "error", 0)
+
+    class Recovery(pymongo.monitoring.CommandListener):
+        def started(self, event):
+            if event.command_name == "update":
+                service.recover(job_id)
+
+        succeeded = failed = staticmethod(lambda event: None)
+
+    assert getattr(service.resolver(service.database("resolver", event_listeners=[Recovery()])), poller)() == 0
+    assert service.story(job_id)[0][-2:] == ["recovering", "download_submitted"]
+    assert verdicts(service, job_id) == [("download_submitted", None)] and "stats" not in service.subjobs(job_id)[0]
+    assert statuses(pool, cluster) == {0: 1}
+
+
+def test_a_proc_that_has_yet_to_be_materialized_is_not_gone(service, pool):
+    job_id = service.save(3, OLD)
+    service.start(job_id, IDLE, "max_materialize = 1", scripts=["true"] * 3)
+    assert len(wait_for(lambda: pools.queue(pool))) == 1
+    assert service.resolver().detect_dead_subjobs() == 0
 
 
 def test_the_metrics_count_what_the_detector_fails_and_no_dry_run(service):

@@ -52,7 +52,7 @@ def test_a_job_that_has_gone_to_history_is_adopted(service, pool):
     assert service.story(job_id) == (RECORDED, [ad["ClusterId"]])
 
 
-def test_error_with_a_submission_gets_its_id_and_loses_its_cluster(service, pool, mongod):
+def test_error_with_a_submission_gets_its_id_and_keeps_what_is_left_of_its_cluster(service, pool, mongod):
     removed, running = service.save(), service.save()
     with failing(mongod, "service", commands=["update"], closeConnection=True), contextlib.ExitStack() as outage:
         clusters = {removed: service.start(removed, IDLE)}
@@ -64,7 +64,7 @@ def test_error_with_a_submission_gets_its_id_and_loses_its_cluster(service, pool
         assert service.story(job_id) == (["created", "error"], [])
         assert resolver.get_cluster_id(job_id) == cluster
         assert service.story(job_id) == (["created", "error"], [cluster])
-    pools.assert_empty(pool)
+    assert (resolver.sweep(), live(pool, running)) == ([], [clusters[running]])
 
 
 def test_without_a_submission_a_job_is_given_up_once_old(service, pool, mongod):

@@ -69,6 +69,19 @@ class Service:
             return self.db.jobs.find_one_and_update({"id": job_id}, update)
         return self.db.subjobs.find_one_and_update({"id": job_id, "sub_id": sub_id}, update)
 
+    def recover(self, job_id, between=lambda: None):
+        """Rerun a job's held procs. `between` is called when its subjobs are reset and the procs are still held."""
+        (cluster,) = self.story(job_id)[1]
+        held = self.run("condor_q", str(cluster), "-hold", "-af", "ProcId").split()
+        self.move(job_id, "recovering")
+        now = datetime.now(timezone.utc)
+        anew = {"state": "download_submitted", "transition_times": [{"state": "download_submitted", "time": now}]}
+        reset = {"$set": {**anew, "_update_time": now}, "$unset": {"exit_code": "", "admin_error": ""}}
+        assert self.db.subjobs.update_many({"id": job_id, "sub_id": {"$in": list(map(int, held))}}, reset).matched_count
+        between()
+        self.run("condor_release", str(cluster))
+        self.move(job_id, "download_submitted")
+
     def job(self, job_id):
         return self.db.jobs.find_one({"id": job_id})
 

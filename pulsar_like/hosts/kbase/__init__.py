@@ -6,11 +6,7 @@ from .ledger import JobLedger
 from .resolver import Resolver
 from .schema import Schema
 
-#: The earlier name of JobNotInDatabase.
-NoSuchJob = JobNotInDatabase
-
 __all__ = [
-    "NoSuchJob",
     "AsyncResolver",
     "ClusterIdConflict",
     "JobLedger",

@@ -30,13 +30,18 @@ def _threaded(
     return call
 
 
+class _UncheckedResolver(Resolver):
+    def _check_at_start(self) -> None:
+        """Leave the check to `async with` or to the first call, since it would block the loop here."""
+
+
 class AsyncResolver:
     """Has Resolver's arguments, and its methods as coroutines. It also takes an AsyncMongoClient's database and an
     async `roll_up`. A call that is cancelled runs on to its end in its thread.
     """
 
     def __init__(self, database: Any, settings: Any = None, **options: Any) -> None:
-        self._resolver = Resolver(database, settings, **options)
+        self._resolver = _UncheckedResolver(database, settings, **options)
         # The loop's own executor will not do: a stalled schedd would fill it, and the database driver needs it.
         self._threads = ThreadPoolExecutor(32, "pulsar_like kbase")
 
@@ -44,6 +49,7 @@ class AsyncResolver:
         """Call Resolver.get_cluster_id. A job that has its id is answered without waiting for a thread."""
         return cluster_id_of(job, self._resolver.schema) or await self._get_cluster_id(job)
 
+    _check_at_start = _threaded(Resolver._check_at_start)
     _get_cluster_id = _threaded(Resolver.get_cluster_id)
     record_cluster_id = _threaded(Resolver.record_cluster_id)
     submit = _threaded(Resolver.submit)
@@ -57,6 +63,11 @@ class AsyncResolver:
         await asyncio.to_thread(self._resolver.close)
 
     async def __aenter__(self) -> Self:
+        try:
+            await self._check_at_start()
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -68,7 +68,7 @@ Write = tuple[Conditional, str]
 
 def report(sentence: str, dry_run: bool) -> None:
     """Log a change to the database or to a queue."""
-    log.info("%s%s", "Dry run: " * dry_run, sentence)
+    log.info("%s%s", "Dry run: " if dry_run else "", sentence)
 
 
 class Collection:
@@ -105,8 +105,10 @@ class Collection:
         if not self.dry_run:
             theirs = [(self.schema.filter(match), self.schema.expression(update)) for (match, update), _ in writes]
             matched = retry_store(lambda: write_if(self._collection, theirs), Ledger.patience)
-        for _, sentence in writes if matched else ():
-            report(sentence + " (unless another writer came first)" * (matched < len(writes)), self.dry_run)
+        if matched:
+            caveat = " (unless another writer came first)" if matched < len(writes) else ""
+            for _, sentence in writes:
+                report(sentence + caveat, self.dry_run)
         return matched
 
     def await_majority(self, job_id: str) -> None:

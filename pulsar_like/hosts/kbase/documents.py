@@ -11,6 +11,8 @@ from ...stores.mongo_calls import Document
 CREATED = "created"
 SUBMITTED = "download_submitted"
 ERROR = "error"
+#: The service is resetting this job's failed subjobs and releasing their procs. We leave it alone meanwhile.
+RECOVERING = "recovering"
 #: A job in one of these states needs nothing more from HTCondor. Each maps to our own name for it.
 ENDED = {"complete": COMPLETE, ERROR: FAILED, "canceling": CANCELLED, "canceled": CANCELLED}
 #: The states in which a job or a subjob is still under way. We change no state that is not in this list.
@@ -19,10 +21,11 @@ UNDER_WAY = (
     SUBMITTED,
     *(f"{step}_{stage}" for step in ("job", "upload", "error_processing") for stage in ("submitting", "submitted")),
 )
+STATES = (*UNDER_WAY, RECOVERING, *ENDED)
 
 #: The one field that holds our own marks, on jobs and on subjobs.
 MARKS = "pulsar_like"
-MARKS_VERSION = 2
+MARKS_VERSION = 3
 STATS_VERSION = 1
 #: This mark says that the detector still has to call `roll_up`, or to remove a proc.
 PENDING = f"{MARKS}.owed"
@@ -37,10 +40,6 @@ TYPES = {"_types": {name: {"$type": f"${name}"} for name in _EXTENDED}}
 def odd_fields(document: Mapping[str, Any]) -> list[str]:
     """Name the fields that hold something which we could only replace, and not add to."""
     return [name for name, kind in _EXTENDED.items() if document["_types"][name] not in (kind, "missing", "null")]
-
-
-def is_known_state(state: object) -> bool:
-    return state in (*UNDER_WAY, *ENDED)
 
 
 def field(source: object, *path: str) -> Any:

@@ -89,6 +89,17 @@ def _attempt(job: Document) -> Attempt:
     return attempt._replace(schedd=schedd or "")
 
 
+def _attempts(jobs: Sequence[Document]) -> dict[str, Attempt]:
+    """A damaged document is logged and left out, so that it holds up no other job."""
+    attempts = {}
+    for job in jobs:
+        try:
+            attempts[job["id"]] = _attempt(job)
+        except StoreError as error:
+            log.warning("%s. It is skipped.", error)
+    return attempts
+
+
 def read_at(attempt: Attempt) -> float:
     return now(attempt.notes or {})
 
@@ -99,7 +110,7 @@ def _transition(state: str) -> Document:
 
 
 class JobLedger(Ledger):
-    """Holds the jobs of a database, or those whose `job_input.cluster` is `site`. Its calls block."""
+    """Holds the jobs whose `job_input.cluster` is `site`. Without one, all must have the same. Its calls block."""
 
     owner = "kbase"
     patience = 0.0  # The collection repeats its calls itself.
@@ -107,6 +118,23 @@ class JobLedger(Ledger):
     def __init__(self, database: Any, site: str | None = None, schema: Schema = _KBASE, dry_run: bool = False) -> None:
         self.collection = Collection(database, schema.jobs, schema, dry_run)
         self._site = site
+        self._sites_seen: set[str] = set()
+        self._has_surveyed_sites = False
+
+    def check_site(self) -> None:
+        """Raise ConfigurationError if no site is named and the database has several. This reads all jobs once."""
+        if self._site is None and not self._has_surveyed_sites:
+            groups = self.collection.read({}, {"$group": {"_id": "$job_input.cluster"}})
+            self._note_sites([group["_id"] for group in groups])
+            self._has_surveyed_sites = bool(groups)
+
+    def _note_sites(self, sites: Sequence[object]) -> None:
+        self._sites_seen.update(repr(site) for site in sites if site is not None)
+        if len(self._sites_seen) > 1:
+            raise ConfigurationError(
+                f"The database has jobs of the sites {', '.join(sorted(self._sites_seen))}, and those that run"
+                " elsewhere would be given up. Name the one that runs on this pool in `site`."
+            )
 
     def add_cluster_id(self, job: Mapping[str, Any], cluster_id: int) -> None:
         """Append an id to a job as it was read, and move it on from `created` in the same update.
@@ -157,27 +185,29 @@ class JobLedger(Ledger):
             return False
         return True
 
-    def _documents(self, job_ids: Sequence[str]) -> list[Document]:
-        site = {} if self._site is None else {"job_input.cluster": {"$eq": self._site}}
-        return self.collection.read({"id": {"$in": list(job_ids)}, **site}, _PROJECTION)
+    def _documents(self, match: Document, *stages: Document) -> list[Document]:
+        if self._site is not None:
+            return self.collection.read({**match, "job_input.cluster": {"$eq": self._site}}, *stages, _PROJECTION)
+        self.check_site()
+        jobs = self.collection.read(match, *stages, _PROJECTION)
+        self._note_sites([field(job, "job_input", "cluster") for job in jobs])  # A second site can come at any time.
+        return jobs
 
     def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
-        """Read jobs. A damaged document is logged and left out, so that it holds up no other job."""
-        attempts = {}
-        for job in self._documents(job_ids):
-            try:
-                attempts[job["id"]] = _attempt(job)
-            except StoreError as error:
-                log.warning("%s. It is skipped.", error)
-        return attempts
+        return _attempts(self._documents({"id": {"$in": list(job_ids)}}))
+
+    def latest_recorded(self) -> list[Attempt]:
+        """Return some of the newest jobs that have a cluster id."""
+        recorded = {"id": {"$type": "string"}, f"{_IDS}.0": {"$exists": True}}
+        return list(_attempts(self._documents(recorded, {"$sort": {"_id": -1}}, {"$limit": 20})).values())
 
     def require(self, job: object) -> Attempt:
         """Read a job as it is now. Raises JobNotInDatabase."""
         job_id = _job_id(job, self.collection.schema)
-        found = self._documents([job_id])
+        found = self._documents({"id": job_id})
         if not found:
             self.collection.await_majority(job_id)
-            found = self._documents([job_id])
+            found = self._documents({"id": job_id})
         if not found:
             raise JobNotInDatabase(
                 f"There is no job {job_id!r}" + (f" for the site {self._site!r}" if self._site else "")

@@ -30,13 +30,14 @@ from .documents import (
     ERROR,
     MARKS,
     PENDING,
+    RECOVERING,
+    STATES,
     STATS_VERSION,
     SUBMITTED,
     TIMES,
     TYPES,
     UNDER_WAY,
     field,
-    is_known_state,
     marked,
     merged,
     now,
@@ -57,14 +58,17 @@ _STATS_UNUSED = {"$in": [{"$type": "$stats"}, ["missing", "null"]]}
 _FIELDS = {"id": 1, "sub_id": 1, "state": 1, "_update_time": 1, "_stats_unused": _STATS_UNUSED}
 _PROJECTION = {"$project": {**_FIELDS, **TIMES, **TYPES}}
 
+#: On a subjob that failed, this mark has the time of its first transition. A recovery begins the transitions anew.
+_RUN = f"{MARKS}.run"
+_RECOVERED = {_RUN: {"$type": "date"}, "$expr": {"$lt": [f"${_RUN}", {"$min": "$transition_times.time"}]}}
+_STATS_ARE_OURS = {
+    "$and": [{"$eq": ["$stats.version", STATS_VERSION]}, {"$eq": [{"$type": "$stats.missing"}, "bool"]}],
+}
+
 _UNMARK = {"$unset": {PENDING: ""}}
 _NO_JOB = JobStatus(FAILED, FAILURE_SUBMIT, message="Its job was never saved, or has been deleted.")
 _UNREPORTED = JobStatus(FAILED, FAILURE_UNKNOWN, 0, message="It exited with code 0, but never reported its result.")
-_STOPPED = {
-    FAILED: JobStatus(FAILED, FAILURE_REMOVED, message="It was stopped, because its job is in error."),
-    CANCELLED: JobStatus(CANCELLED, message="It was stopped, because its job was canceled."),
-}
-
+_CANCELED = JobStatus(CANCELLED, message="It was stopped, because its job was canceled.")
 
 _Procs = dict[tuple[str, int], Proc]
 
@@ -95,6 +99,7 @@ class Pollers:
 
     def _batches(self, match: Document, asked: Callable[[Document], bool]) -> Iterator[list[_Subjob]]:
         """Yield the matching subjobs with their resolved jobs. HTCondor is asked for the procs of the `asked` ones."""
+        self._forget_earlier_runs()
         job_ids = sorted(self.subjobs.ids(match))
         for start in range(0, len(job_ids), _JOBS_PER_BATCH):
             batch = job_ids[start : start + _JOBS_PER_BATCH]
@@ -105,19 +110,32 @@ class Pollers:
             others = [job_id for job_id in batch if job_id not in jobs]
             absent = set(others) - self.jobs.collection.ids({"id": {"$in": others}}) if others else set()
             procs, in_doubt = self._find_procs(jobs, [subjob for subjob in subjobs if asked(subjob)])
-            yield [
-                _Subjob(one, jobs.get(one["id"]), procs.get((one["id"], one["sub_id"])), one["id"] in in_doubt)
-                for one in subjobs
-                if one["id"] in jobs or (one["id"] in absent and self._expired(one))
+            growing = {job_id for (job_id, _), proc in procs.items() if proc.more_may_follow}
+            found = []
+            for one in subjobs:
+                job_id, proc = one["id"], procs.get((one["id"], one["sub_id"]))
+                if job_id in jobs or (job_id in absent and self._expired(one)):
+                    unsure = job_id in in_doubt or (proc is None and job_id in growing)
+                    found.append(_Subjob(one, jobs.get(job_id), proc, unsure))
+            yield found
+
+    def _forget_earlier_runs(self) -> None:
+        """Take our verdict and our stats off the subjobs that the service has recovered since."""
+        cleared = {"stats": {"$cond": [_STATS_ARE_OURS, "$$REMOVE", "$stats"]}, MARKS: "$$REMOVE"}
+        self.subjobs.write(
+            [
+                (({"_id": one["_id"], **_RECOVERED}, [{"$set": cleared}]), f"{_name(one)}: forget its earlier run")
+                for one in self.subjobs.read(_RECOVERED, _PROJECTION)
             ]
+        )
 
     def _is_understood(self, document: Mapping[str, Any], what: str) -> bool:
         state, odd = document.get("state"), odd_fields(document)
         if odd:
             self.warn(f"{what} {document['id']!r} has an unexpected type in {odd[0]}. It is skipped.")
-        elif not is_known_state(state):
+        elif state not in STATES:
             self.warn(f"{what} {document['id']!r} is in the unknown state {state!r:.80}. It is skipped.")
-        return is_known_state(state) and not odd
+        return state in STATES and state != RECOVERING and not odd
 
     def _find_procs(self, jobs: Mapping[str, Attempt], subjobs: Sequence[Document]) -> tuple[_Procs, set[str]]:
         """Return the procs by job id and number, and the ids of the jobs whose procs cannot be identified."""
@@ -125,8 +143,6 @@ class Pollers:
         for subjob in subjobs:
             wanted.setdefault(subjob["id"], []).append(subjob["sub_id"])
         procs, doubts = self.clusters.procs(list(jobs.values()), wanted)
-        if mistake := self.destination.pool_mistake:
-            doubts.update(dict.fromkeys(wanted.keys() & jobs.keys() - {job_id for job_id, _ in procs}, mistake))
         # ProcId can stand in for the container's number only where the subjobs count from 0, as procs do.
         unnumbered = {job_id for (job_id, _), proc in procs.items() if proc.ad.get(self.container_attribute) is None}
         from_zero = self.subjobs.ids({"id": {"$in": list(unnumbered)}, "sub_id": 0}) if unnumbered else set()
@@ -157,8 +173,8 @@ class Pollers:
             self._finish_failures(batch, [subjob for subjob, death in deaths if death])
             recorded.update(one.job.job_id for one in batch if one.job and _has_just_left_created(one.job))
         marked_jobs = self.jobs.collection.ids({PENDING: True}) | (recorded if self.subjobs.dry_run else set())
-        for job_id in self.jobs.read(sorted(marked_jobs)):
-            if self._rolled_up(job_id):
+        for job_id, job in self.jobs.read(sorted(marked_jobs)).items():
+            if field(job.notes, "state") != RECOVERING and self._rolled_up(job_id):
                 self.jobs.collection.write([(({"id": job_id}, _UNMARK), f"Job {job_id!r}: clear our mark")])
         return failed
 
@@ -177,9 +193,9 @@ class Pollers:
         document, job, proc = subjob.document, subjob.job, subjob.proc
         if job is None:
             return _NO_JOB
-        stopped = _STOPPED.get(job.status.state)
+        stopped = _why_stopped(job)
         if job.cluster is None:
-            return job.status if job.settled and job.status.state != CANCELLED else stopped
+            return stopped
         if proc is None and not job.status.final and self._reported_lately(document):
             return None
         outcome = proc.outcome(self.destination, read_at(job)) if proc else NO_RECORD
@@ -188,7 +204,7 @@ class Pollers:
         return _UNREPORTED if outcome.state == COMPLETE else outcome
 
     def _finish_failures(self, batch: list[_Subjob], failed: list[_Subjob]) -> None:
-        """Remove the procs of the subjobs that we have failed, call `roll_up` for their jobs, and clear their marks.
+        """Call `roll_up` for the subjobs that we have failed, remove their procs if nobody can want them, and unmark.
 
         The marks are read again, because a container's own report can have beaten our write.
         """
@@ -196,7 +212,7 @@ class Pollers:
         marks = {one["_id"] for one in self.subjobs.read({"id": {"$in": job_ids}, PENDING: True}, _PROJECTION)}
         marks.update(subjob.document["_id"] for subjob in failed if self.subjobs.dry_run)
         pending = [subjob for subjob in batch if subjob.document["_id"] in marks]
-        self.clusters.remove([(one.job, one.proc) for one in pending if one.job and one.proc])
+        self.clusters.remove([(one.job, one.proc) for one in pending if one.job and one.proc and _why_stopped(one.job)])
         to_repeat = {job_id for job_id in {one.job.job_id for one in pending if one.job} if not self._rolled_up(job_id)}
         # A subjob in doubt may still have a proc on a schedd that did not answer.
         done = [one.document for one in pending if one.document["id"] not in to_repeat and not one.in_doubt]
@@ -223,19 +239,31 @@ def _name(subjob: Document) -> str:
     return f"Job {subjob['id']!r}, subjob {subjob['sub_id']}"
 
 
+def _why_stopped(job: Attempt) -> JobStatus | None:
+    """Return the outcome of the subjobs of a job that was canceled or given up. Any other job may be recovered."""
+    if job.status.state == CANCELLED:
+        return _CANCELED
+    return job.status if job.settled else None
+
+
+def _as_read(subjob: Document) -> Document:
+    """Return the condition of a write that loses against the container's own report, and against a recovery."""
+    return {"_id": subjob["_id"], "state": {"$eq": subjob["state"]}, "_update_time": subjob.get("_update_time")}
+
+
 def _has_just_left_created(job: Attempt) -> bool:
     return job.cluster is not None and field(job.notes, "state") == CREATED and cluster_id_of(job.notes) is None
 
 
 def _failure(subjob: _Subjob, death: JobStatus) -> Write:
+    began = subjob.document.get("_began")
     update = {
         **transition(ERROR),
-        **marked(failure=death.failure or death.state, message=death.message, owed=True),
+        **marked(failure=death.failure or death.state, message=death.message, owed=True, run=began),
         **unless_set(admin_error=death.message, exit_code=death.exit_code),
     }
-    unfinished = {"_id": subjob.document["_id"], "state": {"$in": list(UNDER_WAY)}}
     sentence = f"{_name(subjob.document)}: fail it ({death.failure or death.state}). {death.message}"
-    return (unfinished, [{"$set": update}]), sentence
+    return (_as_read(subjob.document), [{"$set": update}]), sentence
 
 
 def _stats(subjob: _Subjob) -> Write | None:
@@ -256,14 +284,16 @@ def _stats(subjob: _Subjob) -> Write | None:
     missing = all(figure is None for figure in figures.values())
     stats = {"version": STATS_VERSION, **figures, "missing": missing, "reason": reason if missing else None}
     sentence = f"{_name(document)}: " + (f"mark its stats as missing. {reason}" if missing else "write its stats")
+    marks = {"run": document.get("_began")} if document["state"] == ERROR else {}
     # Of two backfillers, the one that has figures wins.
     if not document["_stats_unused"]:
         free = {_SPARE_STATS: None} if missing else {f"{_SPARE_STATS}.missing": {"$ne": False}}
-        return ({"_id": document["_id"], **free}, [{"$set": marked(stats=stats)}]), sentence
+        return ({**_as_read(document), **free}, [{"$set": marked(stats=stats, **marks)}]), sentence
     ours_without_figures = {
         "stats.version": STATS_VERSION,
         "stats.missing": True,
         **{f"stats.{name}": None for name in figures},
     }
     replaceable = [{"$expr": _STATS_UNUSED}] if missing else [{"$expr": _STATS_UNUSED}, ours_without_figures]
-    return ({"_id": document["_id"], "$or": replaceable}, [{"$set": merged("stats", stats)}]), sentence
+    update = {**merged("stats", stats), **(marked(**marks) if marks else {})}
+    return ({**_as_read(document), "$or": replaceable}, [{"$set": update}]), sentence

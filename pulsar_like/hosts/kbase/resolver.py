@@ -27,7 +27,7 @@ from ...htcondor import (
     parse_duration,
 )
 from .database import Collection, connect, on_loop, report
-from .documents import ERROR, SUBMITTED, field, is_known_state
+from .documents import CREATED, ENDED, ERROR, SUBMITTED, UNDER_WAY, field
 from .errors import JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger, check_cluster_id, cluster_id_of, read_at
 from .pollers import Pollers
@@ -72,7 +72,7 @@ class Resolver:
             self._give_up_after = parse_duration(give_up_after)
         except ValueError as error:
             raise ConfigurationError(f"give_up_after = {give_up_after!r}: {error}") from None
-        self._destination = destination = Destination(settings or {})
+        destination = Destination(settings or {})
         self.schema = schema = schema or Schema()
         self._warn = functools.lru_cache(1000)(lambda message: log.warning("%s", message))
         self._hook = roll_up
@@ -94,12 +94,13 @@ class Resolver:
                 observer=self._observer,
             )
             closing.callback(self._clusters.close)
+            self._check_at_start()
             self._closing = closing.pop_all()
         self._pollers = Pollers(
             self._jobs,
             self._subjobs,
             self._clusters,
-            lambda jobs: self._resolve(jobs, self._give_up_after),
+            lambda jobs: self._resolve(jobs, self._give_up_after, self._warn),
             self._roll_up,
             destination,
             container_attribute,
@@ -108,26 +109,25 @@ class Resolver:
             self._observer,
         )
 
+    def _check_at_start(self) -> None:
+        self._jobs.check_site()
+
     def get_cluster_id(self, job: object) -> int:
         """Return the job's cluster id. If the job has none, look it up in HTCondor and record it.
 
         Raises WillNeverHaveId or MayStillBeSubmitting if HTCondor does not have the job, ScheddError (having written
-        nothing) if it did not answer, and ValueError if the id list of a live job changed and yet has no id.
+        nothing) if it did not answer, ConfigurationError if `tag_attribute` or `owner` looks wrong, and ValueError if
+        the id list of a live job changed and yet has no id.
         """
         known = cluster_id_of(job, self.schema)
         if known is not None:
             return known
-        (resolved,) = self._resolve([self._jobs.require(job)], self._give_up_after)
-        if self._destination.pool_mistake and self._clusters.wants_id(resolved):
-            raise ConfigurationError(
-                f"The job was not found, but the wrong pool may have been asked. {self._destination.pool_mistake}"
-            )
-        return _answer(resolved)
+        return _answer(*self._resolve([self._jobs.require(job)], self._give_up_after, _refuse))
 
     def record_cluster_id(self, job: object, cluster_id: int, schedd: str | None = None) -> int:
         """Store the id of a cluster that the service has submitted, and return the job's id.
 
-        Finding the same id there is success. The cluster is removed if the job has ended, has another id or has been
+        Finding the same id there is success. The cluster is removed if the job was canceled, has another id or has been
         given up; the last raises WillNeverHaveId. After any other error leave the cluster alone: it will be found.
         """
         return _answer(self._clusters.claim(self._jobs.require(job), check_cluster_id(cluster_id), schedd))
@@ -150,10 +150,10 @@ class Resolver:
             if sent[0].cluster is None:
                 raise
         # A job that still has no id had ended before it was sent, so there is nothing to wait for.
-        return _answer(*self._resolve(sent, float("-inf")))
+        return _answer(*self._resolve(sent, float("-inf"), _refuse))
 
     def detect_dead_subjobs(self) -> int:
-        """Set to `error` the subjobs that can no longer finish, and remove their procs. Return how many there were."""
+        """Set to `error` the subjobs that can no longer finish, and return how many there were."""
         return self._observed(self._pollers.detect_dead_subjobs)
 
     def backfill_stats(self) -> int:
@@ -171,7 +171,7 @@ class Resolver:
             self._observer.polled(time.monotonic() - began)
 
     def sweep(self) -> list[str]:
-        """Remove duplicate clusters and the procs of jobs in error or canceled. Return the procs' ids."""
+        """Remove duplicate clusters and those of jobs that were given up or canceled. Return the procs' ids."""
         return self._clusters.sweep()
 
     def close(self) -> None:
@@ -184,33 +184,36 @@ class Resolver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _resolve(self, jobs: Sequence[Attempt], give_up_after: float) -> list[Attempt]:
+    def _resolve(self, jobs: Sequence[Attempt], give_up_after: float, on_doubt: Callable[[str], None]) -> list[Attempt]:
         """Look up the jobs that have no id, and give up any that is not found and was already old at the lookup."""
-        old = {job.job_id for job in jobs if read_at(job) - job.began > give_up_after}
+        old = {
+            job.job_id
+            for job in jobs
+            if read_at(job) - job.began > give_up_after and field(job.notes, "state") in (*UNDER_WAY, *ENDED)
+        }
         current = {job.job_id: job for job in self._clusters.resolve(jobs)}
         lost = [job for job in current.values() if job.job_id in old and self._clusters.wants_id(job)]
-        lost = [job for job in lost if self._may_give_up(job)]
         if lost:
+            doubts = self._clusters.doubts(lost, self._jobs.latest_recorded())
             # History is short, so a miss there is no proof that nothing ran.
-            progress = {"transition_times": {"$elemMatch": {"state": {"$nin": [SUBMITTED, ERROR]}}}}
+            progress = {"transition_times": {"$elemMatch": {"state": {"$nin": [CREATED, SUBMITTED, ERROR]}}}}
             ran = self._subjobs.ids({"id": {"$in": [job.job_id for job in lost]}, **progress})
             for job in lost:
-                (current[job.job_id],) = self._clusters.abandon([job], _FORGOTTEN if job.job_id in ran else _NOT_FOUND)
+                if job.job_id in doubts:
+                    on_doubt(f"The job {job.job_id!r} was not found, and is left alone. {doubts[job.job_id]}")
+                else:
+                    outcome = _FORGOTTEN if job.job_id in ran else _NOT_FOUND
+                    (current[job.job_id],) = self._clusters.abandon([job], outcome)
         return list(current.values())
-
-    def _may_give_up(self, job: Attempt) -> bool:
-        state = field(job.notes, "state")
-        doubt = (
-            self._destination.pool_mistake if is_known_state(state) else f"It is in the unknown state {state!r:.80}."
-        )
-        if doubt:
-            self._warn(f"The job {job.job_id!r} was not found in HTCondor, and is left alone. {doubt}")
-        return not doubt
 
     def _roll_up(self, job_id: str) -> None:
         result = self._hook and self._hook(job_id)
         if inspect.isawaitable(result):
             on_loop(result)
+
+
+def _refuse(doubt: str) -> None:
+    raise ConfigurationError(doubt)
 
 
 def _answer(job: Attempt) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...htcondor import ConfigurationError
-from .documents import ENDED, UNDER_WAY
+from .documents import STATES
 
 #: The fields that can have another name, wherever in a document they stand.
 FIELDS = (
@@ -31,7 +31,7 @@ class Schema:
     states: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for what, given, known in (("field", self.fields, FIELDS), ("state", self.states, (*UNDER_WAY, *ENDED))):
+        for what, given, known in (("field", self.fields, FIELDS), ("state", self.states, STATES)):
             if unknown := sorted(set(given) - set(known)):
                 raise ConfigurationError(f"Schema: there is no {what} {unknown[0]!r}. They are: {', '.join(known)}")
             names = [name for ours in known for name in _names(given.get(ours, ours))]
@@ -90,7 +90,7 @@ class Schema:
         ours = {names.get(key, key): self.document(value) for key, value in kept.items()}
         if isinstance(state := ours.get("state"), str):
             meant = (one for one, given in self.states.items() if state in _names(given))
-            ours["state"] = next(meant, _FOREIGN * (state in self.states) + state)
+            ours["state"] = next(meant, _FOREIGN + state if state in self.states else state)
         return ours
 
 

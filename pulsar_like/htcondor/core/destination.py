@@ -198,11 +198,6 @@ class Destination:
         return {key: with_units(key, value) for key, value in self.commands.items()}
 
     @property
-    def pool_mistake(self) -> str:
-        """This is always empty, since a misspelt name of the pool is refused."""
-        return ""
-
-    @property
     def patience(self) -> float:
         """For how many seconds a submit is tried again while its schedd gives no answer."""
         return math.inf if self["outage_grace"] == NEVER else float(self["outage_grace"])

@@ -21,18 +21,17 @@ from ..core.errors import ConfigurationError, PulsarLikeError, ScheddError
 from ..core.quoting import quote_string
 from ..core.retrying import SYSTEM_TIMER
 from ..core.spec import JobSpec
-from ..core.status import COMPLETE, JobStatus
+from ..core.status import CANCELLED, COMPLETE, JobStatus
 from ..engine.observer import ObservedClient, Observer
 from ..engine.placement import Placement
 from ..engine.submit_once import SubmitOnce, wants_id
 from ..ledger.base import Ledger, load, update
 from ..schedd.base import REMOVE, Ad, ScheddClient
 from ..schedd.clients import Clients
-from ..schedd.lookup import Tagging, at
+from ..schedd.lookup import BARRIER_ATTRIBUTES, Tagging, at
 from .cluster_description import describe_cluster
-from .procs import Proc, find_procs
+from .procs import Proc, find_procs, tags_of
 from .reporting import ReportingLookup
-from .untagged import untagged_clusters
 
 log = logging.getLogger(__name__)
 _KEYWORDS = ("true", "false", "undefined", "error", "is", "isnt", "my", "target", "parent")
@@ -68,10 +67,9 @@ class _NameQuestion(threading.Thread):
 class Clusters:
     """Submits, finds and removes the clusters of one application, on the schedds of a destination.
 
-    The attribute `tag` holds a job's id, and `number` a proc's number within the job. If `owner` is given, only that
-    account's clusters are adopted or taken for strays. `report` is called with a sentence for each change that is made
-    to a queue. With `dry_run` it is called all the same, and the change is not made. Each call to a schedd is
-    reported to `observer`.
+    The attribute `tag` holds a job's id, and `number` a proc's number within the job. Only the clusters of `owner`
+    are adopted or taken for strays; by default that is the account which the schedd takes us for. `report` is called
+    with a sentence for each change to a queue, which with `dry_run` is not made. `observer` gets the schedds' calls.
     """
 
     def __init__(
@@ -88,7 +86,7 @@ class Clusters:
     ) -> None:
         self._ledger, self._destination, self._report, self._dry_run = ledger, destination, report, dry_run
         self._tag, self._number = _attribute(tag), _attribute(number)
-        self._scope = "true" if owner is None else f"Owner =?= {quote_string(owner)}"
+        self._scope = functools.lru_cache(maxsize=None)(lambda pool: _owned_by(owner or self._clients[pool].owner()))
         self._clients, self._observer = Clients(), observer
         #: For each schedd's name that has been learned, the pool of the destination that leads to it.
         self._routes: dict[str, Pool] = {}
@@ -112,7 +110,7 @@ class Clusters:
 
     def _steps(self, pool: Pool, by_tag_alone: bool = False, patience: float = 0) -> SubmitOnce:
         # Id and tag together identify a recorded cluster, so a mistaken `owner` cannot make it seem gone.
-        tagging = Tagging(self._tag, None, self._scope if by_tag_alone else "true")
+        tagging = Tagging(self._tag, None, self._scope(pool._replace(name=None)) if by_tag_alone else "true")
         lookup = ReportingLookup(self._client(pool), tagging, self._report, self._dry_run)
         return SubmitOnce(self._ledger, lookup, patience, schedd=pool.name or "")
 
@@ -150,7 +148,9 @@ class Clusters:
         for pool in pools if attempt.unrecorded else ():
             waits = patience if pool is pools[-1] else 0
             try:
-                named = self._steps(pool, patience=waits).retry_schedd(functools.partial(self._named, pool), [attempt])
+                waiting = self._steps(pool, patience=waits)
+                named = waiting.retry_schedd(functools.partial(self._named, pool), [attempt])
+                waiting.retry_schedd(functools.partial(self._scope, pool), [attempt])
                 [attempt] = self._steps(named, True, waits).send([attempt], submission, fresh=False)
                 break
             except ScheddError as error:
@@ -209,6 +209,23 @@ class Clusters:
                 _discard(self._steps(pool), losers)
         return stored
 
+    def doubts(self, unfound: Sequence[Attempt], recorded: Sequence[Attempt]) -> dict[str, str]:
+        """Say why "not found" proves nothing about these jobs, if so. `recorded` are recent jobs that have ids."""
+        tags = [
+            (attempt, tag)
+            for pool, group in self._by_schedd(recorded).items()
+            if self._is_listed(pool)
+            for attempt, tag in tags_of(self._client(pool), group, self._tag, whole_history=False)
+        ]
+        if tags and not any(tag == attempt.tag for attempt, tag in tags):
+            reason = f"No cluster on record has its job's id in {self._tag}: check tag_attribute."
+            return dict.fromkeys((attempt.job_id for attempt in unfound), reason)
+        return {
+            job_id: f"Its cluster {ad['ClusterId']} belongs to {ad.get('Owner')}: check owner."
+            for pool in self._destination.pools
+            for job_id, (ad, *_) in self._steps(pool).lookup.find(unfound, (*BARRIER_ATTRIBUTES, "Owner")).items()
+        }
+
     def abandon(self, attempts: Sequence[Attempt], outcome: JobStatus) -> list[Attempt]:
         """Give up those of the jobs that still have no id. One that has ended keeps its state."""
 
@@ -235,11 +252,9 @@ class Clusters:
                         found.procs.setdefault(key, proc)
                 seen = {job_id for job_id, _ in found.procs}
                 unseen = [attempt for attempt in group if attempt.job_id not in seen]
-                untagged = untagged_clusters(lookup.client, unseen, self._tag)
-                for attempt in (attempt for attempt in unseen if attempt.cluster in untagged):
-                    found.doubts[attempt.job_id] = (
-                        f"Its cluster {attempt.cluster} has no {self._tag}: check tag_attribute."
-                    )
+                for job, tag in tags_of(lookup.client, unseen, self._tag):
+                    if tag is None:  # A cluster with another job's tag got the same id after a reset.
+                        found.doubts[job.job_id] = f"Its cluster {job.cluster} has no {self._tag}: check tag_attribute."
             except ScheddError as error:
                 errors.append(error)
                 found.doubts.update(dict.fromkeys((attempt.job_id for attempt in group), str(error)))
@@ -260,7 +275,7 @@ class Clusters:
             self._steps(pool).lookup.act(REMOVE, group)
 
     def sweep(self) -> list[str]:
-        """Remove duplicates and what failed or cancelled jobs have in the queues, and return the procs' ids.
+        """Remove duplicates and the clusters of jobs that were given up or cancelled, and return the procs' ids.
 
         A tag that the ledger does not know is left alone, because another installation may use the same attribute.
         """
@@ -276,7 +291,7 @@ class Clusters:
 
     def _sweep(self, steps: SubmitOnce) -> list[str]:
         tag = self._tag
-        live = f"isString({tag}) && ({self._scope}) && JobStatus != 3 && JobStatus != 4"
+        live = f"isString({tag}) && ({steps.lookup.tagging.scope}) && JobStatus != 3 && JobStatus != 4"
         ads = steps.lookup.client.query(live, ["ClusterId", "ProcId", "JobStatus", tag])
         ads = [ad for ad in ads if isinstance(ad.get(tag), str)]
         jobs = {job.tag: job for job in load(self._ledger, sorted({ad[tag] for ad in ads})) if job.tag}
@@ -295,6 +310,10 @@ def _attribute(name: str) -> str:
     return name
 
 
+def _owned_by(owner: str) -> str:
+    return f"Owner =?= {quote_string(owner)}" if owner else "true"
+
+
 def _discard(steps: SubmitOnce, losers: Sequence[Attempt]) -> None:
     """Remove clusters if the schedd answers. The ledger has its answer, which an outage must not hide."""
     try:
@@ -304,9 +323,8 @@ def _discard(steps: SubmitOnce, losers: Sequence[Attempt]) -> None:
 
 
 def _is_unwanted(attempt: Attempt, ad: Ad) -> bool:
+    """Say whether nobody can want a proc. An application may rerun a failed job by releasing its held procs."""
     if ad.get("JobStatus") in (3, 4):
         return False
-    if attempt.cluster is None:
-        return attempt.status.final
-    # The procs of a complete job have reported, and are about to exit by themselves.
-    return attempt.cluster != ad["ClusterId"] or (attempt.status.final and attempt.status.state != COMPLETE)
+    given_up = attempt.settled and attempt.status.state != COMPLETE
+    return given_up or attempt.status.state == CANCELLED or attempt.cluster not in (None, ad["ClusterId"])

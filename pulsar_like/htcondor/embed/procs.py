@@ -7,12 +7,13 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination, from_terms
+from ..core.errors import HistoryIncomplete
 from ..core.status import FAILED, FAILURE_UNKNOWN, JobStatus, Usage
 from ..eventlog.events import whole
 from ..eventlog.summary import AD_ATTRIBUTES, EventLogSummary
 from ..policy.decisions import is_counted_hold, judge_hold
 from ..policy.outcomes import status_of
-from ..schedd.base import Ad
+from ..schedd.base import Ad, ScheddClient
 from ..schedd.lookup import Lookup, relevant
 from ..submitfile.barrier import is_behind_barrier
 
@@ -22,9 +23,13 @@ STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE = "PulsarLikeMemorySteps", "PulsarLikeOwn
 # A proc's own settings are read back from these attributes of its ad.
 _NUMBERS = {"request_memory": "RequestMemory", "request_disk": "RequestDisk", "success_exit_code": "JobSuccessExitCode"}
 _SWITCHES = {"stream_output": "StreamOut", "stream_error": "StreamErr"}
+# A cluster that has this attribute gets its procs one by one (late materialization).
+_FACTORY = "JobMaterializeDigestFile"
+# History is in the order of leaving the queue by the schedd's clock, which can differ from ours.
+_CLOCK_SLACK = 3600
 _ATTRIBUTES = (
     *(*AD_ATTRIBUTES, *_NUMBERS.values(), *_SWITCHES.values()),
-    *("ShouldTransferFiles", "PeriodicRelease", STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE),
+    *("ShouldTransferFiles", "PeriodicRelease", _FACTORY, STEPS_ATTRIBUTE, OWN_RELEASE_ATTRIBUTE),
 )
 NO_RECORD = JobStatus(FAILED, FAILURE_UNKNOWN, message="HTCondor has no record of it in its queue or its history.")
 
@@ -36,6 +41,10 @@ class Proc(NamedTuple):
     @property
     def behind_barrier(self) -> bool:
         return is_behind_barrier(self.ad)
+
+    @property
+    def more_may_follow(self) -> bool:
+        return self.in_queue and _FACTORY in self.ad
 
     def outcome(self, destination: Destination, now: float) -> JobStatus | None:
         """Return how the proc ended, or the failure that its hold amounts to. Return None while it may still finish."""
@@ -92,3 +101,26 @@ def find_procs(
                 given = str(ad.get(number))
                 procs.setdefault((job_id, int(given) if given.isdecimal() else ad["ProcId"]), Proc(ad, in_queue))
     return procs
+
+
+def tags_of(
+    client: ScheddClient, attempts: Sequence[Attempt], tag: str, whole_history: bool = True
+) -> list[tuple[Attempt, str | None]]:
+    """Look up recorded clusters by their ids alone. Return those that HTCondor has, each with its attribute `tag`."""
+    wanted = {attempt.cluster for attempt in attempts}
+
+    def among(clusters: set[int | None]) -> str:
+        return f"member(ClusterId, {{{','.join(map(str, clusters))}}})"
+
+    ads = client.query(among(wanted), ["ClusterId", tag]) if wanted else []
+    departed = wanted - {ad["ClusterId"] for ad in ads}
+    if departed:
+        until = f"EnteredCurrentStatus < {int(min(attempt.began for attempt in attempts)) - _CLOCK_SLACK}"
+        try:
+            ads += client.history(among(departed), ["ClusterId", tag], until)
+        except HistoryIncomplete as error:
+            if whole_history:
+                raise
+            ads += error.ads
+    tags = {ad["ClusterId"]: ad[tag] if isinstance(ad.get(tag), str) else None for ad in ads}
+    return [(attempt, tags[attempt.cluster]) for attempt in attempts if attempt.cluster in tags]

@@ -67,6 +67,10 @@ class ScheddClient(ABC):
     def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
         """Return the matching slots that the pool's collector knows. `timeout` replaces the pool's, if it can."""
 
+    def owner(self) -> str:
+        """Ask the schedd which `Owner` it gives to this client's jobs. It is empty for a schedd without accounts."""
+        return ""
+
     def job_count(self) -> int:
         """Ask the schedd how many jobs of all owners are in its queue."""
         return len(self.query("true", ["ClusterId"]))

@@ -13,7 +13,7 @@ import warnings
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ..core.destination import Pool
-from ..core.errors import AccessDenied, ScheddError
+from ..core.errors import AccessDenied, ConfigurationError, ScheddError
 from .base import REASON, RELEASE, Ad
 from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
 from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
@@ -142,6 +142,16 @@ class BindingsClient(DirectClient):
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return _plain(self._ask("query the schedd", lambda schedd: schedd.query(constraint, list(attributes))))
+
+    def owner(self) -> str:
+        if not hasattr(self._bindings, "ping"):
+            raise ConfigurationError("These bindings cannot ask the schedd who we are. Name the account in `owner`.")
+
+        def ping(location: Location) -> Any:
+            with self._errors("ask the schedd who we are"):
+                return self._bindings.ping(location.address, "WRITE")
+
+        return str(self._call(ping)["MyRemoteUserName"]).partition("@")[0]
 
     def job_count(self) -> int:
         totals = self._bindings.QueryOpt.SummaryOnly

@@ -251,6 +251,9 @@ class HelperClient(ScheddClient):
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return list(self._call("query", constraint, attributes))
 
+    def owner(self) -> str:
+        return str(self._call("owner"))
+
     def job_count(self) -> int:
         return int(self._call("job_count"))
 

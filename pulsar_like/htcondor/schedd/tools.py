@@ -178,6 +178,16 @@ class ToolsClient(DirectClient):
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return self._query(constraint, attributes)
 
+    def owner(self) -> str:
+        def ping(location: Location) -> str:
+            code, out, err = self._run("condor_ping", "-address", location.address, "-verbose", "WRITE")
+            mapped = re.search(r"(?m)^Remote Mapping: *([^@\s]+)", out)
+            if code or not mapped:
+                raise schedd_error("ask the schedd who we are", err or out)
+            return mapped.group(1)
+
+        return self._call(ping)
+
     def job_count(self) -> int:
         totals = self._query("false", ["AllusersJobs"], "-totals")
         if not totals:
