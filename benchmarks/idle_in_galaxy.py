@@ -28,7 +28,8 @@ def external_ids(galaxy, state):
 
 def multiply(galaxy, count):
     """Add jobs 2 to `count`."""
-    engine = ScriptEngine(str(galaxy.directory / "removals"), {"htcondor_config": galaxy.pool.config_file})
+    settings = {"htcondor_config": galaxy.pool.config_file, "outage_grace": 60}  # So `start` waits for the id.
+    engine = ScriptEngine(str(galaxy.directory / "removals"), settings)
     rows = []
     for number in range(2, count + 1):
         directory = galaxy.directory / f"data/jobs_directory/{number // 1000:03}/{number}"

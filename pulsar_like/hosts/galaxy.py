@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 from galaxy.job_execution.output_collect import default_exit_code_file
@@ -9,9 +10,11 @@ from galaxy.jobs.runners import AsynchronousJobRunner, AsynchronousJobState
 from galaxy.jobs.runners.util import runner_states
 from galaxy.model import Job
 from galaxy.util import asbool
+from sqlalchemy import select
 
 from .. import metrics
 from ..htcondor import (
+    CANCELLED,
     COMPLETE,
     FAILED,
     FAILURE_MEMORY,
@@ -29,7 +32,7 @@ from ..htcondor import (
     cluster_id,
     overlaid,
 )
-from .sections import galaxy_settings, own_settings, warn_of_other_keys
+from .sections import galaxy_settings, own_settings, refuse_misspelt_keys
 
 __all__ = ["HTCondorJobRunner"]
 
@@ -57,8 +60,8 @@ class _State(AsynchronousJobState):  # type: ignore[misc]
         self.script = Script(tag, directory, *files)
         self.settings = galaxy_settings(wrapper.job_destination.params)
         self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
-        #: The last status that was reported to Galaxy.
-        self.reported: JobStatus | None = None
+        #: The state and the message that were last reported to Galaxy.
+        self.reported = ("", "")
         self.has_entry_points = False
 
 
@@ -68,11 +71,15 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
 
     def __init__(self, app: Any, nworkers: int, **params: Any) -> None:
         settings = own_settings(params)
-        warn_of_other_keys(params, "The HTCondor runner")
+        refuse_misspelt_keys(params, "The HTCondor runner")
         super().__init__(app, nworkers, **{key: value for key, value in params.items() if key not in settings})
         root = os.path.join(app.config.jobs_directory, "_pulsar_like_removals", app.config.server_name)
         self._engine = ScriptEngine(root, settings, "The HTCondor runner")
         metrics.observe(self._engine, "galaxy")
+        #: This has a link to the directory of each job that may be in the pool, and whose id Galaxy has not saved.
+        self._unsaved = Path(app.config.jobs_directory, "_pulsar_like_unsaved", app.config.server_name)
+        self._unsaved.mkdir(parents=True, exist_ok=True)
+        self._left_by_crash = set(self._unsaved.iterdir())
 
     def queue_job(self, wrapper: Any) -> None:
         state = _State(wrapper)
@@ -84,12 +91,17 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             if wrapper.get_state() in (*_OVER, Job.states.STOPPED):
                 log.info("(%s) was cancelled before it was submitted", state.script.job_id)
                 self._engine.cancel(state.script)
+                self._unlink(state)
                 if wrapper.cleanup_job in ("always", "onsuccess"):
                     wrapper.cleanup()
                 return
             if str(self._engine.destination_for(state.settings)["universe"]).lower() == "docker":
                 if container := self._find_container(wrapper):
                     state.settings = overlaid(state.settings, {"docker_image": container.container_id})
+            link = self._unsaved / state.script.job_id
+            if not link.is_symlink():
+                link.symlink_to(state.script.directory)
+            self._left_by_crash.discard(link)
             status = self._engine.start(state.script, state.settings)
         except PulsarLikeError as error:
             status = JobStatus(FAILED, message=f"The job could not be submitted. {error}")
@@ -97,14 +109,24 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self._save_external_id(state, status)
             self.monitor_job(state)
         elif status.final and wrapper.get_state() not in _OVER:
-            log.error("%s failed (%s): %s", self._about(state), status.failure or FAILURE_SUBMIT, status.message)
-            wrapper.fail(_as_info(status.message), tool_stderr=status.message)
+            self._fail_unsent(state, status)
+
+    def _fail_unsent(self, state: _State, status: JobStatus) -> None:
+        """Fail a job that never reached the pool. No resubmit rule is tried."""
+        log.error("%s failed (%s): %s", self._about(state), status.failure or FAILURE_SUBMIT, status.message)
+        state.job_wrapper.fail(_as_info(status.message), tool_stderr=status.message)
+        self._unlink(state)
+
+    def _unlink(self, state: _State) -> None:
+        (self._unsaved / state.script.job_id).unlink(missing_ok=True)
 
     def _save_external_id(self, state: _State, status: JobStatus) -> None:
-        """With `outage_grace: never` a job may have none yet. Galaxy queues such a job again after a restart."""
+        """Save the id, or None while the job waits for a schedd. Galaxy queues such a job again after a restart."""
         external_id = cluster_id(status) or None
         state.job_wrapper.set_external_id(external_id)
         state.job_id = external_id
+        if external_id:
+            self._unlink(state)
         log.info("%s %s", self._about(state), f"queued as {status.external_id}" if external_id else "waits to be sent")
 
     def _about(self, state: _State) -> str:
@@ -113,7 +135,11 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
     def _renew_if_rerun(self, state: _State) -> bool:
         """Begin a new attempt, and return True, if an administrator has set an ended job back to `new`."""
         wrapper, outcome = state.job_wrapper, self._engine.outcome(state.script)
-        if not outcome or not (outcome.failure == FAILURE_SUBMIT or wrapper.get_job().job_runner_external_id):
+        if not outcome:
+            return False
+        # A job that ran and has no id in Galaxy is queued again because of a crash, and keeps its outcome.
+        never_ran = outcome.failure == FAILURE_SUBMIT
+        if not (never_ran or outcome.state == CANCELLED or wrapper.get_job().job_runner_external_id):
             return False
         wrapper.set_external_id(None)
         return self._engine.renew(state.script, outcome)
@@ -133,11 +159,12 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
     def recover(self, job: Any, wrapper: Any) -> None:
         state = _State(wrapper)
         state.job_id = job.get_job_runner_external_id()
+        if state.job_id is not None:
+            self._take_over(state)
         # A job that was resubmitted keeps the id of its earlier run until it has been sent again.
         if state.job_id is None or self._is_unsent(state):
             self.put(wrapper)
             return
-        self._take_over(state)
         if job.state == Job.states.STOPPED:
             self.stop_job(wrapper)
         state.running = job.state == Job.states.RUNNING
@@ -164,12 +191,29 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             if state.job_id and os.path.isdir(state.script.directory):
                 self._take_over(state)
             self._engine.cancel(state.script)
+            self._unlink(state)
         except Exception:  # An error that got out would stop the handler from cancelling the other deleted jobs.
             log.exception("%s could not be cancelled", self._about(state) if state else f"Job {wrapper.job_id}")
 
     def check_watched_items(self) -> None:
         statuses = self._engine.poll([state.script for state in self.watched])
         self.watched = [state for state in self.watched if self._follow(state, statuses.get(state.script.job_id))]
+        if self._left_by_crash:
+            self._cancel_abandoned()
+
+    def _cancel_abandoned(self) -> None:
+        """Cancel the jobs that ended in Galaxy after a crash and before it queued them again. It tells no runner."""
+        # A task's tag is its job's id, an underscore and its own id.
+        links = {link: int(link.name.partition("_")[0]) for link in list(self._left_by_crash)}
+        is_over = Job.id.in_(set(links.values())) & Job.state.in_((*_OVER, Job.states.OK))
+        over = set(self.sa_session.scalars(select(Job.id).where(is_over)))
+        for link, job_id in links.items():
+            if job_id in over and link.is_symlink():
+                log.info("(%s) has ended in Galaxy before it was queued again, and is cancelled", link.name)
+                self._engine.cancel(Script(link.name, os.readlink(link), "", "", "", "", ""))
+                link.unlink(missing_ok=True)
+            if not link.is_symlink():
+                self._left_by_crash.discard(link)
 
     def _follow(self, state: _State, status: JobStatus | None) -> bool:
         """Pass any change of status on to Galaxy. Return False when the job needs no more watching."""
@@ -180,10 +224,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self._save_external_id(state, status)
             if status.final:
                 return not self._report_outcome(state, status)
-            if state.reported is None or (status.state, status.message) != (
-                state.reported.state,
-                state.reported.message,
-            ):
+            if (status.state, status.message) != state.reported:
                 self._report_progress(state, status)
             if state.running and not state.has_entry_points:
                 state.has_entry_points = state.job_wrapper.check_for_entry_points()
@@ -204,7 +245,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
             state.start_time = None  # Galaxy's own time limits count from here.
             state.running = running
-        state.reported = status
+        state.reported = (status.state, status.message)
 
     def _report_outcome(self, state: _State, status: JobStatus) -> bool:
         """Hand an ended job back to Galaxy. Return False if Galaxy is still stopping it."""
@@ -215,6 +256,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             return True
         if status.state == COMPLETE or wanted == Job.states.STOPPED:
             self.mark_as_finished(state)
+        elif state.job_id is None:
+            self._fail_unsent(state, status)
         else:
             log.warning("%s failed (%s): %s", self._about(state), status.failure, status.message)
             state.fail_message = status.message

@@ -1,5 +1,6 @@
 """Implements Pulsar's manager `queued_htcondor`. `pulsar-like plug pulsar` makes it known to Pulsar."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -19,6 +20,7 @@ from ..htcondor import (
     HELD,
     QUEUED,
     RUNNING,
+    SUBMITTING,
     JobStatus,
     PulsarLikeError,
     Script,
@@ -27,7 +29,7 @@ from ..htcondor import (
     overlaid,
 )
 from .pulsar_kills import EarlyKills
-from .sections import failure_exit_code, own_settings, warn_of_other_keys, without_pulsars_own
+from .sections import failure_exit_code, own_settings, refuse_misspelt_keys, without_pulsars_own
 
 __all__ = ["HTCondorQueueManager"]
 
@@ -51,9 +53,11 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def __init__(self, name: str, app: Any, **options: Any) -> None:
         super().__init__(name, app, **options)
         self._settings = own_settings(options)
-        warn_of_other_keys(without_pulsars_own(options), f"Manager {name}")
+        refuse_misspelt_keys(without_pulsars_own(options), f"Manager {name}")
         self._failure_exit_code = failure_exit_code(options)
         self._holds: dict[str, str] = {}
+        #: The live jobs that this process has given to the engine to send.
+        self._started: set[str] = set()
         # Managers share the staging directory, and each has to tell its own jobs there.
         self._ledger_name = f".pulsar_like-{quote(name, safe='')}"
         stem = os.path.join(self.persistence_directory or self.staging_directory, self._ledger_name)
@@ -99,11 +103,12 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         self._start(job_id, submit_params or {})
 
     def _start(self, job_id: str, submit_params: Mapping[str, Any] | None = None) -> None:
+        self._started.add(job_id)
         status = self._engine.start(self._script(job_id), self._job_settings(job_id, submit_params))
         self._save_external_id(job_id, status)
 
     def _save_external_id(self, job_id: str, status: JobStatus) -> None:
-        """Save HTCondor's id. With `outage_grace: never`, it can come long after the launch."""
+        """Save HTCondor's id, which comes long after the launch if the job has to wait for a schedd."""
         if status.external_id and self._external_ids.get(job_id) != cluster_id(status):
             log.info("%s is HTCondor job %s", self._about(job_id), status.external_id)
             self._job_directory(job_id).store_metadata(JOB_FILE_EXTERNAL_ID, cluster_id(status), atomic=True)
@@ -116,10 +121,10 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         """Return the job's script, after taking the job over if `queued_condor` submitted it."""
         script = self._script(job_id)
         if job_id not in self._external_ids:
-            external_id = self._job_directory(job_id).load_metadata(JOB_FILE_EXTERNAL_ID)
-            if external_id:
-                self._engine.take_over(script, external_id, self._job_settings(job_id))
-                self._external_ids[job_id] = external_id
+            with contextlib.suppress(ValueError):  # If Pulsar's files are damaged, the ledger alone decides.
+                if external_id := self._job_directory(job_id).load_metadata(JOB_FILE_EXTERNAL_ID):
+                    self._engine.take_over(script, external_id, self._job_settings(job_id))
+                    self._external_ids[job_id] = external_id
         return script
 
     def get_status(self, job_id: str) -> str:
@@ -129,6 +134,8 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         try:
             status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))
             self._save_external_id(job_id, status)
+            if status.state == SUBMITTING and job_id not in self._started:
+                self._recover_active_job(job_id)  # Without a persistence_directory, Pulsar recovers no job itself.
             if status.state == FAILED:
                 status = self._report(job_id, status)
         except (OSError, ValueError, PulsarLikeError):  # Galaxy would take an error for the end of the job.
@@ -222,6 +229,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def _deactivate_job(self, job_id: str) -> None:
         self._external_ids.pop(job_id, None)
         self._holds.pop(job_id, None)
+        self._started.discard(job_id)
 
     def shutdown(self, timeout: float | None = None) -> None:
         self._engine.shutdown(10.0 if timeout is None else timeout)

@@ -1,6 +1,5 @@
 """Tells our keys from a host's own in its configuration. It imports no host, so that `check` can use it."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +7,6 @@ from ..htcondor import ConfigurationError, overlaid, stray_settings
 from ..htcondor import own_settings as own_settings
 
 __all__: list[str] = []
-
-log = logging.getLogger(__name__)
 
 #: In job_conf.yml, the `load:` of our runner starts with this.
 GALAXY_MODULE = "pulsar_like.hosts.galaxy"
@@ -21,10 +18,10 @@ def without_pulsars_own(section: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key != "num_concurrent_jobs"}
 
 
-def warn_of_other_keys(section: Mapping[str, Any], source: str) -> None:
-    """Log the keys that `own_settings` leaves to the host, although they look meant for us."""
-    for message in stray_settings(section):
-        log.warning("%s: %s", source, message)
+def refuse_misspelt_keys(section: Mapping[str, Any], source: str) -> None:
+    """Refuse the keys that `own_settings` leaves to the host, although they look meant for us."""
+    if mistakes := stray_settings(section):
+        raise ConfigurationError(f"{source}: {' '.join(mistakes)}")
 
 
 def galaxy_settings(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,8 +41,8 @@ class Pulsar(Server):
         }
         (self.directory / "app.yml").write_text(json.dumps(app))
 
-    def start(self, managers, **options):
-        self._configure(managers)
+    def start(self, managers, config=None, **options):
+        self._configure(managers, **(config or {}))
         (self.directory / "server.ini").write_text(
             f"[server:main]\nhost = 127.0.0.1\nport = {self.port}\n[app:main]\napp_config = {self.directory}/app.yml\n"
         )

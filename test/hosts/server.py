@@ -32,8 +32,11 @@ class Told(NamedTuple):
 
 
 def stall_at(point):
-    """The setting that stalls a job's submitter: see stalling.py."""
-    return {"+StallAt": f'"{point}"'}
+    """The settings that stall a job's submitter: see stalling.py.
+
+    By default one thread sends all jobs, so only one job can stall there. With a limit, each job has its caller's.
+    """
+    return {"+StallAt": f'"{point}"', **({} if point == "submit" else {"outage_grace": 60})}
 
 
 class Server:

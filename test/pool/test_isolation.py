@@ -62,7 +62,7 @@ def test_removals_go_on_after_an_unexpected_error(pool, tmp_path, monkeypatch):
     (tmp_path / "job/sh").chmod(0o755)
     script = Script("job", str(tmp_path / "job"), *(str(tmp_path / "job" / n) for n in ("sh", "o", "e", "log", "code")))
     engine = ScriptEngine(str(tmp_path / "removals"), NEVER_STARTS)
-    engine.start(script, {})
+    engine.start(script, {"outage_grace": 60})
     failures = []
 
     def broken(*arguments):

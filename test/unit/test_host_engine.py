@@ -75,15 +75,14 @@ def test_an_ignored_submit_command_is_logged_once(tmp_path, caplog):
     assert sorted(message.split()[0] for message in caplog.messages) == ["max_idle", "submit_foo", "submit_log"]
 
 
-def test_one_damaged_ledger_does_not_hide_the_other_jobs(host, tmp_path, caplog):
-    scripts = [host.job(name, RUNNING) for name in ("damaged", "sound")]
-    record = tmp_path / "damaged/.pulsar_like/1.jsonl"
-    kept = record.read_bytes()
-    record.write_bytes(kept[:-20])
-    for _ in range(2):
+def test_a_ledger_that_cannot_be_read_just_now_hides_no_other_job_and_fails_none(host, tmp_path, caplog):
+    scripts = [host.job(name, RUNNING) for name in ("unreadable", "sound")]
+    obstacle = tmp_path / "unreadable/.pulsar_like/2.jsonl"
+    obstacle.mkdir()
+    for host.now in (0, 3600):
         assert {name: status.state for name, status in host.engine.poll(scripts).items()} == {"sound": "running"}
-    assert caplog.text.count("is damaged") == 1
-    record.write_bytes(kept)
+    assert caplog.text.count("cannot be used") == 1
+    obstacle.rmdir()
     assert host.status(scripts[0]).state == "running"
 
 

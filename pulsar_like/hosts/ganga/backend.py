@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from GangaCore.Core.exceptions import BackendError, IncompleteJobSubmissionError
+from GangaCore.Core.GangaRepository import getRegistry
 from GangaCore.GPIDev.Adapters.ApplicationRuntimeHandlers import allHandlers
 from GangaCore.GPIDev.Adapters.IBackend import IBackend
 from GangaCore.GPIDev.Schema import Schema, SimpleItem, Version
 from GangaCore.Utility.Config import getConfig, makeConfig
 
-from ...htcondor import CANCELLED, PulsarLikeError, StoreError, with_absolute_paths
+from ...htcondor import CANCELLED, LOST, PulsarLikeError, ScheddError, StoreError, with_absolute_paths
 from . import NAME
-from .jobs import LIVE, describe, flush, log, move, roll_up, show, subjobs_in
+from .jobs import LIVE, describe, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
 from .specs import SpecBuilder
 from .tracker import tracker
 
@@ -107,6 +108,9 @@ class HTCondor(IBackend):  # type: ignore[misc]
         with tracker().lock:
             jobs = subjobs_in(owner, LIVE)
             try:
+                if any(status.state == LOST for status in tracker().engine.status(jobs).values()):
+                    cure = "condor_rm each backend.id, and then call force_status('failed', force=True)"
+                    raise BackendError(NAME, f"The ledger of job {owner.fqid} is missing or damaged: {cure}")
                 statuses = tracker().engine.kill(jobs)
             except PulsarLikeError as error:
                 raise BackendError(NAME, str(error)) from error
@@ -119,11 +123,20 @@ class HTCondor(IBackend):  # type: ignore[misc]
         return True
 
     def remove(self) -> None:
-        """Finish the pending removals, since Ganga is about to delete the ledger that records them."""
+        """Cancel what is left of the job, and keep its removals on record. Ganga is about to delete its ledger."""
+        owner = self.getJobObject()
+        # Templates and the jobs in the box have ids of their own, which can be the same as a job's.
+        if owner._getRegistry() is not getRegistry("jobs") or not records(owner.id).exists():
+            return
+        engine, job_ids = tracker().engine, list(statuses_of(owner))
         try:
-            tracker().engine.drain()
-        except PulsarLikeError as error:
-            log.warning("Job %s may be left in HTCondor's queue: %s", self.getJobObject().fqid, error)
+            engine.kill(job_ids)
+            engine.detach_removals(job_ids)
+            engine.drain(job_ids=job_ids)
+        except ScheddError as error:
+            log.warning("Job %s leaves HTCondor's queue when the schedd is back and Ganga runs. %s", owner.fqid, error)
+        except StoreError as error:  # This keeps Ganga from deleting the job.
+            raise BackendError(NAME, f"{error}. Use condor_rm, and then delete {records(owner.id)}.") from error
 
     @staticmethod
     def master_updateMonitoringInformation(jobs: Any) -> None:

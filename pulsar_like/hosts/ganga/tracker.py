@@ -17,7 +17,7 @@ from GangaCore.GPIDev.Lib.Job.utils import lazyLoadJobStatus
 from GangaCore.Utility.Config import getConfig
 
 from ... import metrics
-from ...htcondor import Destination, Engine, FileLedger, JobStatus
+from ...htcondor import Destination, Engine, FileLedger, JobStatus, PulsarLikeError
 from . import NAME
 from .jobs import LIVE, UNSENT, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
 
@@ -34,6 +34,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(name=NAME)
         self._root = records("any").parents[1]
+        self._removals = self._root / "pulsar_like_removals"
         #: This is held while statuses are fetched and put on jobs, so that an old one never lands on a new attempt.
         self.lock = threading.RLock()
         self._submitting: dict[int, Any] = {}
@@ -47,7 +48,8 @@ class Tracker(GangaThread):  # type: ignore[misc]
         """Return the engine. It is made on first use, so that a mistake in the settings does not stop Ganga's start."""
         ledger = FileLedger(self._root, lambda job_id: _ledger_of(job_id.partition(".")[0]))
         defaults = {"should_transfer_files": "YES"}
-        engine = Engine(ledger, Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings"))
+        destination = Destination(defaults, getConfig(NAME)["settings"], source=f"[{NAME}] settings")
+        engine = Engine(ledger, destination, removal_directory=str(self._removals))
         metrics.observe(engine, "ganga")
         return engine
 
@@ -100,6 +102,11 @@ class Tracker(GangaThread):  # type: ignore[misc]
                     self._unsaved.pop()._setDirty()
 
     def run(self) -> None:
+        if any(self._removals.glob("*")):
+            try:  # A new engine takes up the removals of jobs that were removed during an outage.
+                log.info("%d removed job(s) may still be in HTCondor's queue", self.engine.census().pending_removals)
+            except PulsarLikeError as error:
+                log.warning("Removed jobs cannot be taken out of HTCondor's queue yet: %s", error)
         left = self._left_over()
         while not self.should_stop():
             left = [job for job in left if not self._attempt(self._recover, job)]

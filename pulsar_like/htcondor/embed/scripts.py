@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import os
 import threading
 import weakref
-from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
 from ..core.destination import Destination, from_terms
@@ -17,19 +16,23 @@ from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
 from ..engine.submit_once import pool_of
-from ..ledger.base import load, update
+from ..ledger.base import Change, load, update
 from ..ledger.files import FileLedger
-from .detached_removals import DetachedRemovals
-from .getenv import NEEDED, InheritingClients
+from ..ledger.journal import DamagedJournal, salvage
 
-log = logging.getLogger(__name__)
+#: Every user of a schedd can read a job's environment, so a job inherits only the variables that a script needs.
+_INHERITED = (
+    "PATH, HOME, USER, LOGNAME, SHELL, LANG, LC_*, TZ, LD_LIBRARY_PATH, PYTHONPATH, PYTHONHOME, VIRTUAL_ENV,"
+    " CONDA_PREFIX*, CONDA_DEFAULT_ENV, CONDA_EXE, CONDA_PYTHON_EXE, CONDA_SHLVL"
+)
 #: In an attempt's notes: the number of the attempt that was failed for want of an exit code.
 _NO_EXIT_CODE = "no_exit_code"
 
 
 def host_destination(*layers: Mapping[str, Any], source: str = "") -> Destination:
     """Return a destination with a host's settings laid over the defaults for job scripts."""
-    return Destination({"transfer_executable": True, "getenv": NEEDED}, *layers, source=source, lenient=True)
+    defaults = {"transfer_executable": True, "getenv": _INHERITED, "outage_grace": "never"}
+    return Destination(defaults, *layers, source=source, lenient=True)
 
 
 class Script(NamedTuple):
@@ -47,11 +50,31 @@ class Script(NamedTuple):
 class _Job:
     """Holds what the engine remembers of a script from one call to the next."""
 
-    def __init__(self, ledger_directory: str) -> None:
-        self.ledger_directory = ledger_directory
-        #: The attempt as it was last read is kept in case the ledger goes missing.
-        self.attempt: Attempt | None = None
-        self.missing_since: float | None = None
+    ledger_directory = os.devnull
+    #: The attempt as it was last read or written, by which the job can be removed if its ledger is lost.
+    attempt: Attempt | None = None
+    missing_since: float | None = None
+
+
+class _ScriptLedger(FileLedger):
+    """Keeps each job in its own directory. It can locate a job for as long as somebody holds that job's `_Job`."""
+
+    def __init__(self, root: str) -> None:
+        self.jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
+        super().__init__(root, lambda job_id: self.jobs.get(job_id, _Job()).ledger_directory)
+
+    def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
+        found = super().read(job_ids)
+        for job_id, attempt in found.items():
+            self.jobs.get(job_id, _Job()).attempt = attempt
+        return found
+
+    def write(self, changes: Sequence[Change]) -> bool:
+        made = super().write(changes)
+        if made:
+            for _, attempt in changes:
+                self.jobs.get(attempt.job_id, _Job()).attempt = attempt
+        return made
 
 
 class ScriptEngine(Engine):
@@ -69,33 +92,39 @@ class ScriptEngine(Engine):
         ledger_name: str = ".pulsar_like",
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self._ledger_name = ledger_name
-        # A job can be located while it is live, or some thread is at work on it.
-        self._jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
+        self._ledger_name, self._lock, self._repairing = ledger_name, threading.Lock(), threading.Lock()
+        ledger = _ScriptLedger(root)
+        self._jobs = ledger.jobs
         self._live: dict[str, _Job] = {}
-        ledger = FileLedger(root, lambda job_id: getattr(self._jobs.get(job_id), "ledger_directory", os.devnull))
         destination = host_destination(settings, source=source)
-        super().__init__(ledger, destination, lenient=True, clock=clock, clients=InheritingClients())
-        self._lock = threading.Lock()
-        self._detached = DetachedRemovals(ledger.root, self._removals)
-        self._detached.resume()
+        super().__init__(ledger, destination, lenient=True, clock=clock, removal_directory=root)
 
     def _job(self, script: Script) -> _Job:
-        directory = os.path.join(script.directory, self._ledger_name)
         with self._lock:
-            job = self._jobs.setdefault(script.job_id, _Job(directory))
-            job.ledger_directory = directory
+            job = self._jobs.setdefault(check_job_id(script.job_id), _Job())
+            job.ledger_directory = os.path.join(script.directory, self._ledger_name)
             return job
 
-    def _held(self, script: Script) -> ContextManager[_Job]:
-        """Return a context in which the ledger can locate the job's directory."""
-        return contextlib.nullcontext(self._job(script))
-
-    def _attempt(self, script: Script) -> Attempt:
+    def _attempt(self, script: Script, adopt: Callable[[], None] = lambda: None) -> Attempt:
+        """Read a job's record. A damaged one is set aside and its job failed, after `adopt` has recorded its id."""
         job = self._job(script)
-        [attempt] = load(self.ledger, [check_job_id(script.job_id)])
-        job.attempt = attempt if attempt.revision else job.attempt
-        return attempt
+        with contextlib.suppress(DamagedJournal):
+            return load(self.ledger, [script.job_id])[0]
+        with self._repairing:
+            try:  # Another thread may have replaced the record meanwhile.
+                return load(self.ledger, [script.job_id])[0]
+            except DamagedJournal as error:
+                outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=f"The job cannot be followed any more. {error}")
+            job.attempt = job.attempt or salvage(job.ledger_directory)
+            self._remove_without_ledger(job, outcome)
+            try:
+                os.rename(job.ledger_directory, f"{job.ledger_directory}.damaged-{os.urandom(4).hex()}")
+            except OSError as error:
+                raise StoreError(f"A damaged ledger cannot be set aside: {error}") from None
+            adopt()
+            update(self.ledger, load(self.ledger, [script.job_id]), lambda attempt: attempt.closed(outcome))
+            self.detach_removals([script.job_id])
+            return load(self.ledger, [script.job_id])[0]
 
     def about(self, script: Script) -> str:
         """Name this engine, the job and the job's schedd, for the start of a log message."""
@@ -120,28 +149,29 @@ class ScriptEngine(Engine):
         return status if status.final else None
 
     def renew(self, script: Script, outcome: JobStatus) -> bool:
-        """Begin another attempt in the same directory, for `start` to send."""
-        with self._held(script):
-            return bool(self.reopen({script.job_id: outcome}))
+        """Begin another attempt in the same directory. `start` sends it once the old one has left the queue."""
+        self._release(script)
+        self._live[script.job_id] = self._job(script)
+        renewed = bool(self.reopen({script.job_id: outcome}))
+        if renewed:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(script.exit_code_file)
+        return renewed
 
     def start(self, script: Script, settings: Mapping[str, Any]) -> JobStatus:
-        """Submit the script, or adopt it. It stays `submitting` with `outage_grace: never`, or after a shutdown."""
-        job_id, job = script.job_id, self._job(script)
-        self._live[job_id] = job
-        spec = JobSpec(
-            [script.path],
-            script.directory,
-            settings=settings,
-            stdout=script.stdout,
-            stderr=script.stderr,
-            log=script.log,
-        )
+        """Submit the script, or adopt it. It stays `submitting` while it waits for a schedd, and after a shutdown."""
+        job_id = script.job_id
+        self._live[job_id] = self._job(script)
+        spec = JobSpec([script.path], script.directory, settings=settings)
+        spec = spec._replace(stdout=script.stdout, stderr=script.stderr, log=script.log)
         try:
             earlier = self._attempt(script).status
             if earlier.interrupted:
                 self.reopen({job_id: earlier})
-            waits_for_ever = self.destination_for(settings).patience == math.inf
-            self.launch_later({job_id: spec}) if waits_for_ever else self.launch({job_id: spec})
+            if self.destination_for(settings).patience == math.inf:
+                self.launch_later({job_id: spec})
+            else:
+                self.launch({job_id: spec})
         except (ScheddError, ConfigurationError) as error:
             if not self._stop.is_set():
                 self.abandon([job_id], f"The job could not be submitted. {error}")
@@ -152,22 +182,26 @@ class ScriptEngine(Engine):
 
     def take_over(self, script: Script, external_id: str, settings: Mapping[str, Any]) -> None:
         """Follow a job that the host's own integration submitted. That may have ignored a setting which we refuse."""
-        if not self.knows(script):
+
+        def adopt() -> None:
             usable = {}
             for key, value in settings.items():
                 with contextlib.suppress(ConfigurationError):
                     self.destination_for({key: value})
                     usable[key] = value
-            with self._held(script):
-                self.adopt(script.job_id, external_id, script.log, usable)
+            self.adopt(script.job_id, external_id, script.log, usable)
+
+        self._live[script.job_id] = self._job(script)
+        if not self._attempt(script, adopt).revision:
+            adopt()
 
     def cancel(self, script: Script) -> None:
         """Cancel the job, whether or not it has been started. A later `start` in that directory does nothing."""
         job = self._job(script)
+        if not self.knows(script):
+            self._remove_without_ledger(job, JobStatus(FAILED, FAILURE_UNKNOWN))
         if os.path.isdir(script.directory):
             self.kill([script.job_id])
-        else:
-            self._disown(job, JobStatus(FAILED, FAILURE_UNKNOWN))
         self._release(script)
 
     def poll(self, scripts: Sequence[Script]) -> dict[str, JobStatus]:
@@ -179,12 +213,11 @@ class ScriptEngine(Engine):
             found = {}  # Each job is read alone below, so that one error does not hide the others.
         statuses = {}
         for script, job in zip(scripts, jobs):
+            self._live[script.job_id] = job
             try:
-                self._live[script.job_id] = job
-                if job.attempt is None:
-                    self._attempt(script)
                 polled = found.get(script.job_id)
-                if polled is None or polled.state == LOST:  # Asked alone, a damaged record raises.
+                if polled is None or polled.state == LOST:
+                    self._attempt(script)  # This fails the job if its record is damaged.
                     polled = self.status([script.job_id])[script.job_id]
                 status = self._judge(script, job, polled)
                 if status is not None:
@@ -196,11 +229,14 @@ class ScriptEngine(Engine):
         return statuses
 
     def _judge(self, script: Script, job: _Job, status: JobStatus) -> JobStatus | None:
+        """Turn the script's status into the tool's. Return None while a missing ledger may yet appear."""
         if status.state == LOST:
             if not self._missed_for_long(job):
                 return None
             message = f"The job's outcome cannot be learned: its record {job.ledger_directory} is missing."
-            return self._disown(job, JobStatus(FAILED, FAILURE_UNKNOWN, message=message))
+            outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=message)
+            self._remove_without_ledger(job, outcome)
+            return outcome
         if status.state != COMPLETE and status.failure != FAILURE_EXIT_CODE:
             job.missing_since = None
             return status
@@ -224,24 +260,19 @@ class ScriptEngine(Engine):
         """Say whether a file has been missing for `missing_log_grace`, since a shared filesystem can show it late."""
         now = self._clock()
         job.missing_since = now if job.missing_since is None else job.missing_since
-        destination = from_terms(job.attempt.terms) if job.attempt else self.destination
+        destination = from_terms(job.attempt.terms) if job.attempt and job.attempt.terms else self.destination
         return bool(now >= job.missing_since + destination["missing_log_grace"])
 
-    def _disown(self, job: _Job, outcome: JobStatus) -> JobStatus:
-        """Have a job removed whose ledger is gone, and return `outcome`."""
+    def _remove_without_ledger(self, job: _Job, outcome: JobStatus) -> None:
         attempt, job.attempt = job.attempt, None
-        if attempt is not None and attempt.closed(outcome).removal_owed:
-            self._detached.add(attempt.closed(outcome))
-        return outcome
+        if self._detached and attempt and attempt.closed(outcome).removal_owed:
+            self._detached.add([attempt.closed(outcome)])
 
     def _release(self, script: Script) -> None:
         """Move any pending removal out of the job's directory, so that the host may delete that directory."""
-        job, attempt = self._job(script), self._attempt(script)
-        if attempt.removal_owed:
-            self._detached.add(attempt)
-            [attempt] = update(self.ledger, [attempt], Attempt.removal_confirmed)
-        self._monitor.take([attempt])
-        job.attempt = None
+        job = self._job(script)
+        self.detach_removals([script.job_id])
+        job.attempt = job.missing_since = None
         self._live.pop(script.job_id, None)
 
 

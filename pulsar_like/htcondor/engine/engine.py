@@ -23,6 +23,7 @@ from ..schedd.clients import Clients
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup
 from .deferred import DeferredLaunches
+from .detached_removals import DetachedRemovals
 from .launch import Launch, Surroundings
 from .monitor import Monitor, unreadable
 from .observer import ObservedClient, ObservedLedger, Observer, notify
@@ -48,7 +49,7 @@ class Engine:
     The ledger is all the state there is, so any engine on the same ledger, in any process, can carry on with a job.
     Each job's own settings are laid over `destination`, and `lenient` is as for Destination. A job whose spec names no
     event log gets one in `log_directory`. `clock` and `timer` replace the real time in tests.
-    Warnings begin with `name`.
+    Warnings begin with `name`. `detach_removals` keeps its records in `removal_directory`.
 
     A job whose record is damaged is reported as `lost`, with the reason. StoreError is raised only if none of the jobs
     of a call can be read.
@@ -65,6 +66,7 @@ class Engine:
         clients: Clients | None = None,
         timer: Timer = SYSTEM_TIMER,
         name: str = "",
+        removal_directory: str | None = None,
     ) -> None:
         if not isinstance(destination or Destination(), Destination):
             raise ConfigurationError(f"Expected a Destination(settings), not a {type(destination).__name__}")
@@ -92,6 +94,7 @@ class Engine:
             new_backoff=lambda patience: Backoff(patience, self._stop, timer),
             shared_sends=GroupCommit(Launch.send_together, timer),
         )
+        self._detached = DetachedRemovals(removal_directory, self._removals) if removal_directory else None
 
     @property
     def observer(self) -> Observer | None:
@@ -151,6 +154,7 @@ class Engine:
         The jobs of concurrent calls share a cluster where they can, unless `share_clusters` is off.
         """
         job_ids, statuses = _ids_of(jobs, JobSpec), None
+        self._await_removal(self._earlier_runs(jobs))
         with contextlib.suppress(GroupFailed):
             statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf, may_share=True)
         if statuses is None:  # This goes on from what the ledger has, as it would after a crash.
@@ -201,13 +205,24 @@ class Engine:
         return self.status(jobs)
 
     def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> Container[str]:
-        """Send these jobs, and return those whose records cannot be read just now."""
-        attempts, errors = load_readable(self._ledger, list(jobs))
+        """Send these jobs, and return those whose records cannot be read or whose last run has yet to leave."""
+        leaving = {attempt.job_id for attempt in self._earlier_runs(jobs)}
+        attempts, errors = load_readable(self._ledger, [job_id for job_id in jobs if job_id not in leaving])
         for job_id, error in errors.items():
             self._monitor.warnings.warning(f"Job {job_id} cannot be submitted yet: {error}")
         # A job whose record is gone has been deleted by its host.
         self._launch(jobs, [attempt for attempt in attempts if attempt.revision and is_ours(attempt)], True, 0)
-        return errors
+        return {*errors, *leaving}
+
+    def _earlier_runs(self, job_ids: Container[str]) -> list[Attempt]:
+        """Return the attempts of these jobs that may still be running, although the ledger no longer says so."""
+        return self._detached.may_be_running(job_ids) if self._detached else []
+
+    def _await_removal(self, attempts: Sequence[Attempt]) -> None:
+        if attempts:
+            patience = min(from_terms(attempts[0].terms).patience, _LONGEST_REOPEN_WAIT)
+            wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in attempts])
+            self._steps(pool_of(attempts[0]), patience).retry_schedd(wait)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
@@ -279,14 +294,25 @@ class Engine:
         """
         stored = self._load(_ids_of(outcomes, JobStatus))
         owing = [a for a in stored if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
-        if owing:
-            self._monitor.take(owing)
-            patience = min(from_terms(owing[0].terms).patience, _LONGEST_REOPEN_WAIT)
-            wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in owing])
-            self._steps(pool_of(owing[0]), patience).retry_schedd(wait)
+        self._monitor.take(owing)
+        self._await_removal(owing)
         attempts = reopen(self._ledger, outcomes, notes)
         self._monitor.take(attempts)
         return [attempt.job_id for attempt in attempts]
+
+    def detach_removals(self, job_ids: Iterable[str]) -> None:
+        """Move the removals that these jobs owe to `removal_directory`, so that the host may delete their records.
+
+        Any engine with that directory repeats them, and sends no job with the same id until they are confirmed.
+        """
+        if not self._detached:
+            raise ConfigurationError("This engine has no removal_directory")
+        attempts = self._load(job_ids)
+        owing = [attempt for attempt in attempts if attempt.removal_owed]
+        if owing:
+            self._detached.add(owing)
+            self._monitor.take(update(self._ledger, owing, Attempt.removal_confirmed))
+        self._monitor.take([attempt for attempt in attempts if not attempt.revision])
 
     def adopt(self, job_id: str, external_id: str, log: str, settings: Mapping[str, Any] | None = None) -> None:
         """Follow a job that another program submitted with this event log, unless the ledger already has `job_id`."""

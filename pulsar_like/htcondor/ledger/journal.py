@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import uuid
+from pathlib import Path
 from typing import BinaryIO, Iterator, Mapping, Sequence
 
 from ..core.attempt import Attempt
@@ -16,6 +17,10 @@ from .encoding import decode, encode
 
 FORMAT_VERSION = 2
 _HEADING = "pulsar_like ledger"
+
+
+class DamagedJournal(StoreError):
+    """A file of a journal can be read, and does not hold what was written. Waiting will not mend that."""
 
 
 class Journal:
@@ -79,7 +84,7 @@ class Journal:
                 for line in lines:
                     self._take(line, path)
             except ValueError as error:
-                raise StoreError(f"The ledger file {path} is damaged: {error}") from None
+                raise DamagedJournal(f"The ledger file {path} is damaged: {error}") from None
             self._count, self._last = self._count + 1, content
 
     def _take(self, line: str, path: str) -> None:
@@ -97,7 +102,7 @@ class Journal:
     def check(self, job_ids: Sequence[str]) -> None:
         """Raise if the record of one of these jobs is damaged."""
         for job_id in filter(self.damaged.__contains__, job_ids if self.damaged else ()):
-            raise StoreError(self.damaged[job_id])
+            raise DamagedJournal(self.damaged[job_id])
 
     def link(self, draft: str, attempts: Sequence[Attempt], content: bytes) -> bool:
         """Make a synced draft the next file. Return False if another writer has come first."""
@@ -111,6 +116,17 @@ class Journal:
         self.attempts.update((attempt.job_id, attempt) for attempt in attempts)
         self._count, self._last = self._count + 1, content
         return True
+
+
+def salvage(directory: str) -> Attempt | None:
+    """Return the latest attempt that can still be read in the damaged journal of one job."""
+    attempts = []
+    with _using(directory):
+        for path in Path(directory).glob("*.jsonl"):
+            for line in path.read_text(errors="replace").splitlines():
+                with contextlib.suppress(ValueError):
+                    attempts.append(decode(line))
+    return max(attempts, key=lambda attempt: attempt.revision, default=None)
 
 
 def write_to(job_ids: Mapping[Journal, Sequence[str]], changes: Mapping[str, Change]) -> int:

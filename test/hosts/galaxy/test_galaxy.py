@@ -6,11 +6,12 @@ Then Galaxy is killed, and starts again with ours in its place, and now deletes 
 
 from concurrent.futures import wait
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hosts.galaxy_server import OURS, STOCK, Galaxy
 from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, SPOOLED, Trial
-from hosts.server import SHOW_ENVIRONMENT, assert_right, assert_runs_spooled, begin, stall_at
+from hosts.server import HOST_VARIABLE, SHOW_ENVIRONMENT, assert_right, assert_runs_spooled, begin, stall_at
 from support import pools, wait_for
 from support.programs import free_ports
 
@@ -23,7 +24,7 @@ BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 TABLE = [scenario.name for scenario in SCENARIOS if not scenario.host_dies]
 STALLS = ("intent", "submit", "start")
 IN_FLIGHT = {"left_running": "sigkill", "left_held": "memory", "left_removed": "removed", "left_cancelled": "sigkill"}
-RUNNER = {**OURS, **QUICK, "workers": 6, "recheck_missing_job_retries": 0}
+RUNNER = {**OURS, **QUICK, "workers": 7, "recheck_missing_job_retries": 0}
 #: As templates render them at a large site, with Galaxy's own keys and some meant for Pulsar among them.
 SITE = {
     "request_cpus": "2",
@@ -102,6 +103,9 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
         docker = {"submit_Universe": "Docker", "docker_enabled": True, "docker_default_container_id": "unused"}
         add("docker", "exit_0", docker)
         add("across_restart", "sigkill")
+        add("deleted_unsaved", "sigkill", stall_at("start"))
+        add("rerun", "sigkill", runner="other")
+        server.trials["rerun"].pool = other_pool
         for name, (settings, _) in REFUSED.items():
             server.add(name, "true", settings)
         show = f"{SHOW_ENVIRONMENT}; echo $GREETING $GALAXY_SLOTS $GALAXY_MEMORY_MB $GALAXY_MEMORY_MB_PER_SLOT"
@@ -117,7 +121,7 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
         )
         there, here = ({"htcondor_config": str(pool.config_file)} for pool in (other_pool, htcondor_pool))
         for name in WAITING:
-            add(name, "exit_0", {"outage_grace": "never"}, "other")
+            add(name, "exit_0", runner="other")
             server.trials[name].pool = other_pool
         add("either", "exit_0", {"htcondor_pools": [there, here]})
         [server.metrics_port] = free_ports(1)
@@ -144,6 +148,10 @@ def restarted(galaxy, outcomes, other_pool):
     for name in (*IN_FLIGHT, "across_restart"):
         galaxy.submit(name)
         wait_for(galaxy.trials[name].starts, 240)
+    galaxy.submit("deleted_unsaved")
+    wait_for(galaxy.trials["deleted_unsaved"].starts, 240)
+    galaxy.await_stall("start")
+    (galaxy.directory / "stalled-start").unlink()
     with pools.schedd_down(other_pool):
         for name in (*WAITING, "either"):
             galaxy.submit(name)
@@ -158,6 +166,8 @@ def restarted(galaxy, outcomes, other_pool):
         assert galaxy.told("left_held") is None
         galaxy.kill()
         galaxy.trials["left_removed"].disturb()
+        # Galaxy's start makes a job without an id `new` and forgets its runner. Its user deletes it just then.
+        galaxy.query("UPDATE job SET state = 'deleting', job_runner_name = NULL WHERE tool_id = 'deleted_unsaved'")
         galaxy.start({**galaxy.runners, "switched": RUNNER}, {"cleanup_job": "always"})
         wait_for(lambda: galaxy.log().count("(environment waits) waits to be sent") == 2, 240)
     return galaxy
@@ -208,8 +218,9 @@ def test_a_sites_destination_as_the_stock_runner_takes_it(galaxy, outcomes):
 
 
 def test_another_pool_that_allows_getenv_with_metadata_set_by_galaxy(galaxy, outcomes, other_pool):
-    assert galaxy.outcome("other").output == f"{galaxy.bin}/python\ninherited\n1 900 900\n"
-    assert wait_for(lambda: pools.history(other_pool))
+    assert galaxy.outcome("other").output == f"{galaxy.bin}/python\nunset\n1 900 900\n"
+    [ad] = wait_for(lambda: pools.history(other_pool, "true", "Environment"))
+    assert "PATH=" in ad["Environment"] and HOST_VARIABLE not in ad["Environment"]
     assert galaxy.api("GET", f"/api/datasets/{galaxy.jobs['other'][1]}")["metadata_data_lines"] == 3
 
 
@@ -300,6 +311,27 @@ def test_a_job_waits_through_an_outage_and_a_restart_unless_it_is_cancelled(rest
     assert saved == str(ad["ClusterId"])
     assert not cancelled.queue() and not pools.history(other_pool, cancelled.constraint)
     assert restarted.has_logged(r"The HTCondor runner: job \d+ on .*schedd .* cannot be submitted yet")
+
+
+def test_a_job_that_is_deleted_before_galaxy_queues_it_again_is_removed(restarted):
+    wait_for(lambda: restarted.state("deleted_unsaved") == "deleted")
+    restarted.trials["deleted_unsaved"].assert_clean()
+    wait_for(lambda: not list(restarted.directory.glob("data/jobs_directory/_pulsar_like_unsaved/*/*")), 240)
+
+
+def test_a_rerun_of_a_job_that_was_cancelled_during_an_outage_waits_for_the_first_run_to_leave(restarted, other_pool):
+    trial = restarted.trials["rerun"]
+    restarted.submit("rerun")
+    wait_for(lambda: trial.starts() and restarted.state("rerun") == "running", 240)
+    with pools.schedd_down(other_pool):
+        restarted.cancel("rerun")
+        wait_for(lambda: restarted.state("rerun") == "deleted")
+        restarted.query("UPDATE job SET state = 'new' WHERE tool_id = 'rerun'")
+        wait_for(lambda: restarted.has_logged(r"\(environment rerun\) waits to be sent"), 240)
+    wait_for(lambda: len(trial.starts()) == 2, 240)
+    assert len(trial.queue()) == 1 and not Path(f"/proc/{trial.starts()[0]}").exists()
+    restarted.cancel("rerun")
+    pools.assert_empty(other_pool, trial.constraint)
 
 
 def test_a_schedd_that_is_down_is_passed_over(restarted):

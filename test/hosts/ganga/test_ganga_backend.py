@@ -112,15 +112,16 @@ def test_a_hold_shows_with_its_reason(ganga, pool):
     pools.assert_empty(pool)
 
 
-def test_a_job_whose_ledger_is_deleted_keeps_its_id_and_can_be_killed(ganga, pool):
+def test_a_job_whose_ledger_is_deleted_keeps_its_id_and_is_not_said_to_be_killed(ganga, pool):
     submit(ganga, "true", settings={"requirements": "false", "silence_interval": 1, "query_interval": 1})
     job = ganga.value("facts(j)")
     shutil.rmtree(Path(job["outputdir"]).with_name("pulsar_like"))
     wait_for(lambda: ganga.value("j.backend.status") == "lost")
     assert ganga.value("[j.status, j.backend.id]") == ["submitted", job["id"]]
+    with pytest.raises(GangaError, match="condor_rm"):
+        ganga.run("j.kill()")
     pool.run("condor_rm", job["id"])
-    ganga.run("j.kill()")
-    assert ganga.value("j.status") == "killed"
+    ganga.run("j.force_status('failed', force=True); j.remove()")
 
 
 def test_kill_one_subjob_and_then_the_master(ganga, pool):

@@ -144,3 +144,22 @@ def test_an_outage_fails_what_could_not_be_sent(start, pool, tmp_path):
     assert ganga.ends("j")["status"] == "completed"
     assert starts(tmp_path) == [0, 1, 2, 3]
     pools.assert_empty(pool)
+
+
+def test_jobs_that_are_removed_during_an_outage_leave_when_the_schedd_is_back(start, pool, tmp_path):
+    ganga = start(settings={"requirements": "false"})
+    for _ in range(3):
+        create(ganga, tmp_path, 2)
+        ganga.run("j.submit()")
+    ganga.run("JobTemplate(jobs(0)).remove()")  # It is number 0 too.
+    ganga.run("jobs(1).force_status('failed', force=True)")
+    assert len(pools.queue(pool, "JobStatus == 1")) == 6
+    with pools.schedd_down(pool):
+        ganga.run("jobs(0).remove(); jobs(1).remove()")
+    wait_for(lambda: len(pools.queue(pool)) == 2)
+    with pools.schedd_down(pool):
+        killed_by(ganga, "jobs(2).remove(); die()")
+    assert len(pools.queue(pool)) == 2 and not list(tmp_path.glob("ganga/gangadir/workspace/*/*/2"))
+    start(lock_seconds=0)
+    pools.assert_empty(pool)
+    wait_for(lambda: not list(tmp_path.glob("ganga/gangadir/workspace/*/*/pulsar_like_removals/*")))

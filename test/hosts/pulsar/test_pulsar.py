@@ -60,7 +60,9 @@ def idle(pulsar, name, settings=None, **options):
     """Submit a job that never starts, and return what matches it."""
     pulsar.add(name, "true", {"requirements": "false", "+Name": f'"{name}"', **(settings or {})}, **options)
     pulsar.submit(name)
-    return f'Name =?= "{name}"'
+    job = f'Name =?= "{name}"'
+    wait_for(lambda: pools.queue(pulsar.pool, job) and not pools.closed(pulsar.pool, job))
+    return job
 
 
 @pytest.mark.parametrize("scenario", TABLE, ids=lambda scenario: scenario.name)
@@ -126,12 +128,26 @@ def test_the_managers_values_beat_the_jobs_and_unrelated_keys_do_no_harm(pulsar,
 
 @pytest.mark.parametrize(
     "manager, settings, value",
-    [("site", {}, "unset"), ("site", {"getenv": f"PATH, {HOST_VARIABLE}"}, "inherited"), ("other", {}, "inherited")],
-    ids=["refused", "named", "allowed"],
+    [("site", {}, "unset"), ("site", {"getenv": f"PATH, {HOST_VARIABLE}"}, "inherited"), ("other", {}, "unset")],
+    ids=["default", "named", "default_where_getenv_is_allowed"],
 )
 def test_environment(pulsar, name, manager, settings, value):
     told = pulsar.run(name, f"{SHOW_ENVIRONMENT}; echo $GREETING", settings, manager=manager)
     assert told.output.split("\n")[:3] == [f"{pulsar.bin}/python", value, "hello" if manager == "site" else ""]
+
+
+def test_the_hosts_own_variables_are_not_in_the_job_ad(pulsar, other_pool, name):
+    assert pulsar.run(name, "true", {"+Name": f'"{name}"'}, manager="other").ok
+    [ad] = wait_for(lambda: pools.history(other_pool, f'Name =?= "{name}"', "Environment"))
+    assert "PATH=" in ad["Environment"] and HOST_VARIABLE not in ad["Environment"]
+
+
+def test_a_job_waits_through_an_outage_by_default(pulsar, other_pool, name):
+    pulsar.add(name, "echo ran", manager="other")
+    with pools.schedd_down(other_pool):
+        pulsar.submit(name)
+        assert pulsar.state(name) == "queued"
+    assert pulsar.outcome(name).output == "ran\n"
 
 
 def test_a_hold_that_the_site_releases_is_no_failure(pulsar, name, tmp_path):
@@ -160,4 +176,15 @@ def test_a_job_whose_record_is_deleted_fails_and_does_not_stay_behind(pulsar, na
     assert pulsar.state(name) == "queued"
     (pulsar.directory / f"staging/{name}/.pulsar_like-_default_").rename(pulsar.directory / "moved")
     assert "cannot be learned" in pulsar.outcome(name).message
+    pools.assert_empty(pulsar.pool, job)
+
+
+def test_a_job_whose_record_is_damaged_fails_with_the_cause_and_does_not_stay_behind(pulsar, name):
+    job = idle(pulsar, name)
+    assert pulsar.state(name) == "queued"
+    for path in pulsar.directory.glob(f"staging/{name}/.pulsar_like-_default_/*.jsonl"):
+        path.write_text("garbage")
+    (pulsar.directory / f"staging/{name}/external_id").write_text("{")
+    pulsar.pool.run("condor_hold", "-constraint", job)
+    assert "1.jsonl is damaged" in pulsar.outcome(name).message and pulsar.state(name) == "failed"
     pools.assert_empty(pulsar.pool, job)

@@ -52,7 +52,7 @@ def pulsar(plug, broker, htcondor_pool, maintained, tmp_path_factory):
         server.metrics_port = port
         server.managers = {
             "_default_": ours,
-            "patient": {**ours, **there, "outage_grace": "never"},
+            "patient": {**ours, **there},
             "hasty": {**ours, **there, "outage_grace": 2},
             "either": {**ours, "type": "pulsar_like_htcondor", "htcondor_pools": [there, here]},
         }

@@ -7,17 +7,13 @@ from hosts.pulsar_server import Pulsar
 from hosts.scenarios import QUICK
 from support import pools
 
-MANAGERS = {"_default_": {"type": "queued_htcondor", **QUICK, "request_waltime": "1h", "num_concurrent_jobs": 1}}
+MANAGERS = {"_default_": {"type": "queued_htcondor", **QUICK, "num_concurrent_jobs": 1}}
 
 
 @pytest.fixture(scope="module")
 def pulsar(plug, htcondor_pool, tmp_path_factory):
     with Pulsar(tmp_path_factory.mktemp("pulsar"), htcondor_pool).start(MANAGERS) as server:
         yield server
-
-
-def test_a_misspelt_setting_is_logged_and_pulsars_own_are_not(pulsar):
-    assert pulsar.log().count("Did you mean request_walltime?") == 1 and "num_concurrent_jobs" not in pulsar.log()
 
 
 def test_a_job_that_is_killed_before_its_launch_never_reaches_the_pool(pulsar):

@@ -96,6 +96,7 @@ def test_a_removal_outlives_the_jobs_directory_and_the_server(pulsar):
     pulsar.start(managers)
     trial = add(pulsar, "job", "exit_0", {"requirements": "false"})
     pulsar.submit("job")
+    trial.external_id()
     with pools.paused(pulsar.pool.pid("schedd")):
         pulsar.clean("job")
         pulsar.kill()
@@ -105,8 +106,41 @@ def test_a_removal_outlives_the_jobs_directory_and_the_server(pulsar):
     wait_for(lambda: not list(pulsar.directory.glob("persisted/*-removals/*")))
 
 
-@pytest.mark.parametrize("key, value", [("hold_grace", "a while"), ("failure_exit_code", 0)])
-def test_a_bad_setting_stops_the_start_and_is_named(pulsar, key, value):
+def test_jobs_whose_records_are_damaged_while_pulsar_is_down_fail_and_leave_the_queue(pulsar):
+    """One is found by the id that Pulsar has saved, and the other by what is left of its record."""
+    pulsar.start(OURS)
+    for name in ("wholly", "partly"):
+        add(pulsar, name, "exit_0", {"requirements": "false"})
+        pulsar.submit(name)
+        wait_for(lambda name=name: pulsar.state(name) and (pulsar.directory / f"staging/{name}/external_id").exists())
+    pulsar.kill()
+    for path in (*pulsar.directory.glob("staging/wholly/.*/*.jsonl"), *pulsar.directory.glob("staging/*/.*/1.jsonl")):
+        path.write_text("garbage")
+    (pulsar.directory / "staging/partly/external_id").unlink()
+    pulsar.start(OURS)
+    assert all("is damaged" in pulsar.outcome(name).message for name in ("wholly", "partly"))
+    pools.assert_empty(pulsar.pool)
+
+
+def test_without_a_persistence_directory_a_waiting_job_is_sent_after_a_restart(pulsar):
+    forgetful = {"persistence_directory": "__none__"}
+    pulsar.start(OURS, forgetful)
+    pulsar.add("job", "echo ran")
+    with pools.schedd_down(pulsar.pool):
+        pulsar.submit("job")
+        pulsar.kill()
+    assert pulsar.start(OURS, forgetful).outcome("job").output == "ran\n"
+
+
+@pytest.mark.parametrize(
+    "key, value, words",
+    [
+        ("hold_grace", "a while", "hold_grace = 'a while': expected"),
+        ("failure_exit_code", 0, "failure_exit_code = 0: expected"),
+        ("request_waltime", "1h", "Did you mean request_walltime?"),
+    ],
+)
+def test_a_bad_setting_stops_the_start_and_is_named(pulsar, key, value, words):
     with pytest.raises(AssertionError):
         pulsar.start({"_default_": {"type": "queued_htcondor", key: value}})
-    assert f"{key} = {value!r}: expected" in pulsar.log()
+    assert words in pulsar.log()

@@ -1,0 +1,88 @@
+"""Keeps removals on record when a host is about to delete or reuse the directory that holds their jobs' ledger."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import time
+import uuid
+from typing import Container, Sequence
+
+from ..core.attempt import Attempt
+from ..core.errors import StoreError
+from ..ledger.base import Ledger, load, update
+from ..ledger.files import FileLedger
+from .removals import RemovalQueue
+
+log = logging.getLogger(__name__)
+# A cluster that was never opened removes itself after a day, and the name of its schedd may be a misspelling.
+_UNRECORDED_LIFETIME = 7 * 86400
+
+
+class _RemovalLedger(FileLedger):
+    #: The attempts that owed a removal when this was written or read.
+    owing: Sequence[Attempt] = ()
+
+    def __init__(self, directory: str) -> None:
+        super().__init__(directory, lambda _: os.path.join(directory, "ledger"))
+
+
+class DetachedRemovals:
+    """Stores each batch of removals as a ledger under `root`, and hands it to the engine's queue of removals."""
+
+    def __init__(self, root: str, queue: RemovalQueue) -> None:
+        self._root, self._queue = os.path.abspath(root), queue
+        #: The ledgers that the queue has been given, by the names of their directories.
+        self._ledgers: dict[str, _RemovalLedger] = {}
+        queue.on_confirmed = _delete_if_settled
+        self._read_directory()
+
+    def add(self, attempts: Sequence[Attempt]) -> None:
+        """Store attempts of different jobs, which owe a removal."""
+        name, by_id = uuid.uuid4().hex, {attempt.job_id: attempt for attempt in attempts}
+        ledger = _RemovalLedger(os.path.join(self._root, name))
+        ledger.owing = update(ledger, map(Attempt, by_id), lambda blank: by_id[blank.job_id])
+        self._ledgers[name] = ledger
+        self._queue.add(ledger, ledger.owing)
+
+    def may_be_running(self, job_ids: Container[str]) -> list[Attempt]:
+        """Return these jobs' attempts that have yet to leave the queue. Only a recorded cluster can have started."""
+        found = []
+        for ledger in self._read_directory():
+            running = [attempt for attempt in ledger.owing if attempt.job_id in job_ids and attempt.cluster is not None]
+            if running:
+                self._queue.add(ledger, running)  # A queue without threads works only when it is reminded.
+                found += running
+        return found
+
+    def _read_directory(self) -> list[_RemovalLedger]:
+        """Take up the removals that other engines have stored, and return all the ledgers."""
+        try:
+            names = os.listdir(self._root)
+        except FileNotFoundError:
+            return []
+        ledgers = {name: self._ledgers.get(name) or self._take_up(name) for name in names}
+        self._ledgers = {name: ledger for name, ledger in ledgers.items() if ledger.owing}
+        return list(ledgers.values())
+
+    def _take_up(self, name: str) -> _RemovalLedger:
+        ledger = _RemovalLedger(os.path.join(self._root, name))
+        try:
+            attempts = load(ledger, ledger.unsettled())
+        except StoreError as error:
+            log.warning("An ended job may still be in the queue, and cannot be removed: %s", error)
+            return ledger
+        ledger.owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
+        with contextlib.suppress(OSError):
+            # An empty directory may be one that another process is filling just now.
+            if not ledger.owing and (attempts or time.time() > os.path.getmtime(ledger.root) + 3600):
+                shutil.rmtree(ledger.root)
+        self._queue.add(ledger, ledger.owing)
+        return ledger
+
+
+def _delete_if_settled(ledger: Ledger) -> None:
+    if isinstance(ledger, _RemovalLedger) and not ledger.unsettled():
+        shutil.rmtree(ledger.root, ignore_errors=True)
