@@ -60,7 +60,7 @@ def test_every_unusable_section_is_named(tmp_path):
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"]) == (2, False)
     a, b, c = (section["findings"][0] for section in report["sections"])
-    assert a["level"] == b["level"] == "error" and c["level"] == "fault"
+    assert a["level"] == b["level"] == c["level"] == "error"
     assert "c.yml: manager a: request_memory = 'lots'" in a["message"]
     assert "local?" in b["message"] and "request_walltime?" in c["message"]
 
