@@ -17,6 +17,7 @@ from ..htcondor.ledger.base import load
 from ..managers import ManagerInterface
 from ..stores.base import DamagedRecord
 from ..stores.records import JobRecord
+from .earlier_outputs import set_aside_in
 from .environment import picked_variables
 from .keys import number_of
 from .output_paths import directory_of
@@ -221,7 +222,9 @@ class OpenJob:
         earlier = attempt.earlier[: status.attempt - 1]
         command = list(map(self._shared_word, row["command"]))
         requested = self._requests_in(settings_of(row, attempt))
-        details = (stdout, stderr, earlier, row.get("label"), command, requested)
+        number = _number(row, index)
+        set_aside = set_aside_in(f"{directory_of(self.record, number)}/{number}", status.attempt)
+        details = (stdout, stderr, earlier, row.get("label"), command, requested, set_aside)
         return Result._make((self.name, index, *_status_fields(status), *details))
 
     def _streams(self, row: Row, index: int, attempt: int) -> tuple[str, str]:

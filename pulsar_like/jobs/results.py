@@ -67,6 +67,8 @@ class Result(NamedTuple):
     label: str | None = None
     command: list[str] | None = None
     requested: Requested = Requested()
+    #: The directory with what earlier attempts left at its outputs, each attempt's under its number.
+    set_aside: str | None = None
 
     @property
     def final(self) -> bool:

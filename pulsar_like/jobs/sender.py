@@ -27,7 +27,10 @@ from ..htcondor.ledger.base import give_up, load, load_readable
 from ..stores.records import JobRecord
 from . import codes
 from .cached_store import DRIVER_ID
+from .earlier_outputs import set_aside
+from .keys import number_of
 from .leases import NOBODY
+from .output_paths import directory_of
 from .recovery import recover_job
 from .subjob_table import BULK, SubjobTable, pages
 from .updates import finish_update
@@ -220,6 +223,8 @@ class Sender:
             if not cache.changed.wait_for(lambda: room() > 0 or not table.unsent or self._context.closed.is_set(), 1):
                 return False
 
+        attempts: dict[str, tuple[str, int]] = {}
+
         def next_batch() -> tuple[dict[int, int], dict[str, JobSpec], set[str]]:
             """Return the revisions of the subjobs to send, their specs, and their directories."""
             if job.record.generation != record.generation:
@@ -228,6 +233,9 @@ class Sender:
             # Reading a large job's attempts can show that another process has just cancelled or sent them.
             unsent = {index: attempt for index, attempt in table.each(indices) if index in table.unsent}
             specs = {table.job_id(index): job.spec(index, attempt) for index, attempt in unsent.items()}
+            for index, attempt in unsent.items():
+                number = number_of(table.keys.key(index))
+                attempts[table.job_id(index)] = f"{directory_of(record, number)}/{number}", attempt.status.attempt
             return {index: table.revision(index) for index in unsent}, specs, job.directories(unsent)
 
         with self._context.launch_slots[manager].for_batch(min(record.size, record.batch_size)):
@@ -236,6 +244,7 @@ class Sender:
             if not batch:
                 return False
             _make_directories(directories)
+            specs = {job_id: set_aside(spec, *attempts[job_id]) for job_id, spec in specs.items()}
             self.has_launched = self.launching = True
             try:
                 statuses = manager.launch(job.with_batch_name(specs), record.keep_going)

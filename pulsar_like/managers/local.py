@@ -31,7 +31,7 @@ from ..htcondor.ledger.base import give_up, load_readable, update
 from ..htcondor.policy.outcomes import success_code
 from ..htcondor.submitfile.checks import refusal
 from .base import ManagerInterface
-from .local_files import HONOURED, LocalLayouts
+from .local_files import HONOURED, REFUSED, LocalLayouts
 from .local_run import LocalJob, run
 from .processes import is_alive, place_of, this_process
 from .workers import Workers
@@ -76,6 +76,11 @@ class LocalManager(ManagerInterface):
         destination = self._destination.for_job(settings)
         inherited = {"htcondor_config"} - self._destination.as_dict().keys()  # for_job adds this key.
         ignored = destination.as_dict().keys() - {"request_walltime", "success_exit_code", *HONOURED, *inherited}
+        for key in sorted(ignored.intersection(REFUSED)):
+            raise ConfigurationError(
+                f"Local jobs cannot honour {key}, and would give other results without it. Leave it out, or run the job"
+                " on a pool, such as that of --sandbox."
+            )
         new = ignored - self.unhonoured
         if new:
             self.unhonoured |= new

@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 
 #: The settings about files that mean the same here as on a pool.
 HONOURED = ("shared_paths", "should_transfer_files", "skip_filechecks")
-#: A larger input is linked into a scratch directory, and not copied.
-MOST_COPIED_BYTES = 100 * 1024 * 1024
+#: A job that ran without one of these would read other data, run other software or leave its files elsewhere.
+REFUSED = (
+    *("container_image", "docker_image", "environment", "input"),
+    *("output_destination", "output_directory", "remote_initialdir", "transfer_output_remaps"),
+)
 _SCRATCH_PREFIX = ".pulsar-like-scratch-"
 _SCHEMES = ("file://", "http://", "https://")
 _DOWNLOAD_TIMEOUT = 60
@@ -129,8 +132,7 @@ def _copy(source: str, target: str) -> None:
             elif not entry.name.startswith(_SCRATCH_PREFIX):
                 _copy(entry.path, below)
     elif not os.path.lexists(target):
-        small = os.path.isfile(source) and os.path.getsize(source) <= MOST_COPIED_BYTES
-        (shutil.copy2 if small else os.symlink)(source, target)
+        (shutil.copy2 if os.path.isfile(source) else os.symlink)(source, target)
 
 
 def _link_the_rest(directory: str, scratch: str) -> None:
@@ -154,13 +156,15 @@ def _entries(scratch: str) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def _move_back(scratch: str, cwd: str, given: dict[str, tuple[int, ...]], layout: Layout) -> None:
-    """Move what is new, changed or named as an output into the job's own directory."""
+    """Move what is new or changed into the job's own directory."""
     foreign = [item.name for item in layout.inputs if layout.outputs and (item.given[0] == "/" or is_url(item.source))]
     # Links go first, while the files that they point to are still there.
     for name, stamp in sorted(_entries(scratch), key=lambda entry: not os.path.islink(os.path.join(scratch, entry[0]))):
+        if given.get(name) == stamp:
+            continue
         # As on a pool, an edited copy of a file from elsewhere stays behind if the job has named other outputs.
-        stays = given.get(name) == stamp or (name in given and any(contains(copy, name) for copy in foreign))
-        if stays and not any(contains(output, name) for output in layout.outputs):
+        is_copy = name in given and any(contains(copy, name) for copy in foreign)
+        if is_copy and not any(contains(output, name) for output in layout.outputs):
             continue
         source, target = os.path.join(scratch, name), os.path.realpath(os.path.join(cwd, name))
         os.makedirs(os.path.dirname(target) if stamp else target, exist_ok=True)

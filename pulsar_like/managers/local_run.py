@@ -16,6 +16,7 @@ from ..htcondor.schedd.child_process import ChildProcess
 from ..htcondor.submitfile.layout import Layout
 from ..htcondor.submitfile.paths import is_url, tidy
 from .local_files import working_directory
+from .local_outputs import OutputWatch
 
 #: A job that is being stopped has this long between SIGTERM and SIGKILL.
 GRACE_SECONDS = 2.0
@@ -38,17 +39,18 @@ def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
     if missing:
         return missing
     try:
-        with working_directory(spec, job.layout) as (directory, program):
+        with OutputWatch(spec, job.layout) as outputs, working_directory(spec, job.layout) as (directory, program):
             status = _run_in(directory, program, job, unwanted)
+        outputs.write_manifest()
     except (OSError, ValueError) as error:
         if status.failure:
             return status._replace(message=f"{status.message} Its files could not be copied back either: {error}")
         return status._replace(state=FAILED, failure=FAILURE_FILES, message=f"A file could not be copied: {error}")
-    missing = _missing(spec, list(spec.outputs))
-    if missing and status.state == COMPLETE:
-        return missing._replace(usage=status.usage)
-    if missing and (status.exit_code is not None or status.signal is not None):
-        return status._replace(message=f"{status.message} {missing.message}")
+    problem = outputs.problem()
+    if problem and status.state == COMPLETE:
+        return JobStatus(FAILED, FAILURE_FILES, message=problem, usage=status.usage)
+    if problem and (status.exit_code is not None or status.signal is not None):
+        return status._replace(message=f"{status.message} {problem}")
     return status
 
 

@@ -1,6 +1,5 @@
 """Implements the two HTCondor managers, which differ only in how they reach the schedd."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,7 +12,7 @@ from ..htcondor.schedd.clients import Clients
 from ..htcondor.submitfile.checks import ProgramNotFound
 from ..htcondor.submitfile.layout import find_program
 from .base import ManagerInterface
-from .shared_directory import SharingNotice
+from .shared_directory import TransferChoice
 
 
 class _QueuedManager(ManagerInterface):
@@ -30,7 +29,7 @@ class _QueuedManager(ManagerInterface):
         self._clients, logs = Clients(), os.path.join(self.directory, ".logs")
         self.engine = Engine(self.ledger, self.destination, log_directory=logs, clients=self._clients)
         metrics.observe(self.engine, self.name, at_once=False)
-        self._sharing = SharingNotice(self._clients)
+        self._transfer_choice = TransferChoice(self._clients)
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
         programs: dict[tuple[str, str], str] = {}
@@ -52,14 +51,25 @@ class _QueuedManager(ManagerInterface):
             return name
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
-        without_files = (spec for spec in jobs.values() if not spec.inputs and not spec.outputs)
-        for settings in {repr(spec.settings): spec.settings for spec in without_files}.values():
-            if not settings or hasattr(settings, "items"):
-                # Every job of a client has a batch name, which is not worth parsing twice.
-                relevant = {key: value for key, value in (settings or {}).items() if key != "batch_name"}
-                with contextlib.suppress(ConfigurationError):  # The engine makes it the job's outcome.
-                    self._sharing.give(self.engine.destination_for(relevant))
-        return self.engine.launch(jobs, keep_going)
+        choices: dict[str, str | None] = {}
+
+        def with_choice(spec: JobSpec) -> JobSpec:
+            if spec.inputs or spec.outputs or (spec.settings and not hasattr(spec.settings, "items")):
+                return spec
+            key, settings = repr(spec.settings), spec.settings or {}
+            if key not in choices:
+                choices[key] = self._transfer_for(settings)
+            return spec._replace(settings={**settings, "should_transfer_files": choices[key]}) if choices[key] else spec
+
+        return self.engine.launch({job_id: with_choice(spec) for job_id, spec in jobs.items()}, keep_going)
+
+    def _transfer_for(self, settings: Mapping[str, Any]) -> str | None:
+        # Every job of a client has a batch name, which is not worth parsing twice.
+        relevant = {key: value for key, value in settings.items() if key != "batch_name"}
+        try:
+            return self._transfer_choice.of(self.engine.destination_for(relevant))
+        except ConfigurationError:  # The engine makes it the job's outcome.
+            return None
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return self.engine.status(job_ids)

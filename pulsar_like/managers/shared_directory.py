@@ -1,4 +1,4 @@
-"""Tells the user when a pool's machines do not share the directory that a job without input files counts on."""
+"""Finds out whether a pool's machines share the directory that a job without named files counts on."""
 
 import contextlib
 import logging
@@ -9,10 +9,11 @@ from ..htcondor import Destination, PulsarLikeError
 from ..htcondor.core.destination import Pool
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients
-from ..htcondor.submitfile.layout import expects_shared_directory
+from ..htcondor.submitfile.layout import expects_shared_directory, in_container
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 3.0
+_SITE_DEFAULT = "SUBMIT_DEFAULT_SHOULD_TRANSFER_FILES"
 
 
 class Sharing(NamedTuple):
@@ -29,9 +30,9 @@ class Sharing(NamedTuple):
         if self.sharing == self.machines:
             return f"{count}."
         return (
-            f"{count} ({self.reason}). On the others, a job that names no inputs or outputs runs in an empty scratch"
-            " directory, and what it writes into subdirectories is dropped. Name its files with --input and --output,"
-            " or set should_transfer_files to NO to keep it on machines that share the directory."
+            f"{count} ({self.reason}). On the others, a job that names no inputs or outputs starts in an empty scratch"
+            " directory. Name the files that it reads with --input, or set should_transfer_files to NO to keep it on"
+            " machines that share the directory."
         )
 
 
@@ -42,27 +43,45 @@ def directory_sharing(client: ScheddClient, destination: Destination, timeout: f
     if not ours or not slots:
         return None
     machines = len({slot.get("Machine") for slot in slots})
-    default = "SUBMIT_DEFAULT_SHOULD_TRANSFER_FILES"
-    if not destination["should_transfer_files"] and client.parameter(default, timeout).upper() in ("YES", "TRUE"):
-        return Sharing(0, machines, f"the site has set {default}")
+    if not destination["should_transfer_files"] and client.parameter(_SITE_DEFAULT, timeout).upper() in ("YES", "TRUE"):
+        return Sharing(0, machines, f"the site has set {_SITE_DEFAULT}")
     sharing = {slot.get("Machine") for slot in slots if str(slot.get("FileSystemDomain")).lower() == ours.lower()}
     return Sharing(len(sharing), machines, f"FILESYSTEM_DOMAIN is {ours} here")
 
 
-class SharingNotice:
-    """Asks about each pool once, and warns if some of its machines do not share the directory."""
+class TransferChoice:
+    """Chooses should_transfer_files for the jobs that name no files, so that what they write is never dropped.
+
+    It asks about each pool once, and warns if some of its machines do not share the directory.
+    """
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._asked: set[Pool] = set()
+        self._found: dict[Pool, Sharing | None] = {}
         self._lock = threading.Lock()
 
-    def give(self, destination: Destination) -> None:
+    def of(self, destination: Destination) -> str | None:
+        """Return the value to set, or None to leave the destination as it is."""
+        if not expects_shared_directory(destination) or destination["should_transfer_files"]:
+            return None
+        found = self._sharing(destination)
+        if found and not found.sharing:
+            return "YES"
+        # HTCondor decides itself how a container's image travels.
+        if in_container(destination):
+            return None
+        has_own_transfers = any("transfer" in key or key == "output_destination" for key in destination.commands)
+        if found and found.sharing == found.machines and len(destination.pools) == 1 and not has_own_transfers:
+            return "NO"  # The job needs no launcher, as it cannot flock to a machine that we do not know of.
+        return "IF_NEEDED"
+
+    def _sharing(self, destination: Destination) -> Sharing | None:
         with self._lock:
-            if destination.pool in self._asked or not expects_shared_directory(destination):
-                return
-            self._asked.add(destination.pool)
-        with contextlib.suppress(PulsarLikeError):  # The submit that follows reports a pool that does not answer.
-            found = directory_sharing(self._clients[destination.pool], destination, _TIMEOUT)
-            if found and found.sharing < found.machines:
-                log.warning("%s", found.message)
+            if destination.pool not in self._found:
+                found = None
+                with contextlib.suppress(PulsarLikeError):  # The submit that follows reports a pool that is down.
+                    found = directory_sharing(self._clients[destination.pool], destination, _TIMEOUT)
+                if found and found.sharing < found.machines:
+                    log.warning("%s", found.message)
+                self._found[destination.pool] = found
+            return self._found[destination.pool]

@@ -1,40 +1,39 @@
-"""Notices when two subjobs of a job would write the same file."""
+"""Refuses a job in which two subjobs would write the same file."""
 
-import logging
 import os
 from collections.abc import Iterable
 
-from ..htcondor import JobSpec
-
-log = logging.getLogger(__name__)
+from ..htcondor import ConfigurationError, JobSpec
+from ..htcondor.submitfile.paths import check_output_name
 
 
 class SharedOutputs:
-    """Takes the normalized specs of one job in order, and warns once if two name one output, stdout or stderr.
+    """Takes the normalized specs of one job in order. Raises ConfigurationError.
 
-    It is no refusal, because subjobs may well put files of different names into one output directory.
+    Subjobs may share a directory, since they can put files of different names into it.
     """
 
     def __init__(self) -> None:
         # A million paths would take far more memory than their hashes.
         self._first_writers: dict[int, int] = {}
         self._count = 0
-        self._warned = False
 
     def add(self, specs: Iterable[JobSpec]) -> None:
         for spec in specs:
             index, self._count = self._count, self._count + 1
-            if self._warned or not (spec.outputs or spec.stdout or spec.stderr):
-                continue
+            for output in spec.outputs:
+                check_output_name(output)
             for given in filter(None, (*spec.outputs, spec.stdout, spec.stderr)):
                 path = os.path.normpath(os.path.join(spec.cwd or "", given))
                 first = self._first_writers.setdefault(hash(path), index)
-                if first != index and not path.startswith("/dev/"):
-                    log.warning(
-                        "Subjobs %d and %d both write %r, and of files with one name only the last will survive. Give"
-                        " each subjob a path of its own, for example with {} for a line of --each, or with {column} for"
-                        " a cell of --table.",
-                        *(first, index, path),
+                if first != index and not _can_be_shared(given, path):
+                    raise ConfigurationError(
+                        f"Subjobs {first} and {index} would both write {path!r}, and only one's would survive. Give"
+                        " each a path of its own, with {} for a line of --each or {column} for a cell of --table. If"
+                        " it is a directory for them all, end it in a slash."
                     )
-                    self._warned, self._first_writers = True, {}
-                    break
+
+
+def _can_be_shared(given: str, path: str) -> bool:
+    """Say whether a path is a directory, or a device such as /dev/null."""
+    return given.endswith("/") or (os.path.exists(path) and not os.path.isfile(path))

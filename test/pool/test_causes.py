@@ -39,7 +39,7 @@ SITE = (
 )
 HOG = f"exec {sys.executable} -c 'import time; kept = b\"x\" * 150_000_000; time.sleep(100)'"
 #: The limit counts from the match, and these jobs have to print before it while the pool starts two dozen at once.
-LIMITED = {"request_walltime": 15}
+LIMITED = {"allowed_job_duration": 15}
 MISSING = {"outputs": ["never-made"]}
 IN_SCRATCH = {"should_transfer_files": "YES"}
 STREAMED = {"stream_output": True, "stream_error": True}
@@ -47,10 +47,16 @@ SECOND_RUN_HELD = "NumJobStarts > 1 && JobStatus == 2 && time() - EnteredCurrent
 
 #: For each case: the script, its fields, its settings, the (failure, exit code, signal), and words of the message.
 CASES = {
-    "crash_and_no_output": ("exit 3", MISSING, {}, ("exit_code", 3, None), ["code 3", "never-made"]),
+    "crash_and_no_output": ("echo why >&2; exit 3", MISSING, {}, ("exit_code", 3, None), ["code 3", "never-made"]),
     "signal_and_no_output": ("kill -11 $$", MISSING, {}, ("killed", None, 11), ["SIGSEGV", "never-made"]),
     "no_output": ("true", MISSING, {}, ("files", None, None), ["never-made"]),
-    "on_exit_hold": ("exit 7", {}, {"on_exit_hold": "ExitCode != 0"}, ("exit_code", 7, None), ["OnExitHold"]),
+    "on_exit_hold": (
+        "echo why >&2; exit 7",
+        {},
+        {"on_exit_hold": "ExitCode != 0"},
+        ("exit_code", 7, None),
+        ["OnExitHold"],
+    ),
     "site_holds_failures": ("exit 7", {}, {"+HoldFailures": True, "hold_grace": 0}, ("exit_code", 7, None), ["SYSTEM"]),
     "earlier_exit_code": (
         "test -e {here}/ran && exec sleep 100; touch {here}/ran; exit 5",
@@ -89,7 +95,8 @@ CASES = {
 LOCAL = ("crash_and_no_output", "signal_and_no_output", "no_output", *(name for name in CASES if "success" in name))
 #: These need no second opinion from a spooled job.
 NOTES = {
-    "far": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True}),
+    "far": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True, "should_transfer_files": "IF_NEEDED"}),
+    "far_unlaunched": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True, "preserve_relative_paths": False}),
     "far_with_files": ("mkdir o; echo 1 > o/r", {"outputs": ["o/r"]}, {"+FarAway": True}),
     "near": ("true", {}, {}),
     "stopped": ("echo progress; exec sleep 100", {}, {**LIMITED, **IN_SCRATCH}),
@@ -173,11 +180,12 @@ def test_usage_has_the_peak_disk_use_and_the_size_of_the_slot(ended, route):
 
 
 @pytest.mark.parametrize("route", ["log", "ad"])
-def test_a_job_that_named_no_files_is_told_that_it_ran_in_a_scratch_directory(ended, directory, route):
-    far, with_files, near = (ended[route][name] for name in ("far", "far_with_files", "near"))
-    assert far.state == with_files.state == near.state == "complete"
-    assert "scratch directory" in far.message and not (directory / "log/far/o").exists()
-    assert with_files.message == near.message == "" and (directory / "log/far_with_files/o/r").exists()
+def test_only_a_job_without_the_launcher_drops_subdirectories_and_is_told_so(ended, directory, route):
+    assert {ended[route][name].state for name in NOTES if "stopped" not in name} == {"complete"}
+    assert "were dropped" in ended[route]["far_unlaunched"].message
+    kept = {name for name in NOTES if (directory / "log" / name / "o/r").exists()}
+    assert kept == {"far", "far_with_files"}
+    assert ended["log"]["far"].message == ended[route]["far_with_files"].message == ended[route]["near"].message == ""
 
 
 @pytest.mark.parametrize("route", ["log", "ad"])
@@ -188,6 +196,7 @@ def test_a_stopped_job_has_its_output_or_word_that_it_is_lost(ended, directory, 
     assert ("stream_output" in status.message) == lost == (not out.exists() or not out.read_text())
 
 
-def test_only_a_spooled_job_loses_the_output_of_a_program_that_ended(ended):
-    assert "lost" not in ended["log"]["crash_and_no_output"].message
-    assert "lost" in ended["spool"]["crash_and_no_output"].message
+@pytest.mark.parametrize("route", ["log", "spool"])
+@pytest.mark.parametrize("name", ["crash_and_no_output", "on_exit_hold"])
+def test_the_output_of_a_program_that_ended_is_not_lost(ended, directory, route, name):
+    assert "lost" not in ended[route][name].message and (directory / route / name / "err").read_text() == "why\n"

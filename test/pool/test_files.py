@@ -49,10 +49,7 @@ def run_everywhere(tmp_path, jobs_for, names=tuple(MANAGERS)):
 def test_generated_layouts_leave_the_same_tree_everywhere(unshared, tmp_path):
     cases = {f"case{index}": case for index, case in enumerate(layouts.generate(SEED, COUNT))}
     expected = {
-        name: {
-            key: layouts.Expectation(case, tmp_path / name / key, name != "local", name == "spool")
-            for key, case in cases.items()
-        }
+        name: {key: layouts.Expectation(case, tmp_path / name / key, name != "local") for key, case in cases.items()}
         for name in MANAGERS
     }
     first, last = run_everywhere(tmp_path, lambda name: {key: each.spec for key, each in expected[name].items()})
@@ -198,7 +195,7 @@ def test_the_user_is_told_once_that_the_machines_do_not_share_the_directory(kind
         for job_id in "ab":
             manager.launch({job_id: shell("true", tmp_path)})
     [notice] = caplog.messages
-    assert notice.startswith("0 of the pool's 1 machine(s) share this directory") and "--output" in notice
+    assert notice.startswith("0 of the pool's 1 machine(s) share this directory") and "--input" in notice
 
 
 @pytest.mark.parametrize("kind", HTCONDOR_TYPES)

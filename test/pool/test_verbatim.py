@@ -104,13 +104,13 @@ def test_paths(kind, tmp_path):
     refused = set()
     for job_id, spec in jobs.items():
         name, status, directory = spec.command[-1], statuses[job_id], tmp_path / spec.cwd
-        if status.failure == "submit" and repr(name) in status.message and spec.inputs:
+        if status.failure == "submit" and repr(name)[:-1] in status.message and spec.inputs:
             refused.add(name)
         else:
             assert status.state == "complete", (name, status)
             found = {path.name: path.read_text() for path in directory.iterdir()}
             assert found == dict.fromkeys((name, f"{name}.copy", f"o{name}", f"e{name}"), name), job_id
-    assert refused == {") a,b", " lead"}
+    assert refused == {") a,b", " lead", "*a\\b %d"}
 
 
 def test_an_awkward_program_stream_and_event_log(kind, tmp_path):
@@ -134,8 +134,8 @@ def test_what_cannot_be_carried_is_refused_by_name_and_the_rest_goes_on(kind, po
         "'DB_PASSWORD'": JobSpec(["true"], env={"DB_PASSWORD": "hunter2\n"}),
         "'A B'": JobSpec(["true"], env={"A B": "c"}),
         "$$(Arch)": JobSpec(["true"], stdout="$$(Arch)"),
-        "a;b'": JobSpec(["true"], stdout="a;b"),
-        "err '": JobSpec(["true"], stderr="err "),
+        "a;b'": JobSpec(["true"], stdout="a;b", outputs=["r"]),
+        "err '": JobSpec(["true"], stderr="err ", outputs=["r"]),
         "backslash": JobSpec(["true"], log="a\\/log"),
         "+Note": JobSpec(["true"], settings={"+Note": '"a"\nqueue 3'}),
         "'../out'": JobSpec(["true"], outputs=["../out"]),

@@ -82,7 +82,7 @@ def populate(root):
 class Expectation:
     """Builds a case's files under `root`. `failure` is how the job is refused, and `tree` what is there at its end."""
 
-    def __init__(self, case, root, on_pool, spooled):
+    def __init__(self, case, root, on_pool):
         populate(root)
         self.tree, self.failure, cwd = tree(root), None, root / "cwd"
 
@@ -117,14 +117,13 @@ class Expectation:
         if case.local_only:
             (inputs if case.local_only[0] == "inputs" else outputs).append(case.local_only[1])
             self.failure = self.failure or ("submit" if on_pool else None)
-        foreign = {INPUTS[given] for given in case.inputs if given[0] == "@"}
-        if spooled and any(given.partition("/")[0] in foreign for given in case.outputs if "/" in given):
-            self.failure = "submit"
+            if case.local_only[0] == "outputs":
+                written.append(full(case.local_only[1]))
         if program == "bin/plain" and not inputs and not outputs:
             outputs = ["top"]  # Only a program that is transferred gets its exec bit.
         writes = [f"mkdir -p ./{os.path.dirname(name)}; echo made {name} > {name}" for name in written]
         # The listing is taken first, and only in a scratch directory.
-        listing = "find . -type f ! -name '.*' ! -name '_condor_*' | cut -c3- | LC_ALL=C sort"
+        listing = "find . -type f ! -name '.*' ! -name '_condor_*' ! -name 'pulsar-*' | cut -c3- | LC_ALL=C sort"
         if on_pool and (inputs or outputs):
             reads = [f'test "$({listing} | xargs)" = {shlex.quote(" ".join(sorted(self.scratch)))}', *reads]
         script = "; ".join(["set -e", *reads, *writes, "echo done >&2"])

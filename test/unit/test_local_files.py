@@ -1,14 +1,12 @@
 """A local job's files, where they go beyond what the generated layouts compare with a pool."""
 
 import pytest
-from support.commands import cli
 from support.driving import finish, manager_of, outcomes, shell
 from support.layouts import tree
 
-from pulsar_like import JobSpec, JobStatus
+from pulsar_like import ConfigurationError, JobSpec, JobStatus
 from pulsar_like.htcondor import Attempt, Destination
 from pulsar_like.htcondor.core.spec import normalized
-from pulsar_like.managers import local_files
 from pulsar_like.managers.shared_outputs import SharedOutputs
 
 
@@ -32,14 +30,16 @@ def test_a_job_with_an_input_from_elsewhere_still_sees_and_writes_its_own_direct
     assert tree(work) == {**before, "o/r": "away/f\nwork/unnamed\n", "unnamed": "work/unnamed\nmore\n"}
 
 
-def test_an_input_from_elsewhere_is_a_copy_unless_it_is_large(work, monkeypatch):
+def test_an_input_from_elsewhere_is_a_copy(work):
     source = work.parent / "away/f"
     assert run(shell("echo more >> f", work, inputs=[source], outputs=["f"])).state == "complete"
     assert (source.read_text(), (work / "f").read_text()) == ("away/f\n", "away/f\nmore\n")
-    monkeypatch.setattr(local_files, "MOST_COPIED_BYTES", 1)
-    monkeypatch.setenv("PULSAR_LIKE_HOME", str(work.parent / "other"))
-    assert run(shell("readlink f > r", work, inputs=[source])).state == "complete"
-    assert (work / "r").read_text() == f"{source}\n"
+
+
+@pytest.mark.parametrize("settings", [{"container_image": "image.sif"}, {"input": "f"}, {"environment": "A=1"}])
+def test_a_setting_that_would_change_the_result_is_refused(work, settings):
+    status = run(shell("touch ran", work, settings=settings))
+    assert status.failure == "submit" and next(iter(settings)) in status.message and not (work / "ran").exists()
 
 
 def test_an_edited_input_from_elsewhere_does_not_replace_its_namesake(work):
@@ -100,22 +100,14 @@ def test_a_pools_attempts_in_the_same_ledger_are_left_alone(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("second", "warned"),
-    [
-        ({"outputs": ["./r/"]}, True),
-        ({"stderr": "/w/out"}, True),
-        ({"stdout": "r"}, True),
-        ({"outputs": ["r"], "cwd": "other", "stderr": "/dev/null"}, False),
-    ],
-)
-def test_subjobs_that_write_one_path_get_one_notice(second, warned, caplog):
-    outputs = SharedOutputs()
-    outputs.add([normalized(JobSpec(["true"], outputs=["r", "out"], stdout="out", stderr="/dev/null"), "/w")])
-    for _ in range(1 + warned):
-        outputs.add([normalized(JobSpec(["true"], **second), "/w")])
-    assert [message[:26] for message in caplog.messages] == ["Subjobs 0 and 1 both write"] * warned
-    assert "--output" not in caplog.text and ("{column}" in caplog.text) == warned
+@pytest.mark.parametrize("second", [{"outputs": ["./r"]}, {"stderr": "out"}, {"stdout": "r"}])
+def test_subjobs_that_write_one_file_are_refused(second, work):
+    outputs, shareable = SharedOutputs(), ["new/", "."]
+    first = JobSpec(["true"], outputs=["r", "out", *shareable], stdout="out", stderr="/dev/null")
+    sharing = JobSpec(["true"], outputs=[*shareable, "/dev/null"], stderr="/dev/null")
+    outputs.add([normalized(spec, str(work)) for spec in (first, sharing, JobSpec(["true"], "other", outputs=["r"]))])
+    with pytest.raises(ConfigurationError, match="Subjobs 0 and 3 would both write .*{column}"):
+        outputs.add([normalized(JobSpec(["true"], **second), str(work))])
 
 
 def test_the_exit_code_decides_before_a_missing_output_does(work):
@@ -125,11 +117,3 @@ def test_the_exit_code_decides_before_a_missing_output_does(work):
         ended = finish(manager, manager.launch(jobs))
     assert list(outcomes(ended).values()) == ["exit_code", "complete", "exit_code", "files"]
     assert "absent" in ended["exit0-missing"].message and not manager.unhonoured
-
-
-def test_a_sweep_with_one_output_gets_a_notice(tmp_path):
-    (tmp_path / "local.yml").write_text("manager: {type: local}\n")
-    for output, told in (("r", True), ("r{}", False)):
-        (tmp_path / "each").write_text("1\n2\n")
-        arguments = ("run", "-c", "local.yml", "--each", "each", "--output", output, "--", "touch", "r", "r{}")
-        assert ("Subjobs 0 and 1 both write" in cli(*arguments, cwd=tmp_path)[1]) == told

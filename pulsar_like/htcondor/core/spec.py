@@ -37,7 +37,8 @@ class JobSpec(NamedTuple):
     #: Default: the current directory.
     cwd: str | None = None
     env: Mapping[str, str] = _NONE
-    #: Files to send with the job and to bring back. With either, a pool runs it in a scratch directory.
+    #: Files to send with the job and to bring back. With either, a pool runs it in a scratch directory. With no
+    #: outputs, all that the job wrote comes back, and with the output /dev/null nothing does.
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     #: Settings and submit commands for this job, which beat the destination's.
@@ -49,6 +50,8 @@ class JobSpec(NamedTuple):
     log: str | None = None
     #: Names the subjob in reports, and matches it in an update.
     label: str | None = None
+    #: A file in which the manager lists the files that the job has left at its named outputs, each ended by a NUL.
+    manifest: str | None = None
 
 
 def current_directory() -> str:
@@ -83,6 +86,7 @@ def normalized(spec: JobSpec, cwd: str) -> JobSpec:
         spec.stderr and _absolute(cwd, spec.stderr),
         spec.log and _absolute(cwd, spec.log),
         None if spec.label is None else _text(spec.label),
+        spec.manifest and _absolute(cwd, spec.manifest),
     )
 
 

@@ -62,8 +62,9 @@ class Proc(NamedTuple):
         ad = self.ad
         terms = {key: destination[key] for key in ("hold_rules", "hold_grace")}
         terms.update({key: max(0, whole(ad.get(name)) or 0) or None for key, name in _NUMBERS.items()})
-        if (terms["success_exit_code"] or 0) > 255:
-            del terms["success_exit_code"]  # Another program can submit a code that no process can exit with.
+        # The code is text in the ad of a job with the launcher. Another program can submit one that no process has.
+        code = str(ad.get(_NUMBERS["success_exit_code"]))
+        terms["success_exit_code"] = code if code.isdecimal() and int(code) <= 255 else None
         terms.update({key: ad.get(name) is True for key, name in _SWITCHES.items()})
         terms["should_transfer_files"] = "IF_NEEDED" if ad.get("ShouldTransferFiles") == "IF_NEEDED" else None
         steps = [int(size) for size in str(ad.get(STEPS_ATTRIBUTE)).split(",") if size.isdecimal()]

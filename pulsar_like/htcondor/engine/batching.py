@@ -63,7 +63,7 @@ class Batcher:
         """Work out the commands of a job with a normalized spec. Raises ConfigurationError."""
         settings = repr(spec.settings) if spec.settings else ""
         if settings not in self._describers:
-            self._describers[settings] = Describer(self._destination_for(spec.settings))
+            self._describers[settings] = Describer(self._destination_for(spec.settings), self._log_directory)
         describer = self._describers[settings]
         destination = describer.destination
         common = self._common(describer.shared_commands(spec), destination)

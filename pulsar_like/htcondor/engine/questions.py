@@ -12,7 +12,7 @@ from ..eventlog.summary import AD_ATTRIBUTES
 from ..schedd.base import Ad
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup, relevant
-from .fetching import DISCARDED, awaits_fetching, fetch
+from .fetching import DISCARDED, awaits_fetching, fetch, fetch_held, is_held_with_output
 
 
 class Answers(NamedTuple):
@@ -51,6 +51,10 @@ def ask(
     ended = [a for a in attempts if not a.log and any(map(awaits_fetching, ads.get(a.job_id, ())))]
     obstacles = fetch(lookup, [attempt for attempt in ended if attempt.job_id in queued], owner)
     obstacles.update({attempt.job_id: DISCARDED for attempt in ended if attempt.job_id not in queued})
+    # A job whose hold is on record has had its output fetched.
+    newly = [attempt for attempt in attempts if not attempt.log and attempt.held_since is None]
+    held = [attempt for attempt in newly if any(map(is_held_with_output, queued.get(attempt.job_id, ())))]
+    obstacles.update(fetch_held(lookup, held, owner))
     try:
         reasons = why_idle(lookup, unexplained, held=True)
     except ScheddError as error:

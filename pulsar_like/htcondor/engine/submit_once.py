@@ -11,17 +11,19 @@ up on it is safe however late the schedd commits it. Step 1 is in launch.py.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
 import os
 import threading
-from typing import Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
+from typing import Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
 from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
 from ..core.destination import Pool, from_terms
 from ..core.errors import AccessDenied, QueueFull, ScheddError, ScheddFull, SubmitRejected
 from ..core.holds import is_closed
+from ..core.machine_lock import machine_lock
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import Ledger, give_up, load, load_readable, update
@@ -68,6 +70,16 @@ def is_ours(attempt: Attempt) -> bool:
 def awaits_input(attempt: Attempt, ad: Ad) -> bool:
     """Whether a spooled job still lacks its input files, which only its own submitter can send."""
     return bool(from_terms(attempt.terms)["spool"]) and not ad.get("StageInFinish")
+
+
+def _spooling(tag: str, cluster: int | None) -> ContextManager[bool]:
+    """A submitter holds this lock from before it records a cluster until the cluster has its input files."""
+    return machine_lock(f"spool {tag} {cluster}")
+
+
+def _is_being_spooled(tag: str, cluster: int | None) -> bool:
+    with _spooling(tag, cluster) as free:
+        return not free
 
 
 def wants_id(attempt: Attempt, whole_cluster: bool) -> bool:
@@ -162,12 +174,21 @@ class SubmitOnce:
             return batch, self._submit(batch, submission) if batch else 0
 
         batch, cluster = self.retry_schedd(submit, attempts)
+        with _spooling(tag, cluster) if submission.spool else contextlib.nullcontext():
+            current.update((attempt.job_id, attempt) for attempt in self._start(batch, cluster, submission))
+        if tries > 1:
+            self.retry_schedd(lambda: self.remove_strays(list(current.values())))
+        return list(current.values())
+
+    def _start(self, batch: Sequence[Attempt], cluster: int, submission: Submission) -> list[Attempt]:
+        """Do steps 3 and 4 for a cluster that has just been submitted, and send its input files in between."""
+        current: dict[str, Attempt] = {}
         whole = self.lookup.tagging.job is None
         found = {attempt.job_id: (cluster, None if whole else proc) for proc, attempt in enumerate(batch)}
         winners, losers = [], []
         for sent, stored in zip(batch, self.record(batch, found)):
             current[sent.job_id] = stored
-            if (stored.tag, stored.cluster) == (tag, cluster) and self._may_start(stored):
+            if (stored.tag, stored.cluster) == (sent.tag, cluster) and self._may_start(stored):
                 winners.append(stored)
             else:
                 losers.append(sent._replace(cluster=cluster, proc=found[sent.job_id][1]))
@@ -180,8 +201,6 @@ class SubmitOnce:
                 nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
                 self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
         self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()), winners)
-        if tries > 1:
-            self.retry_schedd(lambda: self.remove_strays(list(current.values())))
         return list(current.values())
 
     def _submit(self, batch: Sequence[Attempt], submission: Submission) -> int:
@@ -242,9 +261,12 @@ class SubmitOnce:
 
     def finish_step_4(self, attempts: Sequence[Attempt]) -> None:
         """Open the barriers that a submitter may have left closed when it died."""
+        spooled = {(a.tag, a.cluster) for a in attempts if from_terms(a.terms)["spool"]}
+        being_sent = {key for key in spooled if _is_being_spooled(*key)}
+        attempts = [attempt for attempt in attempts if (attempt.tag, attempt.cluster) not in being_sent]
         self.open_barriers(attempts)
         # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
-        self.remove_unspooled([attempt for attempt in attempts if from_terms(attempt.terms)["spool"]])
+        self.remove_unspooled([attempt for attempt in attempts if (attempt.tag, attempt.cluster) in spooled])
 
     def _may_start(self, attempt: Attempt) -> bool:
         """Two schedds can give out the same id, so the recorded schedd has to be this one."""

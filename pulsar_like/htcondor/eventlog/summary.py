@@ -16,6 +16,7 @@ from ..core.holds import (
     may_follow_exit,
     without_expression,
 )
+from ..core.markers import interpreted
 from ..core.status import HELD, QUEUED, RUNNING, Usage
 from . import events as ev
 
@@ -252,7 +253,7 @@ def _hold(ad: Mapping[str, Any], attribute: str) -> Hold:
 def _read_hold(code: int, subcode: int, reason: str) -> Hold:
     """A job that is held because its start barrier is closed counts as one that was submitted on hold."""
     closed = BARRIER_ATTRIBUTE in without_expression(reason)
-    return Hold(HOLD_REASON_SUBMITTED_ON_HOLD, 0, reason) if closed else Hold(code, subcode, reason)
+    return Hold(HOLD_REASON_SUBMITTED_ON_HOLD, 0, reason) if closed else interpreted(Hold(code, subcode, reason))
 
 
 def _mib(kib: int | None) -> int | None:

@@ -108,7 +108,8 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
         return Decision(attempt.closed(evidence.obstacle, remove=False))
 
     review_at = math.inf
-    if is_counted_hold(summary):
+    # A held job is not given up while its output is still to be fetched.
+    if is_counted_hold(summary) and not evidence.obstacle:
         # An ad shows one hold (its NumHolds overcounts), and a log may have lost some. Then we count those we see.
         holds = len(summary.holds)
         if evidence.from_schedd or holds < attempt.holds:

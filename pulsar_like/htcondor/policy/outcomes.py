@@ -19,6 +19,7 @@ from ..core.holds import (
     may_follow_exit,
     without_expression,
 )
+from ..core.markers import NOT_STARTED_SIGNAL, STOPPED_IN_TIME
 from ..core.status import (
     COMPLETE,
     FAILED,
@@ -43,7 +44,7 @@ _SCRATCH_NOTE = (
     " that directory were copied back, and any that it wrote in subdirectories were dropped: name its inputs and"
     " outputs."
 )
-_SPOOL_NOTE = "Its stdout and stderr are lost, because nothing is fetched from a spooled job that is held or removed."
+_SPOOL_NOTE = "What it wrote to stdout and stderr was lost with its scratch directory."
 _STREAMS = {"stream_output": "stdout", "stream_error": "stderr"}
 
 
@@ -69,7 +70,9 @@ def exit_status(exit_code: int | None, signal_number: int | None, success_code: 
 
 def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
     """Return the status that a summary shows. A held job has the state `held`, and its cause as the failure."""
-    if summary.phase is TERMINATED:
+    if summary.phase is TERMINATED and summary.signal == NOT_STARTED_SIGNAL and not summary.in_scratch:
+        status = JobStatus(FAILED, FAILURE_EXECUTABLE, message="The job's program could not be started: see stderr.")
+    elif summary.phase is TERMINATED:
         status = exit_status(summary.exit_code, summary.signal, success_code(destination))
         # A job that names no files has IF_NEEDED in its terms. Its owner expects it to run in its own directory.
         if summary.in_scratch and destination["should_transfer_files"] == "IF_NEEDED":
@@ -103,13 +106,13 @@ def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) 
 def stopped(status: JobStatus, summary: EventLogSummary, destination: Destination) -> JobStatus:
     """Make a failure of a held or removed job's status, and say so if the job's stdout and stderr are lost."""
     status = status._replace(state=FAILED)
-    if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE:
+    if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE or summary.hold == STOPPED_IN_TIME:
         return status
-    if destination["spool"]:
-        return with_note(status, _SPOOL_NOTE)
     # A program that ends by itself has its stdout and stderr copied back, even when another output file is missing.
     if _has_exited(summary) or summary.exit_unknown or status.failure == FAILURE_FILES:
         return status
+    if destination["spool"]:
+        return with_note(status, _SPOOL_NOTE)
     lost = [command for command in _STREAMS if destination[command] != "true"]
     streams, cure = " and ".join(map(_STREAMS.__getitem__, lost)), " and ".join(f"{name} = true" for name in lost)
     note = f"What it wrote to {streams} was lost with its scratch directory. To keep it, set {cure}."

@@ -11,45 +11,65 @@ from ..core.destination import Destination
 from ..core.log_once import LogOnce
 from ..core.quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_stream
 from ..core.spec import JobSpec
+from . import launcher
 from .expressions import policy_commands
 from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_environment
 from .paths import tidy
-from .transfers import Transfers
+from .transfers import Transfers, check_fetch
 
 #: Separates the fields of item data, so a job that holds it cannot be part of a batch.
 SEPARATOR = "\x1f"
+_TRANSFER_KEYS = ("spool", "should_transfer_files", "transfer_input_files")
 _notices = LogOnce(logging.getLogger(__name__))
 
 
 class Describer:
-    """Turns the normalized jobs of one launch to one destination into submit commands, and checks their files."""
+    """Turns the normalized jobs of one launch to one destination into submit commands, and checks their files.
 
-    def __init__(self, destination: Destination) -> None:
+    The launcher is kept in `launcher_directory`. Without one, no job has a launcher.
+    """
+
+    def __init__(self, destination: Destination, launcher_directory: str | None = None) -> None:
         self.destination = destination
-        commands = {"notification": "Never", **destination.submit_commands, **policy_commands(destination)}
-        #: The commands that the destination gives to every job.
-        self.base = {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
+        #: The commands that the destination gives to every job that has no launcher.
+        self.base = _base_commands(destination, launched=False)
         self._layouts = Layouts(destination)
         self._transfers = Transfers(destination)
-        self._shared: dict[tuple[str, bool], dict[str, str]] = {}
+        self._shared: dict[tuple[str, bool, bool], dict[str, str]] = {}
         self._reviewed: set[Program] = set()
+        self._launcher_directory = launcher_directory if launcher.allows_launcher(destination) else None
+        self._launcher = ""
+        self._asks_for_transfer = any(destination[key] for key in _TRANSFER_KEYS)
         self._terms = self._terms_in_place = destination.terms
         if expects_shared_directory(destination):
             marked = dict(json.loads(self._terms), should_transfer_files="IF_NEEDED")
             self._terms_in_place = json.dumps(marked, sort_keys=True, separators=(",", ":"))
 
+    def _has_launcher(self, spec: JobSpec) -> bool:
+        if not self._launcher_directory or not (spec.inputs or spec.outputs or self._asks_for_transfer):
+            return False
+        return list(spec.outputs) != [os.devnull] or bool(self.destination["request_walltime"])
+
+    def _installed_launcher(self) -> str:
+        self._launcher = self._launcher or launcher.install(self._launcher_directory or "")
+        return self._launcher
+
     def shared_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that depend on the program alone. Jobs that get the same object can share a cluster."""
-        program = self._layouts.program(spec)
+        program, launched = self._layouts.program(spec), self._has_launcher(spec)
         # Without the ./ HTCondor would take that input for the executable, and move it to the top after all.
-        key = path, copied = f"./{program.name}" if program.way == AS_INPUT else program.path, program.way == COPIED
+        path, copied = f"./{program.name}" if program.way == AS_INPUT else program.path, program.way == COPIED
+        key = (path, copied, launched)
         if key not in self._shared:
-            self._shared[key] = dict(self.base, executable=quote_path(path), transfer_executable=str(copied).lower())
+            if launched:
+                path, copied = self._installed_launcher(), True
+            base = _base_commands(self.destination, launched) if launched else self.base
+            self._shared[key] = dict(base, executable=quote_path(path), transfer_executable=str(copied).lower())
         return self._shared[key]
 
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that can differ between the jobs of a cluster."""
-        commands = {"initialdir": quote_path(spec.cwd or ""), "My.Arguments": quote_arguments(spec.command[1:])}
+        commands = {"initialdir": quote_path(spec.cwd or "")}
         spooled, may_transfer = self.destination["spool"], self._layouts.may_transfer
         if spec.stdout:
             commands["output"] = quote_stream(spec.stdout, may_transfer, spooled)
@@ -57,12 +77,19 @@ class Describer:
             commands["error"] = quote_stream(spec.stderr, may_transfer, spooled)
         if spec.env:
             commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
-        layout = self._layouts.of(spec)
-        transfers = may_transfer and (spec.inputs or spec.outputs or spooled)
-        if transfers:
+        layout, arguments = self._layouts.of(spec), spec.command[1:]
+        if self._has_launcher(spec):
+            own_inputs, walltime = self._layouts.own_inputs(spec.cwd or ""), self.destination["request_walltime"]
+            launch = launcher.plan(spec, layout, own_inputs, walltime, self._installed_launcher())
+            arguments = launch.arguments
+            commands.update(self._transfers.commands(spec, launch.layout), transfer_output_remaps=launch.remaps)
+        elif may_transfer and (spec.inputs or spec.outputs or spooled):
             commands.update(self._transfers.commands(spec, layout))
+            if spooled:
+                check_fetch(layout)
+        commands["My.Arguments"] = quote_arguments(arguments)
         self._layouts.check(spec, layout)
-        if transfers and layout.program not in self._reviewed:
+        if commands.get("should_transfer_files") == "YES" and layout.program not in self._reviewed:
             self._reviewed.add(layout.program)
             self._warn_of_separation(spec.command[0], layout.program)
         return commands
@@ -86,6 +113,11 @@ class Describer:
                 f"The program {given!r} is copied to the job's scratch directory without the files beside it. If it"
                 " needs them, name its directory as an input, or give its full path to run it where it is."
             )
+
+
+def _base_commands(destination: Destination, launched: bool) -> dict[str, str]:
+    commands = {"notification": "Never", **destination.submit_commands, **policy_commands(destination, launched)}
+    return {("My." + key[1:] if key[0] == "+" else key): protect_end(text) for key, text in commands.items()}
 
 
 def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:

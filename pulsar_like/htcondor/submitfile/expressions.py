@@ -6,19 +6,28 @@ from ..core.destination import Destination
 from ..core.holds import RUNS_PER_MEMORY_SIZE, SUBCODE_IDLE, SUBCODE_WALLTIME, memory_hold_expression
 from ..core.values import format_duration
 
+#: A spooled job's output has not been fetched since its latest start. It is also fetched when the job is held.
+UNFETCHED = "(isUndefined(StageOutFinish) || (NumJobStarts > 1 && StageOutFinish <= JobCurrentStartDate) =?= true)"
 _SPOOL_LIFETIME = 10 * 86400
+# In a scratch directory the launcher keeps the time limit. The schedd's clock then starts once the inputs are there,
+# and allows ten minutes for the outputs to come back.
+_LAUNCHER_ALLOWANCE = (
+    "ifThenElse((TransferInFinished >= JobCurrentStartDate) =?= true,"
+    " TransferInFinished - JobCurrentStartDate + 600, 0)"
+)
 # This is the number of holds by execute machines (codes 21 and 34). The counts of policy holds are too high to use.
 _MACHINE_HOLDS = "((NumHoldsByReason.StartdHeldJob ?: 0) + (NumHoldsByReason.JobOutOfResources ?: 0))"
 
 
-def policy_commands(destination: Destination) -> dict[str, str]:
-    """Return the submit commands that replace the destination's own of the same name."""
-    commands = _limits(destination)
+def policy_commands(destination: Destination, launched: bool = False) -> dict[str, str]:
+    """Return the submit commands that replace the destination's own. `launched` is for jobs that have the launcher."""
+    commands = _limits(destination, launched)
+    if destination["spool"] or launched:
+        commands.update(_success_code(destination))
     if destination["spool"]:
         # A user's leave_in_queue would replace HTCondor's default, which before 25 also keeps fetched jobs.
-        unfetched = f"JobStatus == 4 && isUndefined(StageOutFinish) && time() - CompletionDate < {_SPOOL_LIFETIME}"
+        unfetched = f"JobStatus == 4 && {UNFETCHED} && time() - CompletionDate < {_SPOOL_LIFETIME}"
         commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue'] or 'false'})"
-        commands.update(_success_code_for_spooling(destination))
     releases = [f"({destination['periodic_release']})"] if destination["periodic_release"] else []
     if destination.memory_steps:
         commands["request_memory"], release = _memory_steps(destination)
@@ -28,10 +37,10 @@ def policy_commands(destination: Destination) -> dict[str, str]:
     return commands
 
 
-def _success_code_for_spooling(destination: Destination) -> dict[str, str]:
+def _success_code(destination: Destination) -> dict[str, str]:
     """Keep success_exit_code from the execute machine, and let the schedd still end its retries at that code.
 
-    With that command, 23.9 spools no stdout of a job that fails, and every fetch of the job then fails for lack of it.
+    With that command, 23.9 brings nothing back from a job that fails, not even its stdout.
     """
     code = destination["success_exit_code"]
     if code is None:
@@ -40,15 +49,18 @@ def _success_code_for_spooling(destination: Destination) -> dict[str, str]:
     return {"My.JobSuccessExitCode": f'"{code}"', "on_exit_remove": ends}
 
 
-def _limits(destination: Destination) -> dict[str, str]:
+def _limits(destination: Destination, launched: bool) -> dict[str, str]:
     hold = destination["periodic_hold"]
     subcode = destination["periodic_hold_subcode"] or "0"
     reason = destination["periodic_hold_reason"] or "undefined"
     commands = {}
     for key, status, ours in (("max_idle_time", 1, SUBCODE_IDLE), ("request_walltime", 2, SUBCODE_WALLTIME)):
         if destination[key]:
+            limit = destination[key]
+            if launched and key == "request_walltime":
+                limit = f"{limit} + {_LAUNCHER_ALLOWANCE}"
             # Our test goes first, so that an undefined or erroneous expression of the user's cannot mask it.
-            over = f"(JobStatus == {status} && time() - EnteredCurrentStatus > {destination[key]})"
+            over = f"(JobStatus == {status} && time() - EnteredCurrentStatus > {limit})"
             hold = f"{over} || ({hold})" if hold else over
             subcode = f"ifThenElse({over}, {ours}, {subcode})"
             reason = f'ifThenElse({over}, "{key} of {format_duration(destination[key])} exceeded", {reason})'

@@ -10,7 +10,7 @@ from ..core.destination import Destination
 from ..core.errors import ConfigurationError
 from ..core.spec import JobSpec
 from . import checks
-from .paths import Input, check_collisions, contains, is_url, leaves_directory, locate, tidy
+from .paths import Input, check_collisions, check_output_name, contains, is_url, leaves_directory, locate, tidy
 
 #: The program is started by its path, which the execute machine must have.
 IN_PLACE = "in place"
@@ -36,13 +36,13 @@ class Layout(NamedTuple):
     outputs: Sequence[str] = ()
 
 
-def _in_container(destination: Destination) -> bool:
+def in_container(destination: Destination) -> bool:
     return bool(destination["docker_image"] or destination["container_image"])
 
 
 def find_program(name: str, destination: Destination) -> str:
     """Look a bare name up on this process's PATH. In a container, the name is left for the image to find."""
-    if "/" in name or _in_container(destination):
+    if "/" in name or in_container(destination):
         return name
     found = shutil.which(name) if "\0" not in name else None
     if not found:
@@ -125,7 +125,7 @@ class Layouts:
         if cwd:
             directory, last = os.path.split(tidy(os.path.join(cwd, path)))
             path = os.path.join(os.path.realpath(directory) if ".." in directory.split("/") else directory, last)
-        contained = _in_container(self._destination)
+        contained = in_container(self._destination)
         if not self.may_transfer or asked == "false" or (not asked and (not cwd or in_environment(path))):
             program = Program(path, IN_PLACE)
         elif has_neighbours and not asked and not contained and checks.is_executable(path):
@@ -170,7 +170,7 @@ class Layouts:
 
     def _check_inputs(self, spec: JobSpec, layout: Layout) -> None:
         cwd, program = spec.cwd or "", layout.program
-        inputs = [*(self._own_input(path, cwd) for path in self._own_inputs), *layout.inputs]
+        inputs = [*self.own_inputs(cwd), *layout.inputs]
         for item in (*inputs, *(locate(path, cwd, False) for path in self._stdin)):
             if self.checked and not is_url(item.source):
                 if item.source not in self._readable:
@@ -187,6 +187,10 @@ class Layouts:
     def _is_shared(self, path: str) -> bool:
         return path[0] == "/" and os.path.join(os.path.normpath(path), "").startswith(self._shared_paths)
 
+    def own_inputs(self, cwd: str) -> list[Input]:
+        """Return the inputs that the destination sends with every job."""
+        return [self._own_input(path, cwd) for path in self._own_inputs]
+
     def _own_input(self, path: str, cwd: str) -> Input:
         """A destination's list is in HTCondor's language, in which a trailing slash stands for the contents."""
         item = locate(path, cwd, self._destination["preserve_relative_paths"] == "true")
@@ -197,10 +201,11 @@ class Layouts:
         return tidy(os.path.join(spec.cwd or "", output if self.keeps_paths else os.path.basename(output)))
 
     def _outputs(self, spec: JobSpec) -> list[str]:
-        streams = {tidy(path) for path in (spec.stdout, spec.stderr) if path}
+        streams = {tidy(path) for path in (spec.stdout, spec.stderr, os.devnull) if path}
         by_landing: dict[str, str] = {}
         for path in map(tidy, spec.outputs):
-            landing = self._landing(spec, path)
+            check_output_name(path)
+            landing = path if path == os.devnull else self._landing(spec, path)
             if landing not in streams and by_landing.setdefault(landing, path) != path and not self.keeps_paths:
                 raise ConfigurationError(
                     f"The output files {by_landing[landing]!r} and {path!r} would both land at {landing!r}, because"

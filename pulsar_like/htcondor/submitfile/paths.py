@@ -9,6 +9,7 @@ from typing import NamedTuple, Sequence
 from ..core.errors import ConfigurationError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 class Input(NamedTuple):
@@ -33,6 +34,19 @@ def leaves_directory(path: str) -> bool:
     return path.startswith("/") or ".." in path.split("/")
 
 
+def check_inside(output: str) -> None:
+    if leaves_directory(output):
+        raise ConfigurationError(f"The output file {output!r} must be named from the job's directory, inside it")
+
+
+def check_output_name(path: str) -> None:
+    if _WILDCARD.search(path):
+        raise ConfigurationError(
+            f"The output {path!r} has a wildcard, which HTCondor does not expand. Name each file, or a directory that"
+            " holds them, or no outputs at all: everything that the job writes then comes back."
+        )
+
+
 def locate(given: str, cwd: str, keep_relative_path: bool) -> Input:
     """Work out where an input comes from, and where it appears."""
     if is_url(given):
@@ -42,6 +56,11 @@ def locate(given: str, cwd: str, keep_relative_path: bool) -> Input:
     if path.rpartition("/")[2] == "..":
         path = source = os.path.realpath(source)
     return Input(given, source, path if keep_relative_path and not leaves_directory(path) else os.path.basename(path))
+
+
+def is_in_place(item: Input, cwd: str) -> bool:
+    """Say whether an input has the same path in the job's own directory as in its scratch directory."""
+    return item.source == tidy(os.path.join(cwd, item.name))
 
 
 def contains(directory: str, name: str) -> bool:

@@ -10,7 +10,7 @@ from ..core.errors import ConfigurationError
 from ..core.quoting import protect_end, quote_paths
 from ..core.spec import JobSpec
 from .layout import Layout, listed
-from .paths import Input, is_url, leaves_directory, tidy
+from .paths import Input, check_inside, is_url, leaves_directory, tidy
 
 #: The schedd of 23.9 cuts each spooled input down to its last name, even one that it has stored under a relative path.
 #: For the jobs that meet this constraint, TransferInput is therefore set to the original list, less its full paths.
@@ -28,13 +28,12 @@ class Transfers:
 
     def commands(self, spec: JobSpec, layout: Layout) -> dict[str, str]:
         destination = self._destination
-        commands = {"should_transfer_files": destination["should_transfer_files"] or "YES"}
+        default = "YES" if spec.inputs or spec.outputs or destination["spool"] else "IF_NEEDED"
+        commands = {"should_transfer_files": destination["should_transfer_files"] or default}
         inputs, outputs = [self._input(item) for item in layout.inputs], [_output(path) for path in layout.outputs]
         for name in (*(item.name for item in layout.inputs), *layout.outputs):
             if name in _STREAM_NAMES:
                 raise ConfigurationError(f"The file {name!r} has the name that HTCondor gives to a stream. Rename it.")
-        if destination["spool"]:
-            _check_fetch(layout)
         for key, paths, what in (
             ("transfer_input_files", inputs, "The input file"),
             ("transfer_output_files", outputs, "The output file"),
@@ -91,20 +90,20 @@ class Transfers:
                 yield from (os.path.join(directory, name) for name in names)
 
 
-def _check_fetch(layout: Layout) -> None:
-    """Refuse a spooled job whose outputs would bring a directory from elsewhere into the job's own."""
-    tops = {path.partition("/")[0] for path in layout.outputs if "/" in path} - set(layout.outputs)
+def check_fetch(layout: Layout) -> None:
+    """Refuse a spooled job whose inputs would come back with its outputs. The launcher keeps the two apart."""
+    tops = {path.partition("/")[0] for path in layout.outputs}
     for item in layout.inputs:
-        if item.given[0] == "/" and item.name in tops:
+        if item.name.partition("/")[0] in tops or "" in tops or (tops and not item.name):
             raise ConfigurationError(
-                f"The input {item.given!r} cannot be spooled with an output inside {item.name!r}: HTCondor would bring"
-                " all of it back into the job's directory. Write the output to another directory."
+                f"The input {item.given!r} cannot be spooled with an output in the same directory, because HTCondor"
+                " would put the input back as it was sent. Write the output elsewhere, or leave out the destination's"
+                " own commands for output files."
             )
 
 
 def _output(path: str) -> str:
-    if leaves_directory(path):
-        raise ConfigurationError(f"The output file {path!r} must be named from the job's directory, inside it")
+    check_inside(path)
     return path or "./"
 
 

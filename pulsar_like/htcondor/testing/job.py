@@ -17,6 +17,7 @@ from ..core.holds import (
     HOLD_REASON_USER,
 )
 from ..eventlog import events
+from ..submitfile import launcher
 from ..submitfile.barrier import JOB_ATTRIBUTE
 from .classads import Expression, Scope, is_true, parse
 from .descriptions import split_arguments
@@ -64,7 +65,10 @@ class FakeJob:
     @property
     def command(self) -> list[str]:
         """The program and its arguments, as the job would get them."""
-        return [self.ad["cmd"], *split_arguments(self.ad.get("arguments", ""))]
+        arguments = split_arguments(self.ad.get("arguments", ""))
+        if os.path.basename(self.ad["cmd"]) == launcher.NAME:
+            return arguments[2 * arguments[::2].index("--") + 1 :]
+        return [self.ad["cmd"], *arguments]
 
     @property
     def state(self) -> str:
