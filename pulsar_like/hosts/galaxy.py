@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from galaxy.job_execution.output_collect import default_exit_code_file
 from galaxy.jobs.runners import AsynchronousJobRunner, AsynchronousJobState
@@ -80,6 +81,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         self._unsaved = Path(app.config.jobs_directory, "_pulsar_like_unsaved", app.config.server_name)
         self._unsaved.mkdir(parents=True, exist_ok=True)
         self._left_by_crash = set(self._unsaved.iterdir())
+        #: The one state that may speak for each job. A job that is deleted and run again has an earlier one.
+        self._current: WeakValueDictionary[str, _State] = WeakValueDictionary()
 
     def queue_job(self, wrapper: Any) -> None:
         state = _State(wrapper)
@@ -110,6 +113,10 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self.monitor_job(state)
         elif status.final and wrapper.get_state() not in _OVER:
             self._fail_unsent(state, status)
+
+    def monitor_job(self, state: _State) -> None:
+        self._current[state.script.job_id] = state
+        super().monitor_job(state)
 
     def _fail_unsent(self, state: _State, status: JobStatus) -> None:
         """Fail a job that never reached the pool. No resubmit rule is tried."""
@@ -192,6 +199,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self._take_over(state)
             self._engine.cancel(state.script)
             self._unlink(state)
+            if wrapper.get_job().state in _OVER:
+                self._current.pop(state.script.job_id, None)
         except Exception:  # An error that got out would stop the handler from cancelling the other deleted jobs.
             log.exception("%s could not be cancelled", self._about(state) if state else f"Job {wrapper.job_id}")
 
@@ -217,6 +226,8 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
 
     def _follow(self, state: _State, status: JobStatus | None) -> bool:
         """Pass any change of status on to Galaxy. Return False when the job needs no more watching."""
+        if self._current.get(state.script.job_id) is not state:
+            return False
         try:
             if status is None:
                 return True

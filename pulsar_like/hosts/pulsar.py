@@ -95,7 +95,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     ) -> None:
         """Submit a job. A refusal is reported by `get_status`, since Pulsar tells nobody what this method raises."""
         self._check_execution_with_tool_file(job_id, command_line)
-        if not self._engine.knows(self._followed(job_id)):
+        if not self._engine.knows(self._script_after_takeover(job_id)):
             # In a subshell, a command that calls `exit` still has its code written down.
             self._setup_job_file(
                 job_id, f"( {command_line}\n)", dependencies_description, list(env or ()), setup_params
@@ -117,7 +117,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
     def _about(self, job_id: str) -> str:
         return self._engine.about(self._script(job_id))
 
-    def _followed(self, job_id: str) -> Script:
+    def _script_after_takeover(self, job_id: str) -> Script:
         """Return the job's script, after taking the job over if `queued_condor` submitted it."""
         script = self._script(job_id)
         if job_id not in self._external_ids:
@@ -132,7 +132,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             self._cancel(job_id)  # Pulsar may have died between recording the cancel and acting on it.
             return _STATUSES[CANCELLED]
         try:
-            status = self._engine.poll([self._followed(job_id)]).get(job_id, JobStatus(QUEUED))
+            status = self._engine.poll([self._script_after_takeover(job_id)]).get(job_id, JobStatus(QUEUED))
             self._save_external_id(job_id, status)
             if status.state == SUBMITTING and job_id not in self._started:
                 self._recover_active_job(job_id)  # Without a persistence_directory, Pulsar recovers no job itself.
@@ -191,7 +191,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def _cancel(self, job_id: str) -> None:
         try:
-            self._engine.cancel(self._followed(job_id))
+            self._engine.cancel(self._script_after_takeover(job_id))
         except (OSError, ValueError, PulsarLikeError):
             log.exception("%s could not be cancelled", self._about(job_id))
 
@@ -200,7 +200,8 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             self.kill(job_id)
 
     def clean(self, job_id: str) -> None:
-        self._cancel(job_id)  # Without its directory, nobody would own a job that still runs.
+        # Without its directory, nobody would own a job that still runs. So an error here keeps the directory.
+        self._engine.cancel(self._script_after_takeover(job_id))
         self._index.deactivate_job(job_id)  # Otherwise Pulsar would ignore the next job with this id.
         self._deactivate_job(job_id)
         if self._job_directory(job_id).exists():
@@ -219,7 +220,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
                 directory.store_metadata(JOB_FILE_PREPROCESSED, True)
 
     def _recover_active_job(self, job_id: str) -> None:
-        script = self._followed(job_id)
+        script = self._script_after_takeover(job_id)
         if self._was_cancelled(job_id):
             return  # The job must not be sent, and `get_status` finishes the cancellation.
         if self._engine.knows(script) and (job_id not in self._external_ids or self._engine.unsent(script)):

@@ -188,3 +188,14 @@ def test_a_job_whose_record_is_damaged_fails_with_the_cause_and_does_not_stay_be
     pulsar.pool.run("condor_hold", "-constraint", job)
     assert "1.jsonl is damaged" in pulsar.outcome(name).message and pulsar.state(name) == "failed"
     pools.assert_empty(pulsar.pool, job)
+
+
+def test_a_job_that_cannot_be_cancelled_is_not_cleaned(pulsar, name):
+    job, record = idle(pulsar, name), pulsar.directory / f"staging/{name}/.pulsar_like-_default_"
+    obstacle = record / f"{len(list(record.glob('*.jsonl'))) + 1}.jsonl"
+    obstacle.mkdir()
+    with pytest.raises(AssertionError, match="500"):
+        pulsar.clean(name)
+    obstacle.rmdir()
+    pulsar.clean(name)
+    pools.assert_empty(pulsar.pool, job)
