@@ -14,7 +14,18 @@ from GangaCore.Utility.Config import getConfig, makeConfig
 
 from ...htcondor import CANCELLED, LOST, PulsarLikeError, ScheddError, StoreError, with_absolute_paths
 from . import NAME
-from .jobs import LIVE, describe, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
+from .jobs import (
+    LIVE,
+    apply_status,
+    fill_backend,
+    flush,
+    ledger_directory,
+    log,
+    roll_up,
+    set_status,
+    statuses_of,
+    subjobs_in,
+)
 from .specs import SpecBuilder
 from .tracker import tracker
 
@@ -67,10 +78,10 @@ class HTCondor(IBackend):  # type: ignore[misc]
         _make_storable(owner, *jobs)
         with tracker().submitting(owner):
             for job in jobs:
-                move(job, "submitting")
+                set_status(job, "submitting")
                 job.info.increment()
             flush(owner)  # Recovery can only adopt subjobs that Ganga has saved.
-            tracker().mark(owner)
+            tracker().mark_for_recovery(owner)
             _send(owner, jobs, configs, masterjobconfig)
         if all(job.status == "failed" and (job is owner or not job.backend.id) for job in jobs):
             # Only this error leaves the job `failed`. A return makes it `submitted`, and any other error `new`.
@@ -85,20 +96,21 @@ class HTCondor(IBackend):  # type: ignore[misc]
                 engine.destination_for((backend or self).settings)
                 configs = [job._getJobSubConfig([job])[0] for job in jobs]
                 shared = owner._getJobMasterConfig()
-                tracker().mark(owner)
+                tracker().mark_for_recovery(owner)
                 # A job that the user has forced to `failed` may still be running, so it is killed first.
                 engine.reopen(engine.kill([job.fqid for job in jobs]))
             except Exception as error:
                 # Ganga restores the status of the job that was resubmitted, but not of its master.
                 if owner.master:
-                    move(owner, "failed")
+                    set_status(owner, "failed")
                     roll_up(owner.master)
                 raise BackendError(NAME, str(error)) from error
-            for job in (owner, *jobs) if backend else ():
-                job.backend.settings = dict(backend.settings)
+            if backend:
+                for job in (owner, *jobs):
+                    job.backend.settings = dict(backend.settings)
             _make_storable(owner, *jobs)
             for job in jobs:
-                move(job, "submitting")
+                set_status(job, "submitting")
             flush(owner)
             _send(owner, jobs, configs, shared)
         return True
@@ -116,7 +128,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
                 raise BackendError(NAME, str(error)) from error
             for key, status in statuses.items():
                 # Ganga itself sets the status of the job on which `kill` was called.
-                (describe if jobs[key] is owner and status.state == CANCELLED else show)(jobs[key], status)
+                (fill_backend if jobs[key] is owner and status.state == CANCELLED else apply_status)(jobs[key], status)
             if not any(status.state == CANCELLED for status in statuses.values()):
                 roll_up(owner.master or owner)
                 raise BackendError(NAME, f"Job {owner.fqid} had already ended, and is {owner.status}")
@@ -126,7 +138,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
         """Cancel what is left of the job, and keep its removals on record. Ganga is about to delete its ledger."""
         owner = self.getJobObject()
         # Templates and the jobs in the box have ids of their own, which can be the same as a job's.
-        if owner._getRegistry() is not getRegistry("jobs") or not records(owner.id).exists():
+        if owner._getRegistry() is not getRegistry("jobs") or not ledger_directory(owner.id).exists():
             return
         engine, job_ids = tracker().engine, list(statuses_of(owner))
         try:
@@ -136,7 +148,7 @@ class HTCondor(IBackend):  # type: ignore[misc]
         except ScheddError as error:
             log.warning("Job %s leaves HTCondor's queue when the schedd is back and Ganga runs. %s", owner.fqid, error)
         except StoreError as error:  # This keeps Ganga from deleting the job.
-            raise BackendError(NAME, f"{error}. Use condor_rm, and then delete {records(owner.id)}.") from error
+            raise BackendError(NAME, f"{error}. Use condor_rm, then delete {ledger_directory(owner.id)}.") from error
 
     @staticmethod
     def master_updateMonitoringInformation(jobs: Any) -> None:
@@ -164,16 +176,16 @@ def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config
             ready, statuses = {}, {}
             for (key, job), config in zip(batch.items(), configs[start : start + size], strict=True):
                 try:
-                    ready[key] = specs.of(job, config)
+                    ready[key] = specs.build(job, config)
                 except Exception as error:  # Each of Ganga's file types has errors of its own.
                     statuses.update(engine.abandon([key], f"The job could not be prepared: {error}"))
             statuses.update(engine.launch(ready))
-            tracker().show_all(batch, statuses)
+            tracker().apply_statuses(batch, statuses)
             tracker().save_later(job for job in batch.values() if job.master and job.status == "submitted")
     except BaseException as error:
         rest = {job.fqid: job for job in jobs if job.status == "submitting"}
         with contextlib.suppress(StoreError):
-            tracker().show_all(rest, engine.abandon(rest, f"Not submitted: {str(error) or 'interrupted'}"))
+            tracker().apply_statuses(rest, engine.abandon(rest, f"Not submitted: {str(error) or 'interrupted'}"))
         if not isinstance(error, Exception):  # Ganga does not update the master after Ctrl-C.
             roll_up(owner.master or owner)
             raise

@@ -25,7 +25,7 @@ LIVE = ("submitted", "running")
 UNSENT = ("new", "submitting")
 
 
-def records(master_id: object) -> Path:
+def ledger_directory(master_id: object) -> Path:
     """Return the directory of a master's ledger and event logs. It is in the workspace, and is removed with the job."""
     return Path(gettop(), str(master_id), "pulsar_like").expanduser().absolute()
 
@@ -42,7 +42,7 @@ def subjobs_in(owner: Any, wanted: Container[str]) -> dict[str, Any]:
     return {key: subjobs[index] for index, (key, now) in enumerate(statuses_of(owner).items()) if now in wanted}
 
 
-def move(job: Any, status: str) -> None:
+def set_status(job: Any, status: str) -> None:
     """Change a job's status. Its master is not updated, since each such update looks at every subjob."""
     now = job.status
     if now == "new" and status != "submitting":
@@ -53,7 +53,7 @@ def move(job: Any, status: str) -> None:
         job.updateStatus(status, update_master=False)
 
 
-def describe(job: Any, status: JobStatus) -> None:
+def fill_backend(job: Any, status: JobStatus) -> None:
     backend = job.backend
     for name, value in (
         ("id", backend.id if status.state == LOST else status.external_id or ""),
@@ -67,11 +67,11 @@ def describe(job: Any, status: JobStatus) -> None:
             setattr(backend, name, value)
 
 
-def show(job: Any, status: JobStatus) -> None:
-    describe(job, status)
+def apply_status(job: Any, status: JobStatus) -> None:
+    fill_backend(job, status)
     if status.state == COMPLETE:
         _compress_outputs(job)
-    move(job, STATUSES.get(status.state, job.status))
+    set_status(job, STATUSES.get(status.state, job.status))
     if job.status == "failed":
         if status.state == COMPLETE:
             job.backend.reason = "The program exited with 0, but an output file is missing or a post-processor objects."
@@ -79,8 +79,8 @@ def show(job: Any, status: JobStatus) -> None:
 
 
 def _compress_outputs(job: Any) -> None:
-    for wanted in job.outputfiles:
-        for path in Path(job.outputdir).glob(wanted.namePattern) if wanted.compressed else ():
+    for wanted in (file for file in job.outputfiles if file.compressed):
+        for path in Path(job.outputdir).glob(wanted.namePattern):
             if path.is_file() and path.suffix != ".gz":
                 with path.open("rb") as plain, gzip.open(f"{path}.gz", "wb") as packed:
                     shutil.copyfileobj(plain, packed)
@@ -90,7 +90,7 @@ def _compress_outputs(job: Any) -> None:
 def roll_up(master: Any) -> None:
     if master.subjobs and (found := set(statuses_of(master).values())).isdisjoint(UNSENT):
         if master.status in UNSENT or (master.status not in LIVE and not found.isdisjoint(LIVE)):
-            move(master, "submitted")
+            set_status(master, "submitted")
         if not all(status.endswith("_frozen") for status in found):
             master.updateMasterJobStatus()
 

@@ -11,7 +11,7 @@ from typing import Any
 from GangaCore.GPIDev.Lib.File import File, FileBuffer
 
 from ...htcondor import ConfigurationError, JobSpec
-from .jobs import records
+from .jobs import ledger_directory
 
 
 class SpecBuilder:
@@ -21,10 +21,10 @@ class SpecBuilder:
         self._master = master
         self._shared = [*(shared_config.getSandboxFiles() if shared_config else master.inputsandbox)]
         self._sandbox = Path(master.getInputWorkspace().getPath())
-        self._logs = str(records(master.id))
+        self._logs = str(ledger_directory(master.id))
         self._staged: dict[str, dict[str, str]] = {}
 
-    def of(self, job: Any, config: Any) -> JobSpec:
+    def build(self, job: Any, config: Any) -> JobSpec:
         if job.virtualization:
             raise ConfigurationError("job.virtualization is not supported: use the setting container_image")
         files = [*self._shared, *config.getSandboxFiles(), *map(File, config.getSharedFiles()), *self._inputs(job)]

@@ -19,7 +19,7 @@ from GangaCore.Utility.Config import getConfig
 from ... import metrics
 from ...htcondor import Destination, Engine, FileLedger, JobStatus, PulsarLikeError
 from . import NAME
-from .jobs import LIVE, UNSENT, flush, log, move, records, roll_up, show, statuses_of, subjobs_in
+from .jobs import LIVE, UNSENT, apply_status, flush, ledger_directory, log, roll_up, set_status, statuses_of, subjobs_in
 
 #: This file marks a master for recovery. It is made before the first job is sent, and a start-up removes it once all
 #: the master's jobs have ended and left the queue.
@@ -33,7 +33,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__(name=NAME)
-        self._root = records("any").parents[1]
+        self._root = ledger_directory("any").parents[1]
         self._removals = self._root / "pulsar_like_removals"
         #: This is held while statuses are fetched and put on jobs, so that an old one never lands on a new attempt.
         self.lock = threading.RLock()
@@ -64,8 +64,8 @@ class Tracker(GangaThread):  # type: ignore[misc]
         super().stop()
         self.wake()
 
-    def mark(self, job: Any) -> None:
-        directory = records((job.master or job).id)
+    def mark_for_recovery(self, job: Any) -> None:
+        directory = ledger_directory((job.master or job).id)
         directory.mkdir(parents=True, exist_ok=True)
         (directory / _OPEN).touch()
 
@@ -80,11 +80,11 @@ class Tracker(GangaThread):  # type: ignore[misc]
             with self.lock:
                 self._submitting.pop(master.id, None)
 
-    def show_all(self, jobs: Mapping[str, Any], statuses: Mapping[str, JobStatus]) -> None:
+    def apply_statuses(self, jobs: Mapping[str, Any], statuses: Mapping[str, JobStatus]) -> None:
         with self.lock:
             for key, job in jobs.items():
                 try:
-                    show(job, statuses[key])
+                    apply_status(job, statuses[key])
                 except Exception as error:  # A post-processor's error must not keep the other jobs from being updated.
                     log.error("Job %s could not be updated: %s", key, error)
 
@@ -107,14 +107,14 @@ class Tracker(GangaThread):  # type: ignore[misc]
                 log.info("%d removed job(s) may still be in HTCondor's queue", self.engine.census().pending_removals)
             except PulsarLikeError as error:
                 log.warning("Removed jobs cannot be taken out of HTCondor's queue yet: %s", error)
-        left = self._left_over()
+        left = self._jobs_to_recover()
         while not self.should_stop():
-            left = [job for job in left if not self._attempt(self._recover, job)]
+            left = [job for job in left if not self._try_step(self._recover, job)]
             self._tried_recovery.set()
             monitor = GangaCore.Core.monitoring_component
             if monitor and monitor.enabled:
                 for job in [*monitor.active_backends.get(NAME, ()), *list(self._submitting.values())]:
-                    self._attempt(self._follow, job)
+                    self._try_step(self._follow, job)
             self._due.wait(getConfig(NAME)["poll_rate"])
             self._due.clear()
             self._allow_saving()
@@ -122,7 +122,7 @@ class Tracker(GangaThread):  # type: ignore[misc]
             self.engine.shutdown()
         self.unregister()
 
-    def _attempt(self, step: Callable[[Any], None], job: Any) -> bool:
+    def _try_step(self, step: Callable[[Any], None], job: Any) -> bool:
         try:
             step(job)
         except RegistryLockError:  # Another session has locked the job. If that session is dead, its lock will expire.
@@ -143,16 +143,16 @@ class Tracker(GangaThread):  # type: ignore[misc]
             if busy and not job.subjobs:  # Ganga is about to set its status.
                 return
             jobs = subjobs_in(job, LIVE)
-            self.show_all(jobs, self.engine.status(jobs))
+            self.apply_statuses(jobs, self.engine.status(jobs))
             if not busy and job.status in LIVE:
                 roll_up(job)
 
-    def _left_over(self) -> list[Any]:
+    def _jobs_to_recover(self) -> list[Any]:
         """Return the jobs that need recovery. Ganga's index is as of its last clean exit, so it cannot tell alone."""
         registry, left = getRegistry("jobs"), []
         for key, job in registry.items():
             with contextlib.suppress(OSError, AttributeError):
-                if (records(key) / _OPEN).exists() or (
+                if (ledger_directory(key) / _OPEN).exists() or (
                     lazyLoadJobStatus(job) in UNSENT
                     and f'name="{NAME}"'.encode() in Path(registry.repository.get_fn(key)).read_bytes()
                 ):
@@ -168,10 +168,10 @@ class Tracker(GangaThread):  # type: ignore[misc]
         with self.lock:
             if type(job.backend).__name__ != NAME or job.time.timestamps.get("submitting", datetime.min) > ours_since:
                 return
-            if (records(job.id) / _OPEN).exists():
+            if (ledger_directory(job.id) / _OPEN).exists():
                 self._settle(job)
             elif job.status == "submitting" or (job.status == "new" and job.subjobs):  # Nothing was sent.
-                move(job, "submitting")
+                set_status(job, "submitting")
                 job.updateStatus("new")
         flush(job)
         if job.status != "submitting":
@@ -179,16 +179,16 @@ class Tracker(GangaThread):  # type: ignore[misc]
 
     def _settle(self, job: Any) -> None:
         ids, jobs = list(statuses_of(job)), subjobs_in(job, (*UNSENT, *LIVE))
-        self.show_all(jobs, self.engine.recover(ids))
+        self.apply_statuses(jobs, self.engine.recover(ids))
         if jobs or job.status in (*UNSENT, *LIVE):
             roll_up(job)
         elif all(attempt.settled for attempt in self.engine.ledger.read(ids).values()):
-            (records(job.id) / _OPEN).unlink()
+            (ledger_directory(job.id) / _OPEN).unlink()
 
 
 @functools.lru_cache(maxsize=256)
 def _ledger_of(master_id: str) -> str:
-    return str(records(master_id))
+    return str(ledger_directory(master_id))
 
 
 def _now() -> datetime:

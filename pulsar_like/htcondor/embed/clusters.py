@@ -122,8 +122,8 @@ class Clusters:
     def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
         """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
         pools, names = self._destination.pools, {attempt.schedd for attempt in attempts} - {""}
-        for pool in pools if len(pools) > 1 else ():
-            if names - self._routes.keys():
+        for pool in pools:
+            if len(pools) > 1 and names - self._routes.keys():
                 with contextlib.suppress(ScheddError):
                     self._named(pool)
         routes = {**dict.fromkeys(names, pools[0]), **self._routes}
@@ -145,7 +145,9 @@ class Clusters:
                 pools.sort(key=lambda pool: (pool != best, pool not in answering))
                 # What an earlier call may have left on a schedd that does not answer cannot start, and is swept later.
                 [attempt] = self._resolve([attempt], answering)
-        for pool in pools if attempt.unrecorded else ():
+        for pool in pools:
+            if not attempt.unrecorded:
+                break
             waits = patience if pool is pools[-1] else 0
             try:
                 waiting = self._steps(pool, patience=waits)

@@ -160,7 +160,8 @@ def test_modules_are_loaded_by_an_exported_function_and_mem_takes_a_unit(htcondo
 def test_a_snakemake_that_would_ask_for_the_wrong_memory_is_refused(tmp_path):
     old = tmp_path / "old"
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", old]
-    subprocess.run([*install, "snakemake==9.13.7", "appdirs"], check=True)
+    dropped_since = ["appdirs", "reretry"]
+    subprocess.run([*install, "snakemake==9.13.7", *dropped_since], check=True)
     with Workflow(tmp_path, None, WAITING) as workflow:
         workflow.env["PYTHONPATH"] = os.pathsep.join([str(old), *filter(None, [os.environ.get("PYTHONPATH")])])
         assert "needs 9.16.3 or later" in workflow.run("--", "a.out", code=1)
