@@ -18,14 +18,21 @@ def _text(settings: Mapping[str, Any], command: str) -> str:
     return command_value(command, values[-1]) if values else ""
 
 
+def _patterns(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the patterns for the names that `getenv` asks for, and for those that it leaves out."""
+    patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text := _text(settings, "getenv"), text).lower())
+    wanted = [pattern for pattern in patterns if pattern[0] != "!"]
+    if patterns and not wanted:
+        wanted = ["*"]
+    return wanted, [pattern[1:] for pattern in patterns if pattern[0] == "!"]
+
+
 def picked_variables(
     manager: Mapping[str, Any], own: Mapping[str, Any], variables: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the variables that `getenv` picks in these settings, less those that their `environment` sets."""
     settings = overlaid(manager, own)
-    patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text := _text(settings, "getenv"), text).lower())
-    wanted = [pattern for pattern in patterns if pattern[0] != "!"] or ["*"] * bool(patterns)
-    unwanted = [pattern[1:] for pattern in patterns if pattern[0] == "!"]
+    wanted, unwanted = _patterns(settings)
     given = re.findall(r"""(?:^|[\s;"'])(\w+)=""", _text(settings, "environment"))
 
     def matches(name: str, among: list[str]) -> bool:
@@ -37,9 +44,17 @@ def picked_variables(
 
 def environment_to_keep(manager: Mapping[str, Any], rows: Iterable[str]) -> dict[str, str]:
     """Return the variables of this process that any of a job's rows is to get, and that HTCondor can carry."""
-    own = (json.loads(row).get("settings", {}) for row in rows if "getenv" in row.lower())
+    own: Iterable[Mapping[str, Any]] = (
+        json.loads(row).get("settings", {}) if "getenv" in row.lower() else {} for row in rows
+    )
     kept: dict[str, str] = {}
-    for settings in {"": {}, **{repr(settings): settings for settings in own}}.values():
+    for settings in {repr(settings): settings for settings in own}.values():
+        wanted, _ = _patterns(overlaid(manager, settings))
+        if "*" in wanted:
+            raise ConfigurationError(
+                "A detached job's variables are kept in the store, and this getenv would put all of yours there, with"
+                " any passwords and tokens. Name those that the job needs, as in getenv = PATH, CONDA_*"
+            )
         kept.update(picked_variables(manager, settings, os.environ))
     return {name: value for name, value in kept.items() if _can_be_carried(name, value)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Iterable, Mapping
 
 from .errors import ConfigurationError
@@ -76,6 +77,8 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
 def quote_path(path: str, what: str = "The path") -> str:
     """Return the value of a command that takes one absolute path."""
     _check(what, path)
+    if not path.isascii() and sys.getfilesystemencoding() != "utf-8":
+        raise _refuse(what, path, "would name another file, because HTCondor gets it in UTF-8: use a UTF-8 locale")
     if "\\" in path and re.search(r"\\[\\/]|/\\", path):
         raise _refuse(what, path, "has a backslash next to a slash or another one, and HTCondor would drop one of them")
     if "$" in path:

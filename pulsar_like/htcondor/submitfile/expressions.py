@@ -28,6 +28,9 @@ def policy_commands(destination: Destination, launched: bool = False) -> dict[st
         # A user's leave_in_queue would replace HTCondor's default, which before 25 also keeps fetched jobs.
         unfetched = f"JobStatus == 4 && {UNFETCHED} && time() - CompletionDate < {_SPOOL_LIFETIME}"
         commands["leave_in_queue"] = f"({unfetched}) || ({destination['leave_in_queue'] or 'false'})"
+    asks_for_reruns = any(destination[key] for key in ("max_retries", "retry_until", "on_exit_remove"))
+    if destination["success_exit_code"] and not asks_for_reruns:
+        commands["max_retries"] = "0"  # HTCondor would take success_exit_code as a request to rerun a failed job twice.
     releases = [f"({destination['periodic_release']})"] if destination["periodic_release"] else []
     if destination.memory_steps:
         commands["request_memory"], release = _memory_steps(destination)
