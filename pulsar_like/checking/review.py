@@ -8,9 +8,11 @@ from ..htcondor import ConfigurationError, Destination, ScheddError, StoreError,
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
 from ..htcondor.core.destination import Pool
 from ..htcondor.core.values import conceal, excerpt, format_size
+from ..htcondor.engine.submit_once import NEEDS_SPOOLING
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients
 from ..htcondor.schedd.idle import destination_ad, never_matches
+from ..htcondor.submitfile.checks import check_streams
 from ..htcondor.submitfile.description import Describer
 from ..managers.config import ConfigSource
 from ..managers.shared_directory import directory_sharing
@@ -66,6 +68,10 @@ def _settings(destination: Destination) -> Iterator[Finding]:
         parse_target(destination["metrics"])
     except ConfigurationError as error:
         yield Finding(FAULT, f"{error}. Jobs would run without metrics.")
+    try:
+        check_streams(destination)
+    except ConfigurationError as error:
+        yield Finding(ERROR, str(error))
     for key, value in destination.commands.items():
         if key[0] == "+" and re.fullmatch(r"(?i)(?!(true|false|undefined)$)[a-z_][\w-]*", value):
             given = excerpt(f"{key} = {value}")
@@ -77,6 +83,8 @@ def _settings(destination: Destination) -> Iterator[Finding]:
 
 def _pool(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
     client.query("false", ["ClusterId"])
+    if "spool" not in destination.as_dict() and client.is_remote():
+        yield Finding(FAULT, NEEDS_SPOOLING)
     unparsable = list(_unparsable(destination, client))
     yield from unparsable
     if unparsable or str(destination["universe"]).lower() in ("local", "scheduler", "grid"):

@@ -77,6 +77,8 @@ def cancel(name: str, picks: tuple[str, ...], common: Common) -> None:
 def retry(name: str, picks: tuple[str, ...], settings: tuple[str, ...], common: Common, **options: Any) -> None:
     """Send a job's failed subjobs again, as new attempts. --index can pick cancelled ones too."""
     with common.client() as client:
+        if common.config and not client.reconfigure(name):
+            notice(f"{common.config} does not have the manager of {name}, so the job keeps its settings.")
         job = client.job(name)
         again = job.retry(picked(job, picks), settings=pairs("--set", settings), **options)
         if again:

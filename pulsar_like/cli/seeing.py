@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import click
 
-from ..htcondor import ConfigurationError, PulsarLikeError, StoreError
+from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError, StoreError
 from ..htcondor.core.values import format_duration, format_size
 from ..jobs import Client, Job, JobListing, NoSuchJob, Report, ResourceUsage, Result, UsageReport
 from ..jobs.results import job_state
@@ -24,7 +24,7 @@ def _explained(job: Job, indices: list[int] | None, brief: bool) -> Report:
     try:
         reasons = job.why_idle(indices) if "queued" in report.counts else {}
     except PulsarLikeError as error:
-        notice(f"This is what the logs say. The pool could not be asked why subjobs are queued: {error}")
+        notice(f"The pool could not be asked why subjobs are queued: {error}")
         return report
     for position, subjob in enumerate(report.subjobs):  # A second list would double the memory of a large job.
         reason = reasons.pop(subjob.index, "")
@@ -37,6 +37,19 @@ def _explained(job: Job, indices: list[int] | None, brief: bool) -> Report:
         )
         report.subjobs.sort(key=lambda subjob: subjob.index)
     return report
+
+
+def _document(report: Report, as_of: float | None) -> dict[str, object]:
+    return report.as_dict() if as_of is None else dict(report.as_dict(), as_of=as_of)
+
+
+def _require_current(times: Iterable[float | None]) -> None:
+    """Raise ScheddError if any of these results of `Job.as_of` says that what was printed may be out of date."""
+    oldest = min((as_of for as_of in times if as_of is not None), default=None)
+    if oldest is not None:
+        when = time.strftime("%Y-%m-%d at %H:%M:%S", time.localtime(oldest))
+        age = format_duration(max(1, round(time.time() - oldest)))
+        raise ScheddError(f"The schedd did not answer, so this is up to {age} old. It was recorded on {when} or later.")
 
 
 def _only_failed(job: Job, indices: list[int] | None = None) -> Report:
@@ -65,25 +78,35 @@ def status(name: str | None, picks: tuple[str, ...], failed: bool, as_csv: bool,
             return
         job = client.job(name)
         indices = picked(job, picks)
-        report = _only_failed(job, indices) if failed else _explained(job, indices, common.brief)
+        as_of = job.as_of(indices)
+        if failed:
+            report = _only_failed(job, indices)
+        elif as_of is None:
+            report = _explained(job, indices, common.brief)
+        else:
+            report = job.status(indices, brief=common.brief)
     if common.as_json:
-        show_json(report.as_dict())
+        show_json(_document(report, as_of))
     elif as_csv:
         show_csv(report.subjobs)
     else:
         show("\n".join(status_lines(report, common._replace(picked=bool(picks)), every_subjob=failed or bool(picks))))
         if not report.subjobs:
             notice("No subjob has failed.")
+    _require_current([as_of])
 
 
 def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> None:
     """List every job that can be read, and then raise StoreError if some cannot."""
     problems: list[str] = []
+    as_of: dict[str, float | None] = {}
 
     def reports() -> Iterator[Report]:
         for name in client.names():
             try:
-                report = _only_failed(client.job(name)) if failed else client.job(name).status()
+                job = client.job(name)
+                as_of[name] = job.as_of()
+                report = _only_failed(job) if failed else job.status()
             except NoSuchJob:  # Another process has just forgotten it.
                 continue
             except PulsarLikeError as error:
@@ -93,13 +116,16 @@ def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> No
                 yield report
 
     if common.as_json:
-        show_json([report.as_dict() for report in reports()])
+        show_json([_document(report, as_of[report.name]) for report in reports()])
     elif as_csv:
         show_csv(result for report in reports() for result in report.subjobs)
     else:
-        problems += _show_listing(list(client.listing()), failed)
+        jobs = list(client.listing())
+        as_of.update((job.name, job.as_of) for job in jobs)
+        problems += _show_listing(jobs, failed)
     if problems:
         raise StoreError("\n".join(problems))
+    _require_current(as_of.values())
 
 
 def _not_listed(name: str, error: PulsarLikeError) -> str:
@@ -133,6 +159,7 @@ def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: 
     with common.client() as client:
         job = client.job(name)
         indices = picked(job, picks)
+        as_of = None if follow else job.as_of(indices)
         if follow:
             for line in waiting_lines(job.status(indices, brief=True), common):
                 notice(line)
@@ -146,6 +173,7 @@ def logs(name: str, picks: tuple[str, ...], stderr: bool, follow: bool, common: 
         if shown is None:
             report, stream = job.status(indices, brief=True), "stderr" if stderr else "stdout"
             notice(f"{headline(name, report.state, report.counts)}. There is nothing on {stream}.")
+    _require_current([as_of])
 
 
 @click.command()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..home import make_home
 from ..htcondor import ConfigurationError
+from ..htcondor.core.settings import overlaid
 from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface
 from ..managers.config import Config, ConfigSource, load_config, nearest
@@ -266,6 +267,28 @@ class Client:
     def job(self, name: str) -> Job:
         """Attach to a job, whichever process submitted it. Raises NoSuchJob."""
         return Job(self._context.open_job(self._record(name)), self._coordinator)
+
+    def reconfigure(self, name: str) -> bool:
+        """Give a job's later attempts the settings that its manager has in this client's configuration.
+
+        It returns False, and changes nothing, if the configuration has no manager of that name and type.
+        """
+        job = self._context.open_job(self._record(name))
+        old = job.record.manager
+        config = self._config.managers.get(old["name"])
+        if config is None or config.resolved().type != old["type"]:
+            return False
+        # A file that names no HTCondor configuration must not move the job to the one of today's shell.
+        pinned = {key: value for key, value in old["settings"].items() if key == "htcondor_config"}
+        new, _ = self._context.build(config._replace(settings=overlaid(pinned, config.settings)))
+
+        def change(record: JobRecord) -> JobRecord:
+            old_pool = pool_settings(record.manager["settings"])
+            moved = [old_pool] if old_pool != pool_settings(new["settings"]) else []
+            return record if record.manager == new else record._replace(manager=new, pools=[*record.pools, *moved])
+
+        job.apply(self._context.leases.update(job.record, change))
+        return True
 
     def forget(self, name: str, force: bool = False) -> None:
         """Forget a job as `Job.forget` does. With `force`, this also drops one that is too damaged to be opened."""

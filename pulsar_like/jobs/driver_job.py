@@ -105,6 +105,12 @@ class DriverJob:
             )
         if self._context.store.address is None:
             raise ConfigurationError("A job can be detached only if the store is given as a path or a URL")
+        if manager.spools_to_another_machine():
+            raise ConfigurationError(
+                f"A job of the manager {manager.name} cannot be detached, as `submit --after` would do: the driver runs"
+                " on the schedd's machine, which does not have this one's files. Use `run`, which takes --after too"
+                " and sends the job from here, or submit on the access point."
+            )
 
     def ensure_running(self, job: OpenJob) -> None:
         """Return once a driver has seen what is now in the store. A new one goes to this job's schedd."""

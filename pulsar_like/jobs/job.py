@@ -160,6 +160,17 @@ class Job:
                     report.subjobs[position] = result._replace(message=f"{result.message} {note}".lstrip())
         return report
 
+    def as_of(self, indices: Iterable[int] | None = None) -> float | None:
+        """Return None if `status` is current, and otherwise the Unix time of the oldest state that may not be.
+
+        Only the schedd knows of a spooled subjob, so this waits for its answer.
+        """
+        picked = self._look(indices)
+        with self._changed:
+            in_flight = self._job.table.in_flight
+            job_ids = [in_flight[index] for index in (in_flight if picked is None else picked) if index in in_flight]
+        return self._job.manager.as_of(job_ids) if job_ids else None
+
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
         picked = self._look(indices)

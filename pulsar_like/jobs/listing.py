@@ -26,6 +26,8 @@ class JobListing(NamedTuple):
     #: The number of subjobs in each state. It is None if the job cannot be read, and then `error` says why.
     counts: dict[str, int] | None = None
     error: PulsarLikeError | None = None
+    #: What `Job.as_of` returned. It is None if the counts are current.
+    as_of: float | None = None
 
 
 def list_jobs(context: Context, attach: Callable[[str], Job]) -> Iterator[JobListing]:
@@ -39,7 +41,8 @@ def list_jobs(context: Context, attach: Callable[[str], Job]) -> Iterator[JobLis
             continue
         try:
             job = attach(record.name)
-            listed = JobListing(job.name, job.created, tuple(job.after), job.status(brief=True).counts)
+            as_of = job.as_of()
+            listed = JobListing(job.name, job.created, tuple(job.after), job.status(brief=True).counts, as_of=as_of)
         except NoSuchJob:  # Another process has just forgotten it.
             continue
         except PulsarLikeError as error:

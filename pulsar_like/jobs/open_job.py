@@ -121,7 +121,7 @@ class OpenJob:
             if record.generation != self.record.generation:
                 record, specs, table = self._load(record, None)
             with self.context.cache.changed:
-                if table is not self.table:
+                if table is not self.table or record.manager != self.record.manager:
                     self.confirmed, self._manager, self._requested = 0, None, {}
                     self._last_requested = None, Requested()
                 self.record, self.specs, self.table, self._variables = record, specs, table, {}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..htcondor import CANCELLED, HELD, RUNNING, Attempt, ConfigurationError, ScheddError
+from ..htcondor.core.log_once import LogOnce
 from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
 from ..htcondor.engine.submit_once import pool_of
 from ..htcondor.schedd.base import client_environment
@@ -24,6 +25,8 @@ _PIECE_BYTES = 1024 * 1024
 _LAST_LINE_BYTES = 8192
 _FAILURES_BEFORE_THE_START = (FAILURE_SUBMIT, FAILURE_FILES, FAILURE_EXECUTABLE)
 _POLL_SECONDS = 0.5
+# condor_tail goes on trying to reach a machine that is gone.
+_FETCH_SECONDS = 15.0
 # After this many fetches in a row have failed, the other subjobs are not tried until the next look.
 _MOST_FAILED_FETCHES = 5
 # condor_tail has no offset, so each call fetches everything. The pause between calls grows with the output.
@@ -76,6 +79,7 @@ def last_stderr_line(subjob: Result) -> str:
 def _fetch(attempt: Attempt, stderr: bool) -> bytes:
     """Ask a running subjob's execute machine for the end of one stream. The bindings have no call for this."""
     pool = pool_of(attempt)
+    timeout = min(pool.timeout, _FETCH_SECONDS)
     command = ["condor_tail", "-maxbytes", str(MAX_FETCHED_BYTES), *["-no-stdout", "-stderr"] * stderr]
     for option, value in (("-pool", pool.collector), ("-name", pool.name or pool.schedd)):
         command += [option, value] if value else []
@@ -85,12 +89,12 @@ def _fetch(attempt: Attempt, stderr: bool) -> bytes:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=client_environment(pool.config),
-            timeout=pool.timeout,
+            timeout=timeout,
         )
     except OSError as error:
         raise ScheddError(f"condor_tail cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise ScheddError(f"condor_tail did not answer within {pool.timeout:g} s") from None
+        raise ScheddError(f"condor_tail did not answer within {timeout:g} s") from None
     if done.returncode:
         raise ScheddError(f"condor_tail says: {' '.join(done.stderr.decode(errors='replace').split())[:300]}")
     return done.stdout + done.stderr
@@ -124,6 +128,7 @@ class _Reader:
         self._stderr, self._follow = stderr, follow
         self._positions: dict[tuple[str | int, int], _Position] = {}
         self._failures_in_a_row, self._warned = 0, False
+        self._notes = LogOnce(log)
 
     def read(self, subjobs: Subjobs) -> Iterator[Output]:
         """Yield what these subjobs have printed since the last call."""
@@ -150,6 +155,9 @@ class _Reader:
 
     def _fetched(self, subjob: Result, attempt: Attempt, position: _Position) -> bytes:
         """Return what is new on the execute machine."""
+        if subjob.message:  # A running subjob has one only if its machine is out of reach, or is done with it.
+            self._notes.warning(f"What subjob {subjob.index} has printed is not here yet. {subjob.message}")
+            return b""
         try:
             data = _fetch(attempt, self._stderr)
         except (ScheddError, ConfigurationError) as error:

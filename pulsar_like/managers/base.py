@@ -76,6 +76,10 @@ class ManagerInterface(ABC):
         """Begin a new attempt, for `launch` to start, of each job whose latest outcome is still the one given."""
         return [attempt.job_id for attempt in reopen(self.ledger, outcomes, notes)]
 
+    def as_of(self, job_ids: Iterable[str]) -> float | None:
+        """Return None if these jobs' statuses are current, and otherwise the time of the oldest that may not be."""
+        return None
+
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         """Say why each of the jobs that is queued has not started, where that is known."""
         return {}

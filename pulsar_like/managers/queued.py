@@ -71,6 +71,10 @@ class _QueuedManager(ManagerInterface):
         except ConfigurationError:  # The engine makes it the job's outcome.
             return None
 
+    def spools_to_another_machine(self) -> bool:
+        """Ask whether the schedd lacks this machine's files, if the settings suggest so. Raises ScheddError."""
+        return bool(self.destination["spool"]) and self._clients[self.destination.pool].is_remote()
+
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return self.engine.status(job_ids)
 
@@ -82,6 +86,9 @@ class _QueuedManager(ManagerInterface):
 
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         return self.engine.reopen(outcomes, notes)
+
+    def as_of(self, job_ids: Iterable[str]) -> float | None:
+        return self.engine.as_of(job_ids)
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         return self.engine.why_idle(job_ids)

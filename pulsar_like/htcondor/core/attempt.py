@@ -77,6 +77,8 @@ class Attempt(NamedTuple):
     schedd: str = ""
     #: The stored fields that this release does not know. They are written back as they were.
     unknown_fields: Mapping[str, Any] | None = None
+    #: When the schedd's answer last changed the state of this live job. It is 0 for a job that its log tells of.
+    changed_at: float = 0.0
 
     @property
     def phase(self) -> str:

@@ -38,6 +38,10 @@ class HistoryIncomplete(ScheddError):
         self.ads = list(ads)
 
 
+class SubmitFailed(ScheddError):
+    """A submit failed in words that fit both a refusal and a schedd that has died under it."""
+
+
 class ScheddFull(ScheddError):
     """The schedd's queue has stayed full. The jobs can be sent again when some have left it."""
 

@@ -22,6 +22,7 @@ from ..schedd.base import ScheddClient
 from ..schedd.clients import Clients
 from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup
+from ..submitfile.checks import check_streams
 from .deferred import DeferredLaunches
 from .detached_removals import DetachedRemovals
 from .launch import Launch, Surroundings
@@ -114,7 +115,9 @@ class Engine:
 
     def destination_for(self, settings: Mapping[str, Any]) -> Destination:
         """Return the destination of a job with these settings. Raises ConfigurationError."""
-        return self.destination.for_job(settings, self._lenient)
+        destination = self.destination.for_job(settings, self._lenient)
+        check_streams(destination)
+        return destination
 
     def _about(self, pool: Pool, job_ids: Sequence[str]) -> str:
         more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
@@ -233,6 +236,13 @@ class Engine:
             notify(observer.polled, self._timer.monotonic() - began)
         return statuses
 
+    def as_of(self, job_ids: Iterable[str]) -> float | None:
+        """Return None if these jobs' statuses are current, and otherwise the Unix time of the oldest that may not be.
+
+        Only the schedd knows of a job that has no event log, so this waits for its answer for `htcondor_timeout`.
+        """
+        return self._monitor.as_of(id_list(job_ids))
+
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
         job_ids = id_list(job_ids)
@@ -344,7 +354,7 @@ class Engine:
         If a schedd does not answer, the others are swept before ScheddError is raised.
         """
         removed, errors = [], []
-        for pool in self.destination_for(settings or {}).pools:
+        for pool in self.destination.for_job(settings or {}, self._lenient).pools:
             try:
                 removed += self._steps(pool).sweep()
             except (ScheddError, ConfigurationError) as error:

@@ -135,11 +135,32 @@ class Monitor:
         watches = self.look(job_ids)
         with self._lock:
             unsure = [watch for watch in watches if watch in self.followed and not watch.log_answers()]
-            for watch in unsure:
-                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = LONG_AGO
-        for poller in map(self._poller, dict.fromkeys(pool_of(watch.attempt) for watch in unsure)):
+        for poller in self._ask_at_once(unsure).values():
             poller.run_once(SCHEDD_WAIT_SECONDS if poller.error else CANCEL_WAIT_SECONDS)
         return [watch.attempt for watch in watches]
+
+    def as_of(self, job_ids: Sequence[str]) -> float | None:
+        """Wait for the schedds' answers about the jobs that no log tells of. See `Engine.as_of`."""
+        watches, began = self.look(job_ids), self._clock()
+
+        def unconfirmed() -> list[Watch]:
+            with self._lock:
+                unlogged = (watch for watch in watches if not watch.log_answers() and watch in self.followed)
+                return [watch for watch in unlogged if watch.asked_at + _slack(watch) + SCHEDD_WAIT_SECONDS < began]
+
+        for pool, poller in self._ask_at_once(unconfirmed()).items():
+            if not poller.error:
+                poller.finish_round(pool.timeout)
+            if not poller.error and not poller.busy and any(pool_of(w.attempt) == pool for w in unconfirmed()):
+                poller.run_once(pool.timeout)
+        return min((max(watch.attempt.began, watch.attempt.changed_at) for watch in unconfirmed()), default=None)
+
+    def _ask_at_once(self, watches: Sequence[Watch]) -> dict[Pool, ScheddPoller]:
+        """Make these jobs part of their schedds' next rounds, and return the pollers."""
+        with self._lock:
+            for watch in watches:
+                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = LONG_AGO
+        return {pool: self._poller(pool) for pool in dict.fromkeys(pool_of(watch.attempt) for watch in watches)}
 
     def stop(self) -> None:
         for poller in list(self.pollers.values()):
@@ -164,6 +185,8 @@ class Monitor:
                 evidence, old = watch.evidence(), watch.attempt
                 new, review_at = decide(old, evidence, now)
                 if _is_worth_a_write(old, new):
+                    if evidence.from_schedd and not new.status.final and new.status.state != old.status.state:
+                        new = new._replace(changed_at=now)
                     changes.append((watch, (old, new)))
                     continue
                 watch.status = old.status if new.status == old.status else new.status
@@ -203,7 +226,7 @@ class Monitor:
     def _unanswered(self, pool: Pool) -> str:
         with self._lock:
             job_ids = [watch.attempt.job_id for watch in self.followed.of_pool(pool)]
-        return f"{self._about(pool, job_ids)} will be followed by the event log alone for now"
+        return f"{self._about(pool, job_ids)} could not be asked about"
 
     def census(self) -> collections.Counter[str]:
         with self._lock:
@@ -253,7 +276,8 @@ class Monitor:
             asked = {watch: watch.begin_question() for watch in due if watch in self.followed}
             unexplained = [watch.attempt for watch in asked if watch.waits_for_idle_reason()]
             in_full = {watch.attempt.job_id for watch in asked if watch.needs_exit_status()}
-        answers = ask(lookup, list(asked.values()), unexplained, self._ledger.owner, in_full)
+            absent = {watch.attempt.job_id for watch in asked if watch.unknown_at is not None}
+        answers = ask(lookup, list(asked.values()), unexplained, self._ledger.owner, in_full, absent)
         self._review(due)
         self._apply(asked, answers, now)
         self._review(due)

@@ -72,7 +72,7 @@ class ScheddPoller:
             # After a fork, the thread that was running a round is gone.
             if self._thread and not self._thread.is_alive():
                 self._thread, self.state = None, STOPPED if self.state == STOPPED else IDLE
-            busy = self.state in (RUNNING, RUNNING_AND_DUE)
+            busy = self.busy
             if self.state == STOPPED:
                 return 0
             if not urgent and (busy or self._clock() < self._retry_at):
@@ -98,17 +98,27 @@ class ScheddPoller:
         with self._changed:
             self._changed.wait_for(lambda: self._rounds >= number or self.state == STOPPED, self._waitable(timeout))
 
+    @property
+    def busy(self) -> bool:
+        return self.state in (RUNNING, RUNNING_AND_DUE)
+
+    def finish_round(self, timeout: float) -> None:
+        """Wait for the round that is under way, if there is one."""
+        with self._changed:
+            number = self._rounds + self.busy
+        self.wait(number, timeout)
+
     def run_once(self, timeout: float) -> None:
         """Have a round run that begins after this call, and wait for it even if the last one failed."""
         with self._changed:
-            number = self._rounds + 1 + (self.state in (RUNNING, RUNNING_AND_DUE))
+            number = self._rounds + 1 + self.busy
         self.request(urgent=True)
         self.wait(number, timeout)
 
     def run_until(self, done: Callable[[], bool], time_left: Callable[[], float]) -> None:
         """Have rounds run until `done()`, a failed round, or no time is left. Earlier failures do not count."""
         with self._changed:
-            first = self._rounds + 1 + (self.state in (RUNNING, RUNNING_AND_DUE))
+            first = self._rounds + 1 + self.busy
 
         def over() -> bool:
             return done() or self.state == STOPPED or (self.error is not None and self._rounds >= first)

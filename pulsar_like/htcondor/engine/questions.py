@@ -32,17 +32,18 @@ def ask(
     unexplained: Sequence[Attempt],
     owner: str,
     in_full: Container[str] = (),
+    known_absent: Container[str] = (),
 ) -> Answers:
     """Get the ads of `attempts`, fetch the output of the spooled ones, and find out why the `unexplained` wait.
 
-    A job that is still idle gets a bare ad, unless its id is among `in_full`.
+    A job that is still idle gets a bare ad, unless its id is among `in_full`. `known_absent` is as for `departed`.
     """
     queued = _still_idle(lookup, [attempt for attempt in attempts if attempt.job_id not in in_full])
     others = [attempt for attempt in attempts if attempt.job_id not in queued]
     queued.update(relevant(others, lookup.queued(others, AD_ATTRIBUTES)))
     missing, cut = [attempt for attempt in attempts if attempt.job_id not in queued], ""
     try:
-        departed = lookup.departed(missing, AD_ATTRIBUTES)
+        departed = lookup.departed(missing, AD_ATTRIBUTES, known_absent)
     except HistoryIncomplete as error:
         departed, cut = lookup.by_job(missing, error.ads), str(error)
     ads = {**queued, **relevant(missing, departed)}

@@ -21,7 +21,15 @@ from typing import Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequ
 
 from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
 from ..core.destination import Pool, from_terms
-from ..core.errors import AccessDenied, QueueFull, ScheddError, ScheddFull, SubmitRejected
+from ..core.errors import (
+    AccessDenied,
+    DescriptionRejected,
+    QueueFull,
+    ScheddError,
+    ScheddFull,
+    SubmitFailed,
+    SubmitRejected,
+)
 from ..core.holds import is_closed
 from ..core.machine_lock import machine_lock
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
@@ -38,6 +46,13 @@ T = TypeVar("T")
 #: A function that names a manager, one of its schedds and some jobs there, to begin a warning with.
 About = Callable[[Pool, Sequence[str]], str]
 
+# A submit that fails this soon has not timed out. One job is given up after this many such failures in a row.
+_PROMPT_SECONDS = 10.0
+_MOST_FAILED_SUBMITS = 3
+NEEDS_SPOOLING = (
+    "The schedd is on another machine, in another FILESYSTEM_DOMAIN. Set `spool: true`, so that the jobs' files are"
+    " sent to it. If it does see this machine's files, set `spool: false`."
+)
 _INPUT_NOT_SENT = "isUndefined(StageInFinish)"
 
 
@@ -119,6 +134,7 @@ class SubmitOnce:
         self._patience = patience
         self._about = about
         self._schedd = schedd
+        self._timer = timer
         self._new_backoff = functools.partial(Backoff, patience, stop, timer)
 
     def retry_schedd(self, call: Callable[[], T], attempts: Sequence[Attempt] = ()) -> T:
@@ -164,14 +180,24 @@ class SubmitOnce:
         def waiting() -> list[Attempt]:
             return [attempt for attempt in current.values() if attempt.unrecorded and attempt.tag == tag]
 
-        def submit() -> tuple[list[Attempt], int]:
+        def submit(failures: Sequence[SubmitFailed] = ()) -> tuple[list[Attempt], int]:
             nonlocal tries
             tries += 1
             if tries > 1:
                 current.update((attempt.job_id, attempt) for attempt in load(self.ledger, list(current)))
                 current.update((attempt.job_id, attempt) for attempt in self.resolve(waiting(), whole_history=False))
             batch = waiting()
-            return batch, self._submit(batch, submission) if batch else 0
+            # The schedd has just answered, and has nothing of the batch. So whatever the words, it was a refusal.
+            if batch and len(failures) >= (1 if len(batch) > 1 else _MOST_FAILED_SUBMITS):
+                raise SubmitRejected(str(failures[-1]))
+            began = self._timer.monotonic()
+            try:
+                return batch, self._submit(batch, submission) if batch else 0
+            except SubmitFailed as error:
+                if self._timer.monotonic() - began > _PROMPT_SECONDS:
+                    raise
+                self._timer.sleep(len(failures))
+                return submit([*failures, error])
 
         batch, cluster = self.retry_schedd(submit, attempts)
         with _spooling(tag, cluster) if submission.spool else contextlib.nullcontext():
@@ -214,7 +240,19 @@ class SubmitOnce:
         if self.lookup.tagging.job is not None and count != len(batch):
             self.lookup.act(REMOVE, [batch[0]._replace(cluster=cluster)])
             raise SubmitRejected(f"HTCondor made {count} jobs of a description of {len(batch)}")
+        if self._needs_spooling(batch[0]):
+            self.lookup.act(REMOVE, [batch[0]._replace(cluster=cluster)])
+            raise DescriptionRejected(NEEDS_SPOOLING)
         return cluster
+
+    def _needs_spooling(self, attempt: Attempt) -> bool:
+        """A schedd writes a job's first event before it answers the submit. That shows whether it sees our files."""
+        with contextlib.suppress(OSError):
+            if not attempt.log or os.path.getsize(attempt.log):
+                return False
+        with contextlib.suppress(ScheddError):
+            return "spool" not in from_terms(attempt.terms).as_dict() and self.lookup.client.is_remote()
+        return False
 
     def _spool(self, attempts: list[Attempt]) -> list[Attempt]:
         """Send a recorded cluster's input files. Return the attempts that had to be given up."""

@@ -163,7 +163,7 @@ class Watch:
             return soon
         if attempt.doubted_since is not None:
             return max(soon, attempt.doubted_since + doubt_grace(evidence, destination))
-        if self.log.suspect:
+        if self.log.suspect or (logged is not None and logged.contact_lost):
             return soon
         if attempt.tag and logged is not None and logged.untouched and (logged.hold or not self.opened):
             # The job's submitter may have died between recording its id and opening its start barrier.
@@ -173,6 +173,8 @@ class Watch:
 
 def _agree(logged: EventLogSummary, ad: EventLogSummary) -> bool:
     """Tell whether two summaries show the same phase and, for a held job, the same hold."""
+    if ad.contact_lost:  # Only the ad says for how long HTCondor waits.
+        return False
     if logged.phase is ad.phase is HELD and logged.hold and ad.hold:
         return (logged.hold.code, logged.hold.subcode) == (ad.hold.code, ad.hold.subcode)
     return logged.phase is ad.phase

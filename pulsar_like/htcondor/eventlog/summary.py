@@ -35,11 +35,12 @@ AD_ATTRIBUTES = (
     *("RemoteUserCpu", "RemoteSysCpu", "ResidentSetSize", "MemoryUsage", "DiskUsage_RAW"),
     *("RequestMemory", "RequestDisk", "MemoryProvisioned", "DiskProvisioned"),
     *("RemoteHost", "LastRemoteHost", "JobCurrentStartDate", "JobCurrentStartExecutingDate", "LastRemoteWallClockTime"),
+    *("JobDisconnectedDate", "LastJobLeaseRenewal", "JobLeaseDuration"),
     *("StageInFinish", "StageOutFinish", "TransferInFinished", BARRIER_ATTRIBUTE),
 )
 _SUMMARIZED = frozenset(
     (ev.SUBMIT, ev.EXECUTE, ev.EVICTED, ev.TERMINATED, ev.IMAGE_SIZE, ev.SHADOW_EXCEPTION, ev.ABORTED, ev.HELD)
-) | {ev.RELEASED, ev.RECONNECTED, ev.RECONNECT_FAILED, ev.FILE_TRANSFER}
+) | {ev.RELEASED, ev.DISCONNECTED, ev.RECONNECTED, ev.RECONNECT_FAILED, ev.FILE_TRANSFER}
 
 
 class EventLogSummary:
@@ -50,6 +51,7 @@ class EventLogSummary:
         *("remove_reason", "untouched", "tag", "ambiguous", "in_scratch", "event_count", "host", "cpu_seconds"),
         *("peak_memory_mib", "requested_memory_mib", "provisioned_memory_mib", "most_holds"),
         *("peak_disk_kib", "requested_disk_kib", "provisioned_disk_kib", "_started", "_stopped", "_inputs_sent"),
+        *("contact_lost", "lease_ends"),
     )
 
     def __init__(self, cluster: int, proc: int) -> None:
@@ -70,6 +72,9 @@ class EventLogSummary:
         self.tag: str | None = None
         #: Another job with this id, from another schedd, may be writing to the same log.
         self.ambiguous = False
+        #: The schedd cannot reach the job's machine. An ad also gives the Unix time at which it will stop trying.
+        self.contact_lost = False
+        self.lease_ends: int | None = None
         self.event_count = 0
         self._inputs_sent = False
         self._begin_run(None, None, None, None)
@@ -116,6 +121,9 @@ class EventLogSummary:
                 self._inputs_sent = True
             return
         self.event_count += 1
+        self.contact_lost = number == ev.DISCONNECTED
+        if self.contact_lost:
+            return
         if number == ev.SUBMIT:
             self.tag, self.untouched = details, True
             return
@@ -206,6 +214,10 @@ class EventLogSummary:
             return
         self.in_scratch = (ad.get("TransferInFinished") or -1) >= matched
         self.host = str(ad.get("RemoteHost") or ad.get("LastRemoteHost") or "").rpartition("@")[2] or None
+        self.contact_lost = self.phase is RUNNING and (ev.whole(ad.get("JobDisconnectedDate")) or -1) >= matched
+        renewed, lease = ev.whole(ad.get("LastJobLeaseRenewal")), ev.whole(ad.get("JobLeaseDuration"))
+        if self.contact_lost and renewed and lease:
+            self.lease_ends = renewed + lease
         self.cpu_seconds = (ad.get("RemoteUserCpu") or 0) + (ad.get("RemoteSysCpu") or 0)
         self._note_memory(ev.whole(ad.get("MemoryUsage")) or _mib(ev.whole(ad.get("ResidentSetSize"))))
         self.peak_disk_kib = ev.whole(ad.get("DiskUsage_RAW"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 
 from ..core.attempt import INTERRUPTED
 from ..core.destination import Destination
@@ -34,6 +35,7 @@ from ..core.status import (
     FAILURE_UNKNOWN,
     FAILURE_WALLTIME,
     HELD,
+    RUNNING,
     JobStatus,
 )
 from ..eventlog.summary import ABORTED, TERMINATED, EventLogSummary
@@ -81,9 +83,21 @@ def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
         status = hold_status(summary, summary.hold, destination)
     elif summary.phase is ABORTED:
         status = _removal_status(summary, destination)
+    elif summary.phase is RUNNING and summary.contact_lost:
+        status = JobStatus(RUNNING, message=_lost_contact_message(summary))
     else:
         status = JobStatus(summary.phase)
     return status._replace(external_id=f"{summary.cluster}.{summary.proc}", usage=summary.usage)
+
+
+def _lost_contact_message(summary: EventLogSummary) -> str:
+    until = "the job's lease ends"
+    if summary.lease_ends:
+        until = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(summary.lease_ends))
+    return (
+        f"Contact with its machine is lost. HTCondor waits for it until {until} (job_lease_duration), and then starts"
+        " the job again."
+    )
 
 
 def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) -> JobStatus:

@@ -71,6 +71,10 @@ class ScheddClient(ABC):
         """Ask the schedd which `Owner` it gives to this client's jobs. It is empty for a schedd without accounts."""
         return ""
 
+    def is_remote(self) -> bool:
+        """Ask whether the schedd's FILESYSTEM_DOMAIN differs from ours. It may see our files all the same."""
+        return False
+
     def job_count(self) -> int:
         """Ask the schedd how many jobs of all owners are in its queue."""
         return len(self.query("true", ["ClusterId"]))

@@ -23,6 +23,7 @@ _PROMPT_SECONDS = 5.0
 _HISTORY, _HELPERS, _SCAN_LIMIT = "HISTORY", "HISTORY_HELPER_MAX_CONCURRENCY", "HISTORY_HELPER_MAX_HISTORY"
 # HTCondor 25 has a scan limit of two thousand million by default, which no history reaches.
 _NO_SCAN_LIMIT = 10**9
+_DOMAIN = "FILESYSTEM_DOMAIN"
 _NO_HISTORY = re.compile(r"HISTORY (undefined in remote|is unset|is not defined)")
 _HISTORY_REFUSED = re.compile(r"(?i)refusing to queue|Failed to launch history helper|parse errors in history")
 
@@ -96,6 +97,10 @@ class DirectClient(ScheddClient):
 
     def parameter(self, name: str, timeout: float | None = None) -> str:
         return self._settings(None, name).get(name, "")
+
+    def is_remote(self) -> bool:
+        theirs = self._call(lambda location: self._settings(location, _DOMAIN)).get(_DOMAIN, "")
+        return theirs.lower() != self.parameter(_DOMAIN).lower()
 
     def _call(self, call: Callable[[Location], T], repeatable: bool = True) -> T:
         """Make a call to the schedd. A restarted schedd can have another address, so a failure is followed up once."""

@@ -254,6 +254,9 @@ class HelperClient(ScheddClient):
     def owner(self) -> str:
         return str(self._call("owner"))
 
+    def is_remote(self) -> bool:
+        return bool(self._call("is_remote"))
+
     def job_count(self) -> int:
         return int(self._call("job_count"))
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple, Sequence
+from typing import Container, Iterable, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.errors import HistoryIncomplete
+from ..core.errors import HistoryIncomplete, ScheddError
 from ..core.holds import BARRIER_ATTRIBUTE, NEW_JOB_HOLDS, is_closed
 from ..eventlog.summary import AD_ATTRIBUTES, hold_at_removal
 from ..submitfile import barrier
@@ -20,6 +20,8 @@ _MOST_UNTAGGED = 200
 _ADS_PER_PART = 10_000
 # History is in the order of leaving the queue, by the schedd's clock.
 _HISTORY_SLACK = 3600
+# HTCondor refuses a plain "false" as the end of a scan.
+_NEVER = "ClusterId < 0"
 
 
 class Tagging(NamedTuple):
@@ -65,15 +67,35 @@ class Lookup:
         ads = self.client.query(f"({closed}) && {self._constraint(attempts)}", self._projection(attempts, ()))
         return self.by_job(attempts, ads)
 
-    def departed(self, attempts: Sequence[Attempt], attributes: Sequence[str]) -> dict[str, list[Ad]]:
-        """Return the same from history, in one scan that stops before the oldest attempt began."""
+    def departed(
+        self, attempts: Sequence[Attempt], attributes: Sequence[str], known_absent: Container[str] = ()
+    ) -> dict[str, list[Ad]]:
+        """Return the same from history. `known_absent` names the jobs that an earlier call did not find.
+
+        A quick scan stops at the first job that ended before the oldest attempt began. That job may have stayed in the
+        queue for long after its end, and no record says when it left. So all of history is searched for the rest.
+        """
         if not attempts:
             return {}
         oldest = int(min(attempt.began for attempt in attempts)) - _HISTORY_SLACK
         # A spooled job leaves the queue when its output is fetched, which can be long after it ended.
         until = f"EnteredCurrentStatus < {oldest} && isUndefined(StageInFinish)"
         ads = self.client.history(self._constraint(attempts), self._projection(attempts, attributes), until)
-        return self.by_job(attempts, ads)
+        found = relevant(attempts, self.by_job(attempts, ads))
+        rest = [a for a in attempts if a.job_id not in found and a.job_id not in known_absent and self._may_have_run(a)]
+        if rest:
+            try:
+                older = self.client.history(self._constraint(rest), self._projection(rest, attributes), _NEVER)
+            except HistoryIncomplete as error:
+                raise HistoryIncomplete(str(error), ads + error.ads) from None
+            except ScheddError as error:  # A long history can take more time than one call may.
+                raise HistoryIncomplete(f"Not all of the schedd's history could be searched. {error}", ads) from None
+            found.update(self.by_job(rest, older))
+        return found
+
+    def _may_have_run(self, attempt: Attempt) -> bool:
+        """Only a cluster that its application has submitted by itself can run before its id is recorded."""
+        return attempt.cluster is not None or self.tagging.job is None
 
     def find(
         self, attempts: Sequence[Attempt], attributes: Sequence[str] = AD_ATTRIBUTES, whole_history: bool = True

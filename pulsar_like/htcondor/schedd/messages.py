@@ -5,7 +5,15 @@ from __future__ import annotations
 import logging
 import re
 
-from ..core.errors import AccessDenied, DescriptionRejected, QueueFull, ScheddError, ScheddUnreachable, SubmitRejected
+from ..core.errors import (
+    AccessDenied,
+    DescriptionRejected,
+    QueueFull,
+    ScheddError,
+    ScheddUnreachable,
+    SubmitFailed,
+    SubmitRejected,
+)
 from ..core.log_once import LogOnce
 
 #: Logs each warning about a submit once in a process.
@@ -60,7 +68,8 @@ def submit_error(text: str, sent: bool = True, description: str = "") -> Excepti
         if reason:  # condor_submit can print a bare "ERROR:" when the schedd dies under it.
             shared = not by_schedd and _blames_shared_command(reason, description)
             return DescriptionRejected(reason) if shared else SubmitRejected(reason)
-    return schedd_error("submit", text)
+    error = schedd_error("submit", text)
+    return error if isinstance(error, ScheddUnreachable) else SubmitFailed(str(error))
 
 
 def _blames_shared_command(reason: str, description: str) -> bool:

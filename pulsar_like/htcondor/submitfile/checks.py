@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
+from ..core.destination import Destination
 from ..core.errors import ConfigurationError
 from ..core.status import FAILED, FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
 
@@ -124,3 +125,13 @@ def _header_fault(header: bytes) -> str | None:
     if b"\0" not in header:
         return "has no #! line: make its first line #!/bin/sh or the like, or put its interpreter first in the command"
     return None
+
+
+def check_streams(destination: Destination) -> None:
+    """Refuse streaming together with spooling. A Destination allows it, since stored jobs may have both."""
+    for command in ("stream_output", "stream_error"):
+        if destination["spool"] and destination[command] == "true":
+            raise ConfigurationError(
+                f"{command} cannot be used with spool: HTCondor would write the stream on the schedd's machine, where"
+                " its path does not exist. Leave it out: `logs` shows what a running job has printed."
+            )
