@@ -209,7 +209,7 @@ def test_hundreds_of_jobs_take_a_few_questions(service, pool, questions):
     service.db = service.database("service")
     service.save(2, OLD)
     assert service.resolver().backfill_stats() == 500
-    assert questions == ["query", "history"] * 4
+    assert questions == ["query", "history", "history"] * 4
 
     big = service.save(1000)
     cluster = service.resolver().submit(big, [JobSpec(["true"], settings={"requirements": "false"})] * 1000)

@@ -99,14 +99,15 @@ def test_of_silent_jobs_only_those_that_are_not_idle_are_asked_about_in_full(rig
     assert "for a check" in held.message
 
 
-def test_a_look_at_history_stops_at_jobs_that_left_before_ours_began(rig, pool):
+def test_the_first_look_at_history_stops_at_jobs_that_left_before_ours_began(rig, pool):
     rig.engine.kill(rig.launch(1, prefix="old", **NEVER_STARTS)), rig.engine.drain()
     rig.ahead = 2 * 3600
     jobs = rig.launch(1, **NEVER_STARTS)
     rig.lose_logs()
     pools.empty(pool)
-    rig.poll(jobs), rig.poll(jobs, after=61)
-    [(_, _, attributes, until)] = [call for call in rig.tap.calls if call[0] == "history"]
+    rig.poll(jobs)
+    assert rig.poll(jobs, after=61) == {"removed"}  # By this clock it left before it began, so the second finds it.
+    [(_, _, attributes, until), _] = [call for call in rig.tap.calls if call[0] == "history"]
     assert pools.history(pool) and not rig.tap[rig.engine.destination.pool].history("true", attributes, until)
 
 
