@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 
 from .holds import HOLD_REASON_JOB_POLICY, OUTPUT_HOLDS, SUBCODE_WALLTIME, Hold
 
+ENDED = ".pulsar-like-ended"
 STARTED = ".pulsar-like-started"
 IN_TIME = ".pulsar-like-in-time"
 GATHERED = ".pulsar-like-gathered"
@@ -24,6 +25,7 @@ MOST_FILES, MOST_BYTES = 10_000, 1024**3
 #: The launcher has stopped the job at its time limit, so its files were not lost with its scratch directory.
 STOPPED_IN_TIME = Hold(HOLD_REASON_JOB_POLICY, SUBCODE_WALLTIME, "the job was stopped, and what it wrote has come back")
 _HOLDS = {
+    ENDED: Hold(12, 0, "its launcher was killed before it could gather the job's files"),
     STARTED: Hold(6, 0, "it is missing on the machine, or its interpreter is, or it cannot run there: see its stderr"),
     IN_TIME: STOPPED_IN_TIME,
     GATHERED: Hold(12, 0, "the job's files could not be gathered on its machine: see its stderr"),

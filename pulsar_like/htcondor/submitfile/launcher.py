@@ -76,7 +76,7 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], walltime: i
     """Work out how a job runs through the launcher at this path. `own_inputs` are its destination's."""
     program, inputs = layout.program, list(layout.inputs)
     options = [("--env", f"{name}={value}") for name, value in spec.env.items() if not _KEPT_BY_SHELLS.fullmatch(name)]
-    expected = [markers.STARTED]
+    expected = [markers.ENDED, markers.STARTED]
     if walltime:
         options.append(("--walltime", str(walltime)))
         expected.append(markers.IN_TIME)

@@ -178,6 +178,7 @@ if [ -n "$pl_gather" ]; then
     for pl_tool in chmod cp cut date find ln mkdir mv readlink rm rmdir sort stat touch tr uniq xargs; do
         if ! (use_system_tools; command -v $pl_tool >/dev/null); then
             echo "The job was not started: without $pl_tool, its files cannot be gathered here. Name its outputs." >&2
+            : >.pulsar-like-ended
             exit 127
         fi
     done
@@ -225,6 +226,7 @@ pl_report=
 while read -r pl_line; do pl_report=$pl_line; done <.pulsar-like-report
 if [ -n "$pl_walltime" ]; then kill -s KILL $pl_timer; fi
 
+: >.pulsar-like-ended
 [ -e .pulsar-like-not-started ] || : >.pulsar-like-started
 [ -e .pulsar-like-late ] || : >.pulsar-like-in-time
 : >.pulsar-like-manifest
