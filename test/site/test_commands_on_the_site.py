@@ -2,7 +2,7 @@
 
 import pytest
 from support import commands, pools, until_file, wait_for
-from support.driving import HTCONDOR_TYPES
+from support.driving import HTCONDOR_TYPES, finish, manager_of, outcomes, shell
 
 
 def test_logs_and_cancel_reach_a_running_job(site, submit_host):
@@ -92,3 +92,14 @@ def test_streaming_is_refused_with_spooling(site, laptop, kind):
     assert laptop.cli_json("status") == []
     laptop.configure(stream_error=True)
     assert "stream_error cannot be used with spool" in laptop.cli("check", code=2)[0]
+
+
+@pytest.mark.parametrize("kind", HTCONDOR_TYPES)
+def test_a_job_is_left_alone_while_the_schedd_has_yet_to_mark_its_files_as_sent(site, laptop, monkeypatch, kind):
+    """The schedd does that a second after the transfer, when its submitter has already gone."""
+    laptop.adopt(monkeypatch)
+    jobs = {"job": shell("true", laptop.directory)}
+    with manager_of(**{**laptop.settings, "type": kind}) as manager:
+        manager.launch(jobs)
+        manager.launch(jobs)
+        assert outcomes(finish(manager, jobs)) == {"job": "complete"}

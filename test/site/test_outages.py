@@ -10,7 +10,7 @@ import pytest
 from support import commands, pools, until_file, wait_for
 from support.driving import HTCONDOR_TYPES
 
-LEASE = 15
+LEASE = 20  # HTCondor allows none that is shorter.
 
 
 @pytest.fixture

@@ -102,6 +102,7 @@ class Site:
         lines = (
             f"RELEASE_DIR = {htcondor}",
             f"LOCAL_DIR = {laptop}",
+            f"CONDOR_IDS = {os.getuid()}.{os.getgid()}",
             *(f"{name} =" for name in ("LOCAL_CONFIG_FILE", "LOCAL_CONFIG_DIR", "USER_CONFIG_FILE")),
             f"COLLECTOR_HOST = {self.collector}",
             "NETWORK_INTERFACE = 127.0.0.1",

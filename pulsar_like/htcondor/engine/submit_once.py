@@ -30,7 +30,7 @@ from ..core.errors import (
     SubmitFailed,
     SubmitRejected,
 )
-from ..core.holds import is_closed
+from ..core.holds import BARRIER_ATTRIBUTE, is_closed
 from ..core.machine_lock import machine_lock
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
@@ -304,7 +304,9 @@ class SubmitOnce:
         attempts = [attempt for attempt in attempts if (attempt.tag, attempt.cluster) not in being_sent]
         self.open_barriers(attempts)
         # Nobody else can send a spooled job's files. The monitor sees that it was removed unspooled, and fails it.
-        self.remove_unspooled([attempt for attempt in attempts if (attempt.tag, attempt.cluster) in spooled])
+        # An open barrier shows that they were sent, which the schedd notes only a second later.
+        unopened = f"{_INPUT_NOT_SENT} && {BARRIER_ATTRIBUTE} =!= {barrier.OPEN}"
+        self.lookup.act(REMOVE, [a for a in attempts if (a.tag, a.cluster) in spooled], unopened)
 
     def _may_start(self, attempt: Attempt) -> bool:
         """Two schedds can give out the same id, so the recorded schedd has to be this one."""
