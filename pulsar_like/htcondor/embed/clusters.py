@@ -28,7 +28,7 @@ from ..engine.submit_once import SubmitOnce, wants_id
 from ..ledger.base import Ledger, load, update
 from ..schedd.base import REMOVE, Ad, ScheddClient
 from ..schedd.clients import Clients
-from ..schedd.lookup import BARRIER_ATTRIBUTES, Tagging, at
+from ..schedd.lookup import BARRIER_ATTRIBUTES, Lookup, Tagging, at
 from .cluster_description import describe_cluster
 from .procs import Proc, find_procs, tags_of
 from .reporting import ReportingLookup
@@ -222,11 +222,12 @@ class Clusters:
         if tags and not any(tag == attempt.tag for attempt, tag in tags):
             reason = f"No cluster on record has its job's id in {self._tag}: check tag_attribute."
             return dict.fromkeys((attempt.job_id for attempt in unfound), reason)
-        return {
-            job_id: f"Its cluster {ad['ClusterId']} belongs to {ad.get('Owner')}: check owner."
-            for pool in self._destination.pools
-            for job_id, (ad, *_) in self._steps(pool).lookup.find(unfound, (*BARRIER_ATTRIBUTES, "Owner")).items()
-        }
+        doubts = {}
+        for pool in self._destination.pools:
+            of_others = Lookup(self._client(pool), Tagging(self._tag, None, f"!({self._scope(pool)})"))
+            for job_id, (ad, *_) in of_others.find(unfound, (*BARRIER_ATTRIBUTES, "Owner")).items():
+                doubts[job_id] = f"Its cluster {ad['ClusterId']} belongs to {ad.get('Owner')}: check owner."
+        return doubts
 
     def abandon(self, attempts: Sequence[Attempt], outcome: JobStatus) -> list[Attempt]:
         """Give up those of the jobs that still have no id. One that has ended keeps its state."""
