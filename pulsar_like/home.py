@@ -2,12 +2,24 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 
 def default_home() -> str:
-    """Return the directory in which state is kept: PULSAR_LIKE_HOME, or else one under XDG_STATE_HOME."""
+    """Return the directory in which state is kept: PULSAR_LIKE_HOME, a project's own, or one under XDG_STATE_HOME."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return os.path.abspath(os.path.expanduser(os.environ.get("PULSAR_LIKE_HOME") or os.path.join(state, "pulsar-like")))
+    home = os.environ.get("PULSAR_LIKE_HOME") or _project_home() or os.path.join(state, "pulsar-like")
+    return os.path.abspath(os.path.expanduser(home))
+
+
+def _project_home() -> str | None:
+    """Find the nearest `.pulsar-like` of our own. Another account's store could make us run its commands."""
+    with contextlib.suppress(OSError):
+        here = Path.cwd()
+        for home in (directory / ".pulsar-like" for directory in (here, *here.parents)):
+            if home.is_dir() and home.stat().st_uid == os.geteuid():
+                return str(home)
+    return None
 
 
 def make_home(home: str | os.PathLike[str] | None = None) -> str:

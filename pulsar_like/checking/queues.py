@@ -15,7 +15,6 @@ from ..htcondor.schedd.clients import Clients
 from ..htcondor.schedd.idle import why_idle
 from ..htcondor.schedd.lookup import Lookup
 from ..htcondor.submitfile import barrier
-from ..jobs.keys import number_of
 from ..managers.config import ConfigSource
 from ..stores.peek import peek
 from . import files
@@ -102,7 +101,7 @@ def _job_names(store: str | None) -> dict[str, str]:
 def _named(job: QueuedJob, names: Mapping[str, str]) -> QueuedJob:
     uid, _, key = (job.job_id or "").rpartition(".")
     with contextlib.suppress(KeyError, ValueError):
-        return job._replace(name=names[uid], subjob=number_of(key))
+        return job._replace(name=names[uid], subjob=int(key.partition("-")[0]))
     return job
 
 

@@ -72,7 +72,7 @@ def cancel(name: str, picks: tuple[str, ...], common: Common) -> None:
 @click.argument("name")
 @index_option
 @request_options
-@click.option("--force", is_flag=True, help="Also replace the subjobs that are queued, held or not yet sent.")
+@click.option("--force", is_flag=True, help="Also replace subjobs that have not started, and complete ones in --index.")
 @common_options
 def retry(name: str, picks: tuple[str, ...], settings: tuple[str, ...], common: Common, **options: Any) -> None:
     """Send a job's failed subjobs again, as new attempts. --index can pick cancelled ones too."""

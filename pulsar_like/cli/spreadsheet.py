@@ -4,6 +4,7 @@ import csv
 import io
 import shlex
 from collections.abc import Callable, Iterable
+from datetime import datetime
 
 from ..jobs import Result
 from ..jobs.output import last_stderr_line
@@ -31,9 +32,19 @@ _COLUMNS: dict[str, Callable[[Result], object]] = {
     "command": lambda result: shlex.join(result.command or ()),
     "stdout": lambda result: result.stdout,
     "stderr": lambda result: result.stderr,
+    "cwd": lambda result: result.cwd,
+    "inputs": lambda result: shlex.join(result.inputs),
+    "outputs": lambda result: shlex.join(result.outputs),
+    "image": lambda result: result.image,
+    "started_at": lambda result: _time(result.usage.started_at),
+    "ended_at": lambda result: _time(result.usage.ended_at),
 }
 # A spreadsheet computes a cell that starts with one of these, even if the cell is in quotes.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+
+def _time(moment: float | None) -> str | None:
+    return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="seconds")
 
 
 def _cell(value: object) -> object:

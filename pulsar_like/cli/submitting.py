@@ -21,6 +21,7 @@ from .options import Command, Common, common_options, pairs, request_options
 from .output import JobText, notice, show
 from .reports import output_line
 from .submit_files import refuse_submit_file
+from .updating import print_dry_run, print_update
 from .waiting import finish_dependents, print_and_exit, wait_with_progress
 
 _OPTIONS = (
@@ -28,6 +29,7 @@ _OPTIONS = (
     click.option("-m", "--manager", help="A manager of the configuration."),
     click.option("--name", help="The same command under the same name is the same job, and never runs twice."),
     click.option("--update", is_flag=True, help="Give the named job this work: what is new, changed or failed runs."),
+    click.option("--dry-run", is_flag=True, help="Change nothing, and say which rows --update would run, and why."),
     click.option("--after", multiple=True, metavar="NAME...", help="Start only once these jobs are complete."),
     click.option("--each", metavar="FILE", help="A subjob for each line (- for stdin), which replaces {}."),
     click.option("--table", metavar="FILE", help="A subjob for each row of a CSV or TSV. Its cells replace {column}."),
@@ -81,6 +83,8 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
         raise ConfigurationError("--encoding is that of --table or --each, and neither was given")
     if options["update"] and options["name"] is None:
         raise ConfigurationError("--update needs the --name of the job")
+    if options["dry_run"] and not options["update"]:
+        raise ConfigurationError("--dry-run shows what an update would do, so give it with --update")
     requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
     template = JobSpec(
         options["command"],
@@ -101,11 +105,7 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
 
 
 def _what_became_of_the_name(job: Job, common: Common) -> str:
-    """Say what submitting did to a job that had the name already."""
-    if job.changes:
-        words = ("new", "changed", "failed before", "removed", "kept")
-        counts = ", ".join(f"{count:,} {word}" for count, word in zip(job.changes, words, strict=True) if count)
-        return f"Updated {job.name}: {counts}." + " There was nothing to run." * job.ran_nothing
+    """Say what submitting did to a job that had the name already, and was not updated."""
     since = f"{job.name} was submitted on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(job.created))}"
     if not job.ran_nothing:
         return f"{since}. This command carries on with it, and starts no subjob twice."
@@ -119,10 +119,18 @@ def _submit(client: Client, specs: Sequence[JobSpec], options: dict[str, Any], c
     began = time.time()
     passed_on = {key: options[key] for key in ("name", "manager", "keep_going", "max_in_flight", "update")}
     job = client.submit(specs, after=options["after"] or None, detach=detach, **passed_on)
-    if job.changes or job.ran_nothing or job.created < began:
+    if job.changes:
+        print_update(job)
+    elif job.ran_nothing or job.created < began:
         notice(_what_became_of_the_name(job, common))
     client.recover()  # Only now, so that this job's unsent subjobs are sent without first being failed.
     return job
+
+
+def _dry_run(specs: Sequence[JobSpec], options: dict[str, Any], common: Common) -> None:
+    with common.client(recover=False) as client:
+        rows = client.dry_run(specs, name=options["name"], manager=options["manager"])
+    print_dry_run(options["name"], rows, common)
 
 
 @contextlib.contextmanager
@@ -146,6 +154,8 @@ def _in_sandbox(config: Config, name: str | None) -> Iterator[Config]:
 def run(common: Common, sandbox: bool, **options: Any) -> None:
     """Submit a job and wait for it. A single job's output is printed."""
     specs, config = _specs(options), load_config(common.config)
+    if options["dry_run"]:
+        return _dry_run(specs, options, common)
     with contextlib.ExitStack() as stack:
         if sandbox:
             config = stack.enter_context(_in_sandbox(config, options["manager"]))
@@ -173,6 +183,8 @@ def _print_output(report: Report, options: dict[str, Any]) -> None:
 def submit(common: Common, detach: bool, **options: Any) -> None:
     """Submit a job and print its name. Returns once all of it is in the queue, or at once with --detach or --after."""
     specs, detach = _specs(options), detach or bool(options["after"])
+    if options["dry_run"]:
+        return _dry_run(specs, options, common)
     with common.client(recover=False) as client:
         if not client.manager(options["manager"]).durable:
             raise ConfigurationError("A local job ends with the command that starts it: use `run`, or configure a pool")

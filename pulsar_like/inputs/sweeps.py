@@ -11,7 +11,7 @@ from ..htcondor import ConfigurationError, Destination, JobSpec
 from ..htcondor.core.settings import SETTINGS, canonical_key
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt
-from ..jobs.specs import Subjob, check_size
+from ..jobs.specs import Spec, check_size
 from ..managers.config import nearest
 from .placeholders import INDEX, Cell, Pieces, UnknownColumn, names_in, parse, shell_variables_in
 from .sections import find_table
@@ -52,7 +52,7 @@ class Sweep(Sequence[JobSpec]):
         return f"<Sweep of {len(self):,} subjobs>"
 
 
-def _as_spec(template: Subjob) -> JobSpec:
+def _as_spec(template: Spec) -> JobSpec:
     """Return the template with text for every word and path. Its paths stay as relative as they were."""
     spec = template if isinstance(template, JobSpec) else JobSpec(cast(Sequence[str], template))
     paths: dict[str, Any] = {name: getattr(spec, name) for name in ("cwd", "stdout", "stderr", "log")}
@@ -79,7 +79,7 @@ def _texts(spec: JobSpec) -> list[str]:
     return [*spec.command, *spec.env.values(), *spec.inputs, *spec.outputs, *filter(None, single)]
 
 
-def from_lines(path: Path, template: Subjob, *, source: str = "", encoding: str | None = None) -> Sweep:
+def from_lines(path: Path, template: Spec, *, source: str = "", encoding: str | None = None) -> Sweep:
     """Return a spec for each line that is not blank, with the line in place of every {}. The path `-` is stdin.
 
     `template` is a command or a JobSpec, in which {index} is the subjob's index. `source` names the file in errors.
@@ -97,7 +97,7 @@ def from_lines(path: Path, template: Subjob, *, source: str = "", encoding: str 
 
 def from_table(
     path: Path,
-    template: Subjob,
+    template: Spec,
     *,
     key: str | None = None,
     source: str = "",

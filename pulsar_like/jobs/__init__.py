@@ -6,7 +6,7 @@ from .job import Job
 from .listing import JobListing
 from .output import Output
 from .recovery import Reconciliation
-from .results import WAITING, Changes, Report, Requested, Result
+from .results import WAITING, Changes, Report, Requested, Result, RowUpdate
 from .usage import ResourceUsage, UsageReport
 
 __all__ = [
@@ -25,5 +25,6 @@ __all__ = [
     "Requested",
     "ResourceUsage",
     "Result",
+    "RowUpdate",
     "UsageReport",
 ]

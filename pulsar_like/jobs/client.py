@@ -1,36 +1,36 @@
 """Submits jobs and finds them again."""
 
+import itertools
+import json
 import os
 import re
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..home import make_home
 from ..htcondor import ConfigurationError
 from ..htcondor.core.settings import overlaid
+from ..htcondor.core.spec import current_directory
 from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface
 from ..managers.config import Config, ConfigSource, load_config, nearest
-from ..stores import open_store
-from ..stores.base import Damaged, DamagedRecord
-from ..stores.records import JobRecord
-from . import pipelines, recovery, updates
-from .context import Context
-from .coordinator import Coordinator
+from ..stores import NOBODY, Damaged, DamagedRecord, JobRecord, Subjob, indexed_label, open_store
+from . import closing, comparing, describing, pipelines, recovery, reports, resubmitting, sending, updates
+from .callbacks import Callbacks
+from .driver_job import DriverJob
 from .environment import environment_to_keep
-from .errors import JobExists, NoSuchJob
+from .errors import NoSuchJob
 from .forgetting import remove_directory
 from .job import Job
-from .leases import NOBODY, with_work_to_send
+from .leases import change_record
 from .listing import JobListing, list_jobs
-from .open_job import OpenJob
-from .output_paths import flat_outputs_of_new_job
+from .loop import Loop
+from .plan import Interest
 from .recovery import Reconciliation
-from .results import Changes, Result
-from .specs import Request, Subjob, pool_settings
-from .stored_specs import chunks_of
+from .results import Result, RowUpdate
+from .session import Session
+from .specs import Request, Work
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -61,27 +61,26 @@ class Client:
         self._config = config if isinstance(config, Config) else load_config(config)
         home = make_home(home)
         where = (self._config.store or os.path.join(home, "store.sqlite")) if store is None else store
-        self._context = Context(open_store(where), home)
-        self._coordinator = Coordinator(self._context, on_outcome)
+        self._session = session = Session(open_store(where), home)
+        self._loop = Loop(session, Callbacks(session, on_outcome) if on_outcome else None)
+        closing.close_at_exit(self._loop)
         self._managers: dict[str, tuple[dict[str, Any], ManagerInterface]] = {}
         self._lock = threading.Lock()
         try:
             if recover:
                 self.recover()
-            if callbacks := self._coordinator.callbacks:
-                callbacks.search()
-                callbacks.thread.start()
+            self._loop.start()
         except BaseException:
             self.close(wait=False)
             raise
 
     def _manager(self, name: str | None) -> tuple[dict[str, Any], ManagerInterface]:
         """Return the data that describes a manager in a job's record, and the manager."""
-        self._context.check_process()
+        self._session.check_process()
         config = self._config.manager(name)
         with self._lock:
             if config.name not in self._managers:
-                self._managers[config.name] = self._context.build(config)
+                self._managers[config.name] = self._session.build(config)
             return self._managers[config.name]
 
     def manager(self, name: str | None = None) -> ManagerInterface:
@@ -91,7 +90,7 @@ class Client:
 
     def submit(
         self,
-        work: Subjob | Iterable[Subjob],
+        work: Work,
         *,
         name: str | None = None,
         manager: str | None = None,
@@ -112,8 +111,8 @@ class Client:
         Nothing is sent until the jobs in `after` are complete. With `detach`, the store's driver does the sending, so
         this process need not stay. If the driver does not start, that raises DriverError, and the job stays on record.
         """
-        context = self._context
-        context.check_open()
+        session = self._session
+        session.check_open()
         if name is not None:
             _check_name(name)
         elif update:
@@ -123,49 +122,79 @@ class Client:
                 raise ConfigurationError(f"{key} = {value!r}: expected a whole number above zero")
         described, chosen = self._manager(manager)
         if detach:
-            self._coordinator.driver.check_possible(chosen)
+            DriverJob(session).check_possible(chosen)
         parents = self._parents(name, after)
-        request, uid = Request(work, chosen), os.urandom(8).hex()
-        notify = self._coordinator.callbacks is not None
-        record = JobRecord(
-            name=name or f"{re.sub(r'[^A-Za-z0-9_.]+', '_', request.program)[:40]}-{uid[:10]}",
-            uid=uid,
-            size=len(request.rows),
-            digest=request.digest,
-            created=time.time(),
-            directory=os.path.join(context.home, "jobs", uid),
-            manager=described,
-            pools=request.pools,
+        request = Request(work, chosen)
+        notify, me = self._loop.callbacks is not None, session.leases.me
+        asked = self._new_record(name, described, request)._replace(
             keep_going=keep_going,
             max_in_flight=max_in_flight,
             batch_size=batch_size,
             notify=notify,
-            submitter=NOBODY if parents or detach else context.leases.me,
-            listener=context.leases.me if notify else "",
+            submitter=NOBODY if parents or detach else me,
+            listener=me if notify else "",
             after=parents or (),
             waiting_for=parents or (),
             detached=bool(detach),
             environment=environment_to_keep(described["settings"], request.rows) if detach else None,
-            flat_outputs=flat_outputs_of_new_job(len(request.rows)),
         )
-        new = context.open_job(record, request.rows)  # It is open before anyone else can know of it and write to it.
-        context.leases.heartbeat()
-        job = context.open_job(context.store.add_job(record, chunks_of(request.rows, request.labels)))
-        handle = Job(job, self._coordinator)
-        if job is new:
-            self._coordinator.start_new(job)
-        else:
-            if chosen.durable and not job.manager.durable:
-                raise JobExists(
-                    f"The name {name!r} belongs to a job that was run locally. Choose another, or forget it."
-                )
-            if detach:
-                self._coordinator.driver.check_possible(job.manager)
-            handle.changes = self._submit_again(job, record, request, parents, update)
-            handle.ran_nothing = not (job.table.unfinished or (handle.changes and handle.changes.to_run))
-        if detach and job.record.submitter:
-            self._coordinator.driver.ensure_running(job)
+        record = (session.store.job(name) if name else None) or self._add(asked, request)
+        handle = Job(record, self._loop)
+        if record.uid != asked.uid:
+            job, found = resubmitting.submit_again(self._loop, record, asked, request, parents is not None, update)
+            record, handle = job.record, Job(job.record, self._loop)
+            if found:
+                handle.changes, handle.updated = found.counts, found.rows
+            handle.ran_nothing = job.finished and not (found and found.counts.to_run)
+        if detach and record.submitter:
+            DriverJob(session).ensure_running(record)
         return handle
+
+    def _new_record(self, name: str | None, manager: dict[str, Any], request: Request) -> JobRecord:
+        uid, size = os.urandom(8).hex(), len(request.rows)
+        return JobRecord(
+            name=name or f"{re.sub(r'[^A-Za-z0-9_.]+', '_', request.program)[:40]}-{uid[:10]}",
+            uid=uid,
+            size=size,
+            digest=request.digest,
+            created=self._session.timer.now(),
+            directory=os.path.join(self._session.home, "jobs", uid),
+            manager=manager,
+            pools=request.pools,
+            flat_outputs=0 if size > describing.MOST_FLAT else describing.MOST_FLAT,
+            project=current_directory(),
+        )
+
+    def _add(self, record: JobRecord, request: Request) -> JobRecord:
+        """Record a new job, and begin to send it. If its name has just been taken, return the job that has it."""
+        session, uid = self._session, record.uid
+        labels = {index: indexed_label(label) for label, index in request.labels.items()}
+        subjobs = (
+            Subjob(f"{uid}.{index}", uid, f"{uid}.{index}", index, labels.get(index), spec, added=record.created)
+            for index, spec in enumerate(request.rows)
+        )
+        room = min(record.batch_size, record.max_in_flight or record.size) if record.submitter != NOBODY else 0
+        first_batch = sending.with_fingerprints(session, record, itertools.islice(subjobs, room))
+        session.leases.heartbeat()
+        stored = session.store.add_job(record, itertools.chain(first_batch, subjobs))
+        if stored.uid == uid and not record.detached:
+            self._loop.follow(record, Interest.SEND, first_batch)
+            closing.keep_process_until_sent(self._loop)
+        elif stored.uid == uid and record.notify:
+            self._loop.follow(record, Interest.LOOK)
+        return stored
+
+    def dry_run(self, work: Work, *, name: str, manager: str | None = None) -> list[RowUpdate]:
+        """Say which rows `submit` with `update` would run or drop, and why, in later jobs too. It changes nothing."""
+        session = self._session
+        session.check_open()
+        _check_name(name)
+        described, chosen = self._manager(manager)
+        request, record = Request(work, chosen), session.store.job(name)
+        if record is None:
+            return [comparing.new_row(name, index, json.loads(row)) for index, row in enumerate(request.rows)]
+        resubmitting.check_update(session, record, self._new_record(name, described, request), request)
+        return updates.dry_run(session, reports.look(session, record), request)
 
     def map(
         self, function: Callable[..., _T], *iterables: Iterable[Any], name: str | None = None, **options: Any
@@ -177,7 +206,7 @@ class Client:
         """
         from ..functions.durable_map import durable_map
 
-        return durable_map(self, self._context.home, function, iterables, name=name, **options)
+        return durable_map(self, self._session.home, function, iterables, name=name, **options)
 
     def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
         """Check `after`, and return its names."""
@@ -187,66 +216,16 @@ class Client:
         for parent in given:
             if not isinstance(parent, Job | str):
                 raise ConfigurationError(f"after: expected jobs or their names, not {parent!r:.200}")
-            if isinstance(parent, Job) and parent._context.store.owner != self._context.store.owner:
+            if isinstance(parent, Job) and parent._store.owner != self._session.store.owner:
                 raise ConfigurationError(f"after: the job {parent.name!r} is in another store")
         names = tuple(dict.fromkeys(parent if isinstance(parent, str) else parent.name for parent in given))
         if name is not None:
-            pipelines.check_no_cycle(self._context.store, name, names)
+            pipelines.check_no_cycle(self._session.store, name, names)
         return tuple(self._record(parent).name for parent in names)
 
-    def _submit_again(
-        self, job: OpenJob, asked: JobRecord, request: Request, parents: tuple[str, ...] | None, update: bool
-    ) -> Changes | None:
-        """Carry on with the job that already has the name, and with `update` give it the requested work."""
-        leases, before = self._context.leases, job.record
-        _check_same_job(job, asked, request, parents, update)
-
-        def with_options(record: JobRecord) -> JobRecord:
-            new = record._replace(keep_going=asked.keep_going, max_in_flight=asked.max_in_flight)
-            new = new._replace(batch_size=asked.batch_size, detached=record.detached or asked.detached)
-            new = new._replace(environment=asked.environment or record.environment)
-            if parents is not None and set(parents) != set(record.after):
-                new = new._replace(after=parents, waiting_for=parents)
-            if asked.detached and (job.table.unsent or job.table.interrupted):
-                new = with_work_to_send(new._replace(interrupted=False))
-            return record if new == record else new
-
-        def with_new_work(record: JobRecord, changes: Changes) -> JobRecord:
-            record = with_options(record)
-            if changes.to_run:  # The jobs before it may be running again too, so it waits for those that still exist.
-                waiting_for = (name for name in record.after if name in record.waiting_for or self._exists(name))
-                record = record._replace(waiting_for=tuple(waiting_for))
-            old_pool = pool_settings(record.manager["settings"])
-            moved = old_pool != pool_settings(asked.manager["settings"]) and job.manager.durable
-            return record._replace(manager=asked.manager, pools=[*record.pools, *[old_pool] * moved])
-
-        changes = None
-        self._context.cache.sync()
-        if update:
-            self._coordinator.watcher.look(job)
-            changes = updates.update_job(job, request, with_new_work)
-        job.apply(leases.update(job.record, with_options))
-        if job.record.after != before.after:
-            try:  # Another client may have added the other half of a cycle at the same moment.
-                pipelines.check_no_cycle(self._context.store, job.name, job.record.after)
-            except ConfigurationError:
-                leases.update(before, lambda r: r._replace(after=before.after, waiting_for=before.waiting_for))
-                raise
-        if not asked.detached:
-            self._coordinator.submit_again(job)
-        elif self._coordinator.callbacks:
-            self._coordinator.callbacks.listen(job)
-            self._coordinator.watcher.follow(job)
-        if update:
-            self._coordinator.carry_on_dependents(job)
-        return changes
-
-    def _exists(self, name: str) -> bool:
-        return self._context.store.uid_of(name) is not None
-
     def _record(self, name: str) -> JobRecord:
-        store = self._context.store
-        self._context.check_open()
+        store = self._session.store
+        self._session.check_open()
         _check_name(name)
         record = store.job(name)
         if record is None:
@@ -255,39 +234,32 @@ class Client:
 
     def names(self) -> list[str]:
         """Return the names of all jobs in the store, oldest first. Those whose record is damaged come last."""
-        self._context.check_open()
+        self._session.check_open()
         damaged = Damaged()
-        return [*(record.name for record in self._context.store.jobs(damaged=damaged)), *damaged]
+        return [*(record.name for record in self._session.store.jobs(damaged=damaged)), *damaged]
 
     def listing(self) -> Iterator[JobListing]:
         """Yield the present counts of every job, in the order of `names`. This is far cheaper than each `status`."""
-        self._context.check_open()
-        return list_jobs(self._context, self.job)
+        self._session.check_open()
+        return list_jobs(self._session)
 
     def job(self, name: str) -> Job:
         """Attach to a job, whichever process submitted it. Raises NoSuchJob."""
-        return Job(self._context.open_job(self._record(name)), self._coordinator)
+        return Job(self._record(name), self._loop)
 
     def reconfigure(self, name: str) -> bool:
         """Give a job's later attempts the settings that its manager has in this client's configuration.
 
         It returns False, and changes nothing, if the configuration has no manager of that name and type.
         """
-        job = self._context.open_job(self._record(name))
-        old = job.record.manager
-        config = self._config.managers.get(old["name"])
-        if config is None or config.resolved().type != old["type"]:
+        record = self._record(name)
+        config = self._config.managers.get(record.manager["name"])
+        if config is None or config.resolved().type != record.manager["type"]:
             return False
         # A file that names no HTCondor configuration must not move the job to the one of today's shell.
-        pinned = {key: value for key, value in old["settings"].items() if key == "htcondor_config"}
-        new, _ = self._context.build(config._replace(settings=overlaid(pinned, config.settings)))
-
-        def change(record: JobRecord) -> JobRecord:
-            old_pool = pool_settings(record.manager["settings"])
-            moved = [old_pool] if old_pool != pool_settings(new["settings"]) else []
-            return record if record.manager == new else record._replace(manager=new, pools=[*record.pools, *moved])
-
-        job.apply(self._context.leases.update(job.record, change))
+        pinned = {key: value for key, value in record.manager["settings"].items() if key == "htcondor_config"}
+        new, _ = self._session.build(config._replace(settings=overlaid(pinned, config.settings)))
+        change_record(self._session.store, record, lambda stored: updates.with_manager(stored, new))
         return True
 
     def forget(self, name: str, force: bool = False) -> None:
@@ -297,27 +269,27 @@ class Client:
         except DamagedRecord:
             if not force:
                 raise
-            uid = self._context.store.uid_of(name)
+            uid = self._session.store.uid_of(name)
             if uid and uid.isalnum():
-                remove_directory(os.path.join(self._context.home, "jobs", uid))
-            self._context.store.delete_job(JobRecord(name, uid or "", 0, "", 0, "", {}))
+                remove_directory(os.path.join(self._session.home, "jobs", uid))
+            self._session.store.delete_job(name, uid or "")
         else:
             job.forget(force)
 
     def recover(self) -> None:
         """Adopt the subjobs of dead submitters that the schedd has, and fail the rest. A job's trouble is logged."""
-        self._context.check_open()
-        recovery.recover(self._context)
+        self._session.check_open()
+        recovery.recover(self._session)
 
     def reconcile(self) -> Reconciliation:
         """Recover, bring every job up to date, and remove this store's clusters that no live job owns.
 
         It also starts the driver again if detached jobs need it.
         """
-        self._context.check_open()
+        self._session.check_open()
         managers = [described for described, _ in map(self._manager, self._config.managers)]
-        done = recovery.reconcile(self._context, self._coordinator.watcher, managers)
-        done.problems.extend(self._coordinator.driver.restart_if_needed())
+        done = recovery.reconcile(self._session, managers)
+        done.problems.extend(DriverJob(self._session).restart_if_needed())
         return done
 
     def close(self, wait: bool = True) -> None:
@@ -326,33 +298,13 @@ class Client:
         With `wait`, it first finishes sending what this client has submitted or retried and has not detached, and
         gives the callback the outcomes that there are. In a forked child it does nothing.
         """
-        self._coordinator.close(send=wait, deliver=wait)
+        closing.close(self._loop, send=wait, deliver=wait)
 
     def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.close(wait=kind is None)
-
-
-def _check_same_job(
-    job: OpenJob, asked: JobRecord, request: Request, parents: tuple[str, ...] | None, update: bool
-) -> None:
-    """Raise JobExists, with what differs, unless the request may go on with this job."""
-    record, problem = job.record, ""
-    ours, theirs = (f"{manager['name']} ({manager['type']})" for manager in (record.manager, asked.manager))
-    if update and ours != theirs:
-        raise JobExists(f"The job {job.name!r} cannot be updated: its manager is {ours}, not {theirs}.")
-    if not update and record.digest != asked.digest:
-        problem = updates.differences(job, request, asked.manager["name"])
-    elif not update and parents is not None and set(parents) != set(record.after):
-        problem = f"it runs after {list(record.after) or 'no job'}, not {list(parents) or 'no job'}"
-    if problem:
-        raise JobExists(
-            f"The name {job.name!r} belongs to a job with another command, directory, manager or settings: {problem}."
-            " To run only what has changed, update it (--update, or update=True). Otherwise choose another name, or"
-            " forget that job first."
-        )
 
 
 def _check_name(name: str) -> None:

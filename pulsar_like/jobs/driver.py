@@ -13,12 +13,12 @@ import time
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.log_once import LogOnce
 from ..managers.processes import this_process
-from ..stores import open_store
-from ..stores.base import StoreGone
-from .context import Context
-from .coordinator import Coordinator
+from ..stores import StoreGone, open_store
+from . import closing
 from .driver_job import DriverRecord, change_record, jobs_to_drive
-from .open_job import OpenJob
+from .loop import Loop
+from .plan import Interest
+from .session import Session
 
 log = logging.getLogger("pulsar_like.jobs.driver")
 
@@ -29,10 +29,9 @@ _OUTAGE_SECONDS = 6 * 3600.0
 
 
 class Driver:
-    def __init__(self, context: Context, run: str) -> None:
-        self._context, self._run = context, run
-        self._coordinator = Coordinator(context, None)
-        self._jobs: list[OpenJob] = []
+    def __init__(self, session: Session, run: str) -> None:
+        self._session, self._run = session, run
+        self._loop = Loop(session, None)
         self._list_at = 0.0
         self._warned = LogOnce(log)
 
@@ -40,10 +39,10 @@ class Driver:
         """Send until nothing is left or another driver has taken over. Return False if that one is of the same run."""
         me, worked_at = this_process(), time.monotonic()
         try:
-            change_record(self._context.store, lambda r: r._replace(process=me) if r.run == self._run else r)
+            change_record(self._session.store, lambda r: r._replace(process=me) if r.run == self._run else r)
             while True:
                 try:
-                    record = change_record(self._context.store)
+                    record = change_record(self._session.store)
                     if record.run != self._run or record.process != me:
                         return record.run != self._run
                     self._step(record)
@@ -54,29 +53,25 @@ class Driver:
                     self._warned.warning(f"Looking for jobs to send failed, and will be tried again: {error}", error)
                 time.sleep(_POLL_SECONDS)
         finally:
-            self._coordinator.close(send=False, deliver=False)
+            closing.close(self._loop, send=False, deliver=False)
 
     def _step(self, record: DriverRecord) -> None:
         if record.answered == record.asked and time.monotonic() < self._list_at:
             return
         self._list_at = time.monotonic() + _LISTING_SECONDS
-        self._jobs = jobs_to_drive(self._context)
-        followed = set(self._coordinator.watcher.jobs)
-        for job in self._jobs:
-            try:
-                # A job with no work can still have the lease of a client that died before its last step.
-                if not (job in followed and job.wanted and (job.has_work or job.sender.running)):
-                    self._coordinator.see_through(job)
-            except Exception as error:
-                self._warned.warning(f"Sending {job.name} failed, and will be tried again: {error}")
+        jobs = jobs_to_drive(self._session.store)
+        for job in jobs:
+            followed = self._loop.jobs.get(job.uid)
+            if not followed or followed.interest < Interest.RUN:
+                self._loop.follow(job, Interest.RUN)
 
         def answer(stored: DriverRecord) -> DriverRecord:
             if stored.run != self._run:
                 return stored
-            done = not self._jobs and stored.asked == record.asked
+            done = not jobs and stored.asked == record.asked
             return stored._replace(answered=max(stored.answered, record.asked), run="" if done else stored.run)
 
-        change_record(self._context.store, answer)
+        change_record(self._session.store, answer)
 
 
 def main(path: str) -> None:
@@ -91,7 +86,7 @@ def main(path: str) -> None:
     if "://" not in address and not os.path.exists(address):
         sys.exit(f"The store {address} does not exist on the schedd's machine")
     try:
-        run_is_over = Driver(Context(open_store(address), private["home"]), private["run"]).drive()
+        run_is_over = Driver(Session(open_store(address), private["home"]), private["run"]).drive()
     except PulsarLikeError as error:
         sys.exit(str(error))
     if run_is_over:

@@ -14,6 +14,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..htcondor import COMPLETE, HELD, Attempt, ConfigurationError, JobSpec, JobStatus, Ledger, PulsarLikeError
@@ -21,12 +22,11 @@ from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.core.values import conceal
 from ..htcondor.ledger.base import load, update
 from ..managers import ManagerInterface, QueuedCondorManager, QueuedHTCondorManager
-from ..stores.base import LITTER_SECONDS, Damaged, DamagedRecord
-from . import pipelines
-from .cached_store import DRIVER_ID
-from .context import Context
-from .errors import DriverError, NoSuchJob
-from .open_job import OpenJob
+from ..stores import LITTER_SECONDS, Damaged, JobRecord, Store, stages
+from .errors import DriverError
+from .leases import Lease
+from .overview import Overview, read_overviews
+from .session import DRIVER_ID, Session
 
 #: How long a new run has to answer, and how long one that has answered before has until it is replaced.
 START_SECONDS = 45.0
@@ -79,22 +79,27 @@ def change_record(ledger: Ledger, change: Callable[[DriverRecord], DriverRecord]
     return record_in(stored)
 
 
-def jobs_to_drive(context: Context) -> list[OpenJob]:
+def jobs_to_drive(store: Store) -> list[JobRecord]:
     """Return the detached jobs that have something to send, now or later, unless a failed job is in their way."""
-    jobs = []
-    context.cache.sync()
-    for record in context.store.jobs(claimed_only=True, damaged=Damaged()):
-        with contextlib.suppress(DamagedRecord, NoSuchJob):
-            jobs += [context.open_job(record)] if record.detached and record.submitter else []
-    pipelines.review(context, jobs)
-    return [job for job in jobs if not job.blocked or job.record.superseded]
+    names = [job.name for job in store.jobs(only="claimed", damaged=Damaged()) if job.detached and job.submitter]
+    jobs = (job for job in map(read_overviews(store, names).get, names) if isinstance(job, Overview))
+    return [job.record for job in jobs if not job.blocked or job.count(stages.OUTGOING)]
+
+
+def delete_ended_runs(home: str, seconds: float) -> None:
+    """Delete the directories of the driver's runs that ended at least so long ago. A new run's is empty at first."""
+    for directory in Path(home).glob("driver/*"):
+        with contextlib.suppress(OSError):
+            has_ended = any(directory.iterdir()) and not any(directory.glob("private.json*"))
+            if has_ended and time.time() - directory.stat().st_mtime >= seconds:
+                shutil.rmtree(directory)
 
 
 class DriverJob:
     """The driver as a client sees it."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def check_possible(self, manager: ManagerInterface) -> None:
         """Raise ConfigurationError if a job of this manager cannot be detached."""
@@ -103,7 +108,7 @@ class DriverJob:
                 f"A job of the manager {manager.name} cannot be detached: the driver needs an HTCondor pool that"
                 " outlives this process. Wait for the job instead."
             )
-        if self._context.store.address is None:
+        if self._session.store.address is None:
             raise ConfigurationError("A job can be detached only if the store is given as a path or a URL")
         if manager.spools_to_another_machine():
             raise ConfigurationError(
@@ -112,7 +117,7 @@ class DriverJob:
                 " and sends the job from here, or submit on the access point."
             )
 
-    def ensure_running(self, job: OpenJob) -> None:
+    def ensure_running(self, job: JobRecord) -> None:
         """Return once a driver has seen what is now in the store. A new one goes to this job's schedd."""
         try:
             self._ensure_running(job)
@@ -122,10 +127,13 @@ class DriverJob:
                 " record, and waiting for it sends it from that process. Or detach it again once this is put right."
             ) from None
 
-    def _ensure_running(self, job: OpenJob) -> None:
-        store = self._context.store
+    def _ensure_running(self, job: JobRecord) -> None:
+        store = self._session.store
         record = change_record(store, lambda r: r._replace(asked=r.asked + 1))
-        asked = record.asked
+        asked, session = record.asked, self._session
+        # A run does not retire without seeing this, so one that has just answered need not be waited for again.
+        if record.run == session.answering_driver and time.monotonic() < session.driver_answered_at + ANSWER_SECONDS:
+            return
         while record.answered < asked:
             run, had_begun = record.run, bool(record.process)
             if not run:
@@ -138,31 +146,35 @@ class DriverJob:
                 if not had_begun and record.answered < asked:
                     raise DriverError(problem)
             record = change_record(store)
+        if record.run:
+            session.answering_driver, session.driver_answered_at = record.run, time.monotonic()
 
     def _directory(self, run: str) -> str:
-        return os.path.join(self._context.home, "driver", run.rpartition(".")[2])
+        return os.path.join(self._session.home, "driver", run.rpartition(".")[2])
 
-    def _begin_run(self, job: OpenJob) -> DriverRecord:
-        settings = overlaid(job.record.manager["settings"], job.read(lambda: job.specs.row(0)).get("settings", {}))
+    def _begin_run(self, job: JobRecord) -> DriverRecord:
+        settings = job.manager["settings"]
+        for first in self._session.store.subjobs(job.uid, [0]):
+            settings = overlaid(settings, first.fields().get("settings", {}))
         settings = {key: value for key, value in settings.items() if _INHERITED_SETTINGS.fullmatch(canonical_key(key))}
         settings = {key: value for key, value in settings.items() if canonical_key(key).lower() != "+jobbatchname"}
-        manager = {**job.record.manager, "settings": {**settings, **_OWN_SETTINGS}}
+        manager = {**job.manager, "settings": {**settings, **_OWN_SETTINGS}}
         run = f"{DRIVER_ID}.{os.urandom(6).hex()}"
         return change_record(
-            self._context.store, lambda r: r if r.run else r._replace(run=run, manager=manager, process="")
+            self._session.store, lambda r: r if r.run else r._replace(run=run, manager=manager, process="")
         )
 
     def _await_answer(self, record: DriverRecord, asked: int) -> str:
         """Wait until the run has answered or is no longer the current one. Otherwise return what is wrong with it."""
         seconds = ANSWER_SECONDS if record.process else START_SECONDS
         try:
-            manager = self._context.manager(record.manager or {})
+            manager = self._session.manager(record.manager or {})
             if not record.process:  # The client that began the run may have died, and launching twice is harmless.
                 manager.launch({record.run: self._spec(record.run)})
             deadline = time.monotonic() + seconds
             while True:
                 status = manager.status([record.run])[record.run]
-                now = change_record(self._context.store)
+                now = change_record(self._session.store)
                 if now.answered >= asked or now.run != record.run:
                     return ""
                 if status.final or (status.state == HELD and time.monotonic() > deadline - seconds + ANSWER_SECONDS):
@@ -172,8 +184,8 @@ class DriverJob:
                         f"After {seconds:g} s it was still {status.state}. The schedd may not allow jobs in the"
                         f" scheduler universe (START_SCHEDULER_UNIVERSE). {self._last_words(record.run)}"
                     ).strip()
-                self._context.closed.wait(_POLL_SECONDS)
-                self._context.check_open()
+                self._session.closed.wait(_POLL_SECONDS)
+                self._session.check_open()
         except (PulsarLikeError, OSError) as error:
             return str(error)
 
@@ -181,9 +193,9 @@ class DriverJob:
         """Write the run's private file, and describe its job. Anybody can read a job ad, so that has no secret."""
         directory = self._directory(run)
         os.makedirs(directory, mode=0o700, exist_ok=True)
-        self._delete_old_runs(os.path.dirname(directory))
+        delete_ended_runs(self._session.home, LITTER_SECONDS)
         environment = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
-        content = {"run": run, "store": self._context.store.address, "home": self._context.home, "env": environment}
+        content = {"run": run, "store": self._session.store.address, "home": self._session.home, "env": environment}
         path = os.path.join(directory, "private.json")
         draft = f"{path}.{os.urandom(4).hex()}"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -202,14 +214,6 @@ class DriverJob:
             log=directory,
         )
 
-    @staticmethod
-    def _delete_old_runs(parent: str) -> None:
-        for entry in os.scandir(parent):
-            with contextlib.suppress(OSError):
-                ended = not os.path.exists(os.path.join(entry.path, "private.json"))
-                if ended and time.time() - entry.stat().st_mtime > LITTER_SECONDS:
-                    shutil.rmtree(entry.path)
-
     def _last_words(self, run: str) -> str:
         path = os.path.join(self._directory(run), "stderr")
         with contextlib.suppress(OSError), open(path, errors="replace") as file:
@@ -222,14 +226,19 @@ class DriverJob:
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self._directory(run), "private.json"))
         with contextlib.suppress(PulsarLikeError):
-            self._context.manager(described).kill([run])
+            self._session.manager(described).kill([run])
 
-    def why_not_running(self) -> str:
-        """Return a sentence for the user if no driver is in the queue and able to run, and otherwise nothing."""
-        record, why = change_record(self._context.store), ""
+    def why_unsent(self, job: JobRecord) -> str:
+        """Return a sentence for the user if a detached job could be sent, and no driver is able to run."""
+        if not job.detached or self._session.leases.held_by(job.submitter) is not Lease.FREE:
+            return ""
+        overview = read_overviews(self._session.store, [job.name]).get(job.name)
+        if not isinstance(overview, Overview) or overview.blocked:
+            return ""
+        record, why = change_record(self._session.store), ""
         if record.run:
             try:
-                status = self._context.manager(record.manager or {}).status([record.run])[record.run]
+                status = self._session.manager(record.manager or {}).status([record.run])[record.run]
             except PulsarLikeError:
                 return ""
             if not status.final and status.state not in (HELD, "lost"):
@@ -240,8 +249,8 @@ class DriverJob:
     def restart_if_needed(self) -> list[str]:
         """Start the driver if a detached job needs it, and return what went wrong."""
         try:
-            for job in jobs_to_drive(self._context)[:1]:
-                self.check_possible(job.manager)
+            for job in jobs_to_drive(self._session.store)[:1]:
+                self.check_possible(self._session.manager(job.manager))
                 self.ensure_running(job)
         except (DriverError, ConfigurationError) as error:
             return [str(error)]

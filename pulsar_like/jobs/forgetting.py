@@ -2,53 +2,68 @@
 
 import contextlib
 import shutil
-from collections import Counter
 
 from ..htcondor import StoreError
 from ..htcondor.core.status import FINAL_STATES
-from . import pipelines, updates
-from .coordinator import Coordinator
+from ..stores import Damaged, DamagedRecord, JobRecord
+from . import changes, pipelines, reports
+from .driver_job import delete_ended_runs
 from .errors import JobNotFinished, NoSuchJob
-from .open_job import OpenJob
+from .leases import change_record
+from .overview import Overview
 from .results import job_state
+from .session import Session
 
 
-def forget_job(coordinator: Coordinator, job: OpenJob, force: bool) -> None:
-    """Do what `Job.forget` describes to a job that has just been brought up to date."""
-    context = job.context
-    with context.cache.changed:  # Our own sender stops a moment after the last subjob has been sent or cancelled.
-        context.cache.changed.wait_for(lambda: not job.sender.running or not FINAL_STATES.issuperset(job.counts), 30)
-    _check_finished(job, force)
-    waiting = coordinator.dependents(job, directly=True)
-    if waiting and not force and not pipelines.is_complete(job):
-        raise JobNotFinished(f"The job {waiting[0].name!r} waits for {job.name!r}: cancel it first, or use force")
-    if job.table.in_flight and not force:
-        job.drain([attempt.job_id for attempt in job.attempts(job.table.in_flight).values() if attempt.removal_owed])
-    # While we hold the lease, no retry can send a subjob whose record is about to go.
-    with context.leases.as_submitter(job.record) as ours:
-        if not ours:
-            raise JobNotFinished(f"Another process is still at work on the job {job.name!r}")
+def forget_job(session: Session, record: JobRecord, force: bool) -> None:
+    """Do what `Job.forget` describes."""
+    store = session.store
+    with contextlib.suppress(*([DamagedRecord] if force else [])):
+        record = reports.look(session, record)
+        job = _finished(session, record)
+        waiting = [
+            other.record for other in pipelines.dependents(store, record.name) if record.name in other.record.after
+        ]
+        if waiting and not force and not job.complete:
+            raise JobNotFinished(
+                f"The job {waiting[0].name!r} waits for {record.name!r}: cancel it first, or use force"
+            )
         if not force:
-            updates.finish_update(job)
-        context.cache.sync()
-        job.reload()
-        _check_finished(job, force)
-        for dependent in waiting if pipelines.is_complete(job) else ():
+            changes.retire(session, record)
+            reports.drain(session, record)
+    # While we hold the lease, no retry can send a subjob whose record is about to go.
+    with session.leases.as_submitter(record) as ours:
+        if not ours:
+            raise JobNotFinished(f"Another process is still at work on the job {record.name!r}")
+        with contextlib.suppress(*([DamagedRecord] if force else [])):
+            _tell_dependents(session, _finished(session, reports.look(session, record)))
+        remove_directory(record.directory)
+        store.delete_job(record.name, record.uid)
+    delete_ended_runs(session.home, 0)
+
+
+def _finished(session: Session, record: JobRecord) -> Overview:
+    job = reports.overview(session.store, record, upstream=False)
+    if not FINAL_STATES.issuperset(job.counts):
+        raise JobNotFinished(f"The job {record.name!r} is still {job_state(job.counts)}: wait for it, or cancel it")
+    return job
+
+
+def _tell_dependents(session: Session, job: Overview) -> None:
+    """A job that waits goes on without a complete one that is forgotten, and waits for a new one of any other."""
+    name = job.record.name
+
+    def change(stored: JobRecord) -> JobRecord:
+        if not stored.waiting_for:
+            return stored
+        others = tuple(other for other in stored.waiting_for if other != name)
+        # The empty name is no job's. It keeps the job waiting until a client has checked the rest of `after`.
+        return stored._replace(waiting_for=(others or ("",)) if job.complete else (*others, name))
+
+    for record in session.store.jobs(only="dependent", damaged=Damaged()):
+        if name in record.after:
             with contextlib.suppress(NoSuchJob):
-                pipelines.stop_waiting_for(context, dependent.record, [job.name])
-        remove_directory(job.record.directory)
-        context.store.delete_job(job.record)
-
-
-def _check_finished(job: OpenJob, force: bool) -> None:
-    with job.context.cache.changed:
-        damage = job.damage
-        if damage and not force:
-            raise damage
-        states = Counter(job.counts) - Counter(map(job.table.state, job.table.damaged))
-        if not FINAL_STATES.issuperset(states) or job.sender.launching or (job.wanted and job.table.interrupted):
-            state = job_state(job.counts)
-            raise JobNotFinished(f"The job {job.name!r} is still {state}: wait for it, or cancel it")
+                change_record(session.store, record, change)
 
 
 def remove_directory(directory: str) -> None:

@@ -1,82 +1,88 @@
 """The handle on one job."""
 
-import contextlib
-import functools
-import itertools
-import threading
-import time
-from array import array
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
-from ..htcondor import QUEUED, SUBMITTING, ConfigurationError
+from ..htcondor import QUEUED, SUBMITTING, ConfigurationError, PulsarLikeError
 from ..htcondor.core.settings import overlaid, with_absolute_paths
-from . import codes, reporting, updates
-from .coordinator import Coordinator
-from .errors import NoSuchJob
+from ..stores import JobRecord, indexed_label, pages, stages
+from . import changes, pipelines, reports, updates
+from .describing import Describer, shown_attempt
+from .driver_job import DriverJob
+from .followed import View
 from .forgetting import forget_job
-from .open_job import OpenJob
-from .outcome_reader import OutcomeReader
+from .loop import Loop
 from .output import Output, Subjobs, read_output
-from .results import STATE_ORDER, WAITING, Changes, Report, Result, job_state
-from .retries import retry_subjobs
-from .subjob_table import BULK, pages
+from .overview import state_of
+from .plan import Interest
+from .results import STATE_ORDER, WAITING, Changes, Report, Result, RowUpdate, job_state
 from .usage import UsageReport, usage_of
+from .waiting import OutcomeReader, Waiter, has_ended
 
+T = TypeVar("T")
 _ASYNC_POLL_SECONDS = 0.05
+_IDS_PER_CANCEL = 100_000
 
 
 class Job:
     """A job in a store. It comes from a Client, and may be used from any thread.
 
-    `indices` picks subjobs; the default is all of them. A job is also a sequence of its subjobs' results as they were
-    last seen, in which a label can stand for an index. In asyncio, `await job` is `wait()` and `async for` is
+    `indices` picks subjobs; the default is all of them. A job is also a sequence of its subjobs' results as the store
+    has them, in which a label can stand for an index. In asyncio, `await job` is `wait()` and `async for` is
     `results()`.
 
     With `brief`, a Report of a whole job of more than 1,000 subjobs counts them all, but lists only the first of each
-    kind. Its cost then does not grow with the job.
+    kind.
     """
 
-    def __init__(self, job: OpenJob, coordinator: Coordinator) -> None:
-        self.name = job.name
+    def __init__(self, record: JobRecord, loop: Loop) -> None:
+        self.name = record.name
         #: When it was first submitted, in seconds since the epoch.
-        self.created = job.record.created
+        self.created = record.created
         #: Its event logs are here, and by default its output.
-        self.directory = job.record.directory
-        #: What the `submit` that returned this handle changed, if it updated the job.
+        self.directory = record.directory
+        #: What the `submit` that returned this handle changed, if it updated the job, in counts and row by row.
         self.changes: Changes | None = None
+        self.updated: list[RowUpdate] = []
         #: Whether the `submit` that returned this handle found the job finished, and so ran nothing.
         self.ran_nothing = False
-        self._job, self._coordinator, self._context = job, coordinator, job.context
+        self._record, self._loop, self._session = record, loop, loop.session
+        self._store = loop.session.store
 
     def __repr__(self) -> str:
-        return f"<Job {self.name!r} {'of the parent process' if self._context.inherited else self.state}>"
+        try:
+            return f"<Job {self.name!r} {self.state}>"
+        except PulsarLikeError:
+            return f"<Job {self.name!r}>"
 
-    @property
-    def _changed(self) -> threading.Condition:
-        self._context.check_process()  # In a forked child, a thread that no longer exists may hold the lock.
-        return self._context.cache.changed
+    def _read(self, look: Callable[[JobRecord], T]) -> T:
+        """Call `look` on one version of the job, and remember its record."""
+        self._session.check_process()
+        self._record, found = changes.read(self._store, self._record, lambda record: (record, look(record)))
+        return found
 
     @property
     def size(self) -> int:
-        """The number of subjobs."""
-        return self._job.record.size
+        """The number of subjobs, as this handle last saw it."""
+        return self._record.size
 
     @property
     def after(self) -> list[str]:
         """The names of the jobs that this one runs after."""
-        return list(self._job.record.after)
+        return list(self._record.after)
 
     @property
     def detached(self) -> bool:
         """Whether the store's driver sends the job."""
-        return self._job.record.detached
+        return self._record.detached
 
     @property
     def counts(self) -> dict[str, int]:
-        """The number of subjobs in each state, as last seen. It asks no one."""
-        with self._changed:
-            return self._job.counts
+        """The number of subjobs in each state, as the store has them. No pool is asked."""
+        self._session.check_process()
+        job = reports.overview(self._store, self._record, upstream=False)
+        self._record = job.record
+        return job.counts
 
     @property
     def state(self) -> str:
@@ -86,46 +92,50 @@ class Job:
     @property
     def runs_here(self) -> bool:
         """Whether this client has started subjobs that cannot go on without it, as `local` ones cannot."""
-        return self._job.sender.has_launched and not self._job.manager.durable
+        return self._record.uid in self._loop.runs_here
 
     def __len__(self) -> int:
         return self.size
 
     def __iter__(self) -> Iterator[Result]:
-        for first in range(0, self.size, BULK):
-            yield from self[first : first + BULK]
+        for page in pages(range(self._read(lambda record: record.size))):
+            yield from self[page[0] : page[-1] + 1]
 
     @overload
     def __getitem__(self, key: int | str) -> Result: ...
     @overload
     def __getitem__(self, key: slice) -> list[Result]: ...
     def __getitem__(self, key: int | str | slice) -> Result | list[Result]:
-        self._context.check_process()
-        return self._job.read(lambda: self._item(key))
+        def look(record: JobRecord) -> list[Result]:
+            if isinstance(key, slice):
+                found = reports.results(self._store, record, sorted(range(record.size)[key]))
+                return found if (key.step or 1) > 0 else found[::-1]
+            if isinstance(key, str):
+                index = self._store.position_of(record.uid, indexed_label(key) or "")
+                return reports.results(self._store, record, [] if index is None else [index])
+            return reports.results(
+                self._store, record, [key % record.size] if -record.size <= key < record.size else []
+            )
 
-    def _item(self, key: int | str | slice) -> Result | list[Result]:
-        job = self._job
+        found = self._read(look)
         if isinstance(key, slice):
-            indices: Sequence[int] = range(self.size)[key]
-        elif isinstance(key, str):
-            index = job.specs.index_of(key)
-            if index is None:
-                raise KeyError(f"{self.name!r} has no subjob with the label {key!r}")
-            indices = [index]
-        else:
-            try:
-                indices = [range(self.size)[key]]
-            except IndexError:
-                raise IndexError(self._no_such_subjob(key)) from None
-        results = reporting.readable_results(job, indices) if job.table.partial else job.results(indices)
-        return results if isinstance(key, slice) else results[0]
+            return found
+        if not found and isinstance(key, str):
+            raise KeyError(f"{self.name!r} has no subjob with the label {key!r}")
+        if not found:
+            raise IndexError(self._no_such_subjob(key))
+        return found[0]
 
     def indices(self, state: str) -> list[int]:
-        """Return the indices of the subjobs that were last seen in a state."""
+        """Return the indices of the subjobs that the store has in a state."""
         if state not in STATE_ORDER:
             raise ConfigurationError(f"state = {state!r}: expected one of {', '.join(STATE_ORDER)}")
-        with self._changed:
-            return reporting.indices_in_state(self._job, state)
+
+        def look(record: JobRecord) -> list[int]:
+            wanted = [stage for stage in stages.STATE_OF if state_of(record, stage) == state]
+            return [entry.position for entry in self._store.each(record.uid, wanted)]
+
+        return self._read(look)
 
     def _no_such_subjob(self, index: object) -> str:
         return f"{self.name!r} has no subjob {index!r}: it has 0 to {self.size - 1}"
@@ -135,28 +145,30 @@ class Job:
             return None
         if not isinstance(indices, Iterable):
             raise ConfigurationError(f"indices = {indices!r}: expected a list of the indices of subjobs")
-        picked = set()
+        picked, size = set(), self._read(lambda record: record.size)
         for index in indices:
-            if not isinstance(index, int) or not 0 <= index < self.size:
+            if not isinstance(index, int) or not 0 <= index < size:
                 raise ConfigurationError(self._no_such_subjob(index))
             picked.add(index)
         return sorted(picked)
 
-    def _look(self, indices: Iterable[int] | None = None, ask: bool = True) -> list[int] | None:
+    def _look(self, indices: Iterable[int] | None = None) -> list[int] | None:
         """Bring the job up to date, and return the checked indices."""
-        self._context.check_open()
-        self._coordinator.watcher.look(self._job, ask)
+        self._session.check_open()
+        self._record = reports.look(self._session, self._record)
         return self._checked(indices)
 
-    def _report(self, picked: list[int] | None, brief: bool) -> Report:
-        return self._job.read(lambda: reporting.report(self._job, picked, brief))
+    def _report(self, picked: Sequence[int] | None, brief: bool) -> Report:
+        return self._read(lambda record: reports.report(self._store, record, picked, brief))
 
     def status(self, indices: Iterable[int] | None = None, *, brief: bool = False) -> Report:
         """Look at the store and the event logs now."""
         report = self._report(self._look(indices), brief)
-        if note := self._coordinator.why_unsent(self._job):
+        followed = self._loop.jobs.get(self._record.uid)
+        if report.state in (WAITING, SUBMITTING) and not (followed and followed.interest >= Interest.RUN):
+            note = DriverJob(self._session).why_unsent(self._record)
             for position, result in enumerate(report.subjobs):
-                if result.state in (WAITING, SUBMITTING):
+                if note and result.state in (WAITING, SUBMITTING):
                     report.subjobs[position] = result._replace(message=f"{result.message} {note}".lstrip())
         return report
 
@@ -166,30 +178,38 @@ class Job:
         Only the schedd knows of a spooled subjob, so this waits for its answer.
         """
         picked = self._look(indices)
-        with self._changed:
-            in_flight = self._job.table.in_flight
-            job_ids = [in_flight[index] for index in (in_flight if picked is None else picked) if index in in_flight]
-        return self._job.manager.as_of(job_ids) if job_ids else None
+        return reports.as_of(self._session, self._record, picked)
 
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
         picked = self._look(indices)
-        with self._changed:
-            table = self._job.table
-            chosen = table.in_state(QUEUED) if picked is None else table.present(picked)
-            queued = {table.in_flight[i]: i for i in chosen if i in table.in_flight and table.state(i) == QUEUED}
-        reasons = self._job.manager.why_idle(list(queued)) if queued else {}
+        chosen = range(self.size) if picked is None else set(picked)
+        queued = {e.id: e.position for e in self._store.each(self._record.uid, [QUEUED]) if e.position in chosen}
+        reasons = self._session.manager(self._record.manager).why_idle(list(queued)) if queued else {}
         return {queued[job_id]: reason for job_id, reason in reasons.items()}
 
     def logs(
         self, indices: Iterable[int] | None = None, *, stderr: bool = False, follow: bool = False
     ) -> Iterator[Output]:
         """Give what the subjobs have printed so far, piece by piece. With `follow`, go on until they have ended."""
-        sources = reporting.OutputSources(self._job, self._checked(indices))
+        picked, finished_ids = self._checked(indices), set[str]()
+
+        def described(record: JobRecord, positions: Iterable[int]) -> Subjobs:
+            describer = Describer(record)
+            for subjob in reports.subjobs(self._store, record, positions):
+                if follow and subjob.stage in stages.FINISHED:
+                    finished_ids.add(subjob.id)
+                yield describer.result(subjob), shown_attempt(subjob)
 
         def look() -> tuple[Subjobs, bool]:
             self._look()
-            return sources.next()
+            job = reports.overview(self._store, self._record)
+            if picked is not None:
+                listed = list(described(job.record, picked))
+                return listed, all(result.final or (job.blocked and result.state == WAITING) for result, _ in listed)
+            sent = self._store.each(job.record.uid, (*stages.LIVE, *stages.FINISHED))
+            ended = has_ended(job) or not job.counts.keys() & {WAITING, SUBMITTING, *stages.LIVE}
+            return described(job.record, (entry.position for entry in sent if entry.id not in finished_ids)), ended
 
         return read_output(look, stderr, follow)
 
@@ -199,62 +219,26 @@ class Job:
 
     def dependents(self) -> list["Job"]:
         """Return the jobs that still wait for this one, directly or through others."""
-        self._context.check_open()
-        return [Job(job, self._coordinator) for job in self._coordinator.dependents(self._job)]
-
-    def _raise_trouble(self) -> None:
-        self._context.check_open()
-        if error := self._job.trouble:
-            self._job.sender.error_reported = True
-            raise error
-
-    def _await_news(self, deadline: float | None) -> None:
-        self._raise_trouble()
-        if deadline is not None and deadline <= time.monotonic():
-            raise TimeoutError(f"The job {self.name!r} is still {self.state}")
-        self._changed.wait(None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        self._session.check_open()
+        return [Job(job.record, self._loop) for job in pipelines.dependents(self._store, self.name)]
 
     def wait_submitted(self, timeout: float | None = None, *, brief: bool = False) -> Report:
         """Return once no subjob is `submitting`. Raises ScheddError if the pool stays out of reach."""
-        deadline = _deadline(timeout)
-        self._coordinator.see_through(self._job)
-        self._job.sender.await_first_batch(timeout)
-        with self._changed:
-            while self._job.has_work and (not self._job.waiting or self._job.record.superseded):
-                self._await_news(deadline)
+        waiter = Waiter(self._loop, self._record, timeout)
+        while not waiter.next().sent:
+            pass
         return self._report(None, brief)
-
-    def _is_done(self, reader: OutcomeReader) -> bool:
-        return reader.done and not self._coordinator.callback_is_behind(self._job)
-
-    def _next_outcomes(self, reader: OutcomeReader) -> tuple[list[Result], bool]:
-        """Return the next outcome if there is one, or else those that end the wait, and whether it has ended."""
-        if result := reader.next():
-            return [result], False
-        if self._is_done(reader):
-            return reader.still_waiting(), True
-        if self._job.table.partial and not self._job.follow_error:  # Reading its attempts may have found more work.
-            self._coordinator.watcher.follow(self._job)
-        return [], False
 
     def results(self, indices: Iterable[int] | None = None, timeout: float | None = None) -> Iterator[Result]:
         """Give each subjob's outcome as it comes, starting with those that are there. Raises TimeoutError.
 
         If the job waits for one that has failed, its subjobs are given as `waiting`.
         """
-        reader, deadline = OutcomeReader(self._job, self._checked(indices)), _deadline(timeout)
-        self._coordinator.see_through(self._job)
-
-        def await_outcomes() -> tuple[list[Result], bool]:
-            while not any(found := self._next_outcomes(reader)):
-                self._await_news(deadline)
-            return found
-
-        ended = False
-        while not ended:
-            self._context.check_process()
-            results, ended = self._job.read(await_outcomes)
-            yield from results
+        reader, waiter = OutcomeReader(self._store, self._checked(indices)), Waiter(self._loop, self._record, timeout)
+        while not reader.ended:
+            view = waiter.next()
+            self._record = view.facts.job.record
+            yield from reader.read(view.facts.job, may_end=not waiter.callback_is_behind(view))
 
     def wait(
         self, indices: Iterable[int] | None = None, timeout: float | None = None, *, brief: bool = False
@@ -263,50 +247,41 @@ class Job:
 
         It also returns, with the state `waiting`, if the job waits for one that has failed.
         """
-        picked, deadline = self._checked(indices), _deadline(timeout)
-        while True:
-            reader = OutcomeReader(self._job, self._checked(picked))
-            self._coordinator.see_through(self._job)
-            with self._changed:
-                reader.skip()
-                while not self._is_done(reader):
-                    self._await_news(deadline)
-                    reader.skip()
-            if report := self._final_report(picked, brief):
-                return report
+        picked, waiter = self._checked(indices), Waiter(self._loop, self._record, timeout)
+        while not (report := self._final_report(waiter, waiter.next(), picked, brief)):
+            pass
+        return report
 
-    def _final_report(self, picked: list[int] | None, brief: bool = False) -> Report | None:
-        """Return None if a retry or an update has come since the last outcome."""
-        with contextlib.suppress(NoSuchJob):
-            self._job.reload()
-        report, blocked = self._job.read(lambda: (reporting.report(self._job, picked, brief), self._job.blocked))
-        ended = all((r.final and not r.interrupted) or (blocked and r.state == WAITING) for r in report.subjobs)
-        return report if ended else None
+    def _final_report(self, waiter: Waiter, view: View, picked: list[int] | None, brief: bool) -> Report | None:
+        job = view.facts.job
+        if waiter.callback_is_behind(view) or (picked is None and not has_ended(job)):
+            return None
+        report = self._report(picked, brief)
+        # A retry or an update may have come since the view, in this job or in one that it waits for.
+        if all((r.final and not r.interrupted) or (job.blocked and r.state == WAITING) for r in report.subjobs):
+            return report
+        if has_ended(job):
+            waiter.look_again()
+        return None
 
     async def __aiter__(self) -> AsyncIterator[Result]:
         import asyncio
 
-        await asyncio.to_thread(self._coordinator.see_through, self._job)
-        reader, ended = OutcomeReader(self._job, None), False
-        step = functools.partial(self._job.read, lambda: self._next_outcomes(reader))
-        while not ended:
-            self._context.check_process()
-            # The outcomes of a large job are read from the store, which must not hold up the loop.
-            results, ended = await asyncio.to_thread(step) if self._job.table.partial else step()
-            for result in results:
-                yield result
-            if not results and not ended:
-                self._raise_trouble()
-            await asyncio.sleep(0 if results or ended else _ASYNC_POLL_SECONDS)
+        reader, waiter = OutcomeReader(self._store, None), Waiter(self._loop, self._record, None)
+        while not reader.ended:
+            view = await _next_view(waiter)
+            batches = pages(reader.read(view.facts.job, may_end=not waiter.callback_is_behind(view)), 1000)
+            while results := await asyncio.to_thread(next, batches, list[Result]()):
+                for result in results:
+                    yield result
 
     def __await__(self) -> Generator[Any, None, Report]:
         async def wait() -> Report:
             import asyncio
 
+            waiter = Waiter(self._loop, self._record, None)
             while True:
-                async for _ in self:
-                    pass
-                if report := await asyncio.to_thread(self._final_report, None):
+                if report := await asyncio.to_thread(self._final_report, waiter, await _next_view(waiter), None, False):
                     return report
 
         return wait().__await__()
@@ -317,25 +292,16 @@ class Job:
         It raises ScheddError if none has left for `timeout` seconds. They are cancelled all the same, and their removal
         stays owed.
         """
-        # A manager looks at each subjob before it cancels it, so it need not be asked about them all first.
-        picked, job = self._look(indices, ask=indices is not None), self._job
-        with self._changed:
-            table, chosen = job.table, None if picked is None else set(picked)
-            in_order = sorted(table.in_flight.items())  # Neighbours share a cluster, which makes their removal cheap.
-            in_flight = [job_id for index, job_id in in_order if chosen is None or index in chosen]
-            unsent = table.of_kind(codes.UNWRITTEN, codes.UNSENT, codes.INTERRUPTED)
-            rest = array("i", (i for i in unsent if (chosen is None or i in chosen) and i not in table.in_flight))
-        # A sender may be filling the queue, so the subjobs that it would send next go with those in flight.
-        later = (table.ids(page) for page in pages(rest, BULK))
-        ended = in_flight + next(later, [])
-        for job_ids in itertools.chain([ended] if ended else [], later):
-            job.manager.kill(job_ids)
-            self._context.cache.sync(job_ids)
-        updates.cancel_replaced(job, job.record)
-        if ended:
-            with self._changed:
-                ended += [table.in_flight[index] for index in rest[BULK:] if index in table.in_flight]
-            job.drain(ended, timeout)
+        session = self._session
+        session.check_open()
+        picked, record = self._checked(indices), self._read(lambda record: record)
+        updates.give_up_waiting_results(session, record, picked)
+        changes.cancel_successors(self._store, record, picked)
+        unfinished = reports.ids_in(self._store, record, (*stages.UNFINISHED, *stages.LEAVING), picked)
+        for job_ids in pages(unfinished, _IDS_PER_CANCEL):
+            session.manager(record.manager).kill(job_ids)
+        changes.retire(session, record, timeout)
+        reports.drain(session, record, timeout, picked)
         return self._report(picked, brief)
 
     def retry(
@@ -345,21 +311,36 @@ class Job:
         memory: str | int | None = None,
         walltime: str | int | None = None,
         cpus: str | int | None = None,
+        disk: str | int | None = None,
+        gpus: str | int | None = None,
         settings: Mapping[str, Any] | None = None,
         force: bool = False,
     ) -> list[int]:
         """Run the failed subjobs again as new attempts, and return their indices.
 
-        `indices` can pick cancelled ones too. `force` also replaces those that are queued, held or not yet sent.
-        `memory`, `walltime`, `cpus` and `settings` apply to these subjobs from now on. The jobs that wait for this one
-        are carried on as well.
+        `indices` can pick cancelled ones too. `force` also replaces those that are queued, held or not yet sent, and
+        the complete ones among `indices`. The requests and `settings` apply to these subjobs from now on. The jobs
+        after this one are carried on as well.
         """
         if not isinstance(settings, Mapping | None):
             raise ConfigurationError(f"settings must be a mapping, not a {type(settings).__name__}")
-        asked = {"request_memory": memory, "request_walltime": walltime, "request_cpus": cpus}
-        asked = {key: value for key, value in asked.items() if value is not None}
-        changed = with_absolute_paths(overlaid(settings or {}, asked))
-        return retry_subjobs(self._coordinator, self._job, self._look(indices), changed, force)
+        asked = {"memory": memory, "walltime": walltime, "cpus": cpus, "disk": disk, "gpus": gpus}
+        requests = {f"request_{name}": value for name, value in asked.items() if value is not None}
+        changed = with_absolute_paths(overlaid(settings or {}, requests))
+        picked = self._look(indices)
+        again = updates.retry(self._session, self._record, picked, changed, force)
+        job = reports.overview(self._store, self._record)
+        self._record = record = job.record
+        if record.detached and (job.waiting or record.max_in_flight):
+            self._loop.follow(record, Interest.RUN)
+            if job.has_work and not job.blocked:
+                DriverJob(self._session).ensure_running(record)
+        elif again:
+            pipelines.send(self._loop, record)
+        else:
+            self._loop.follow(record, Interest.RUN)
+        pipelines.send_dependents(self._loop, self.name)
+        return again
 
     def forget(self, force: bool = False) -> None:
         """Drop a finished job and its directory of output and logs, which frees its name.
@@ -367,9 +348,13 @@ class Job:
         `force` drops it even if its pool has not confirmed that the subjobs we ended have left the queue, if some of
         its records are damaged, or if other jobs wait for it.
         """
-        self._look()
-        forget_job(self._coordinator, self._job, force)
+        self._session.check_open()
+        forget_job(self._session, self._record, force)
 
 
-def _deadline(timeout: float | None) -> float | None:
-    return None if timeout is None else time.monotonic() + timeout
+async def _next_view(waiter: Waiter) -> View:
+    import asyncio
+
+    while not (view := waiter.poll()):
+        await asyncio.sleep(_ASYNC_POLL_SECONDS)
+    return view

@@ -5,33 +5,59 @@ keeps a subjob from starting twice, whoever believes that they hold the lease.
 """
 
 import contextlib
+import enum
 import math
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from ..htcondor import StoreError
 from ..managers.processes import is_alive, this_process
-from ..stores.base import Store
-from ..stores.records import Chunk, JobRecord
+from ..stores import NOBODY, JobRecord, Store
 from .errors import NoSuchJob
 
-#: As the holder of a lease, this says that there is work to do and that any client may take it.
-NOBODY = "nobody"
 HEARTBEAT_SECONDS = 10.0
 #: A client on another host is taken for dead after this long without a heartbeat.
 SILENCE_SECONDS = 60.0
 
 
-def expecting_outcomes(record: JobRecord) -> JobRecord:
-    """Return a new record, which tells the clients with a callback that the job will have more outcomes."""
-    return record._replace(listener=record.listener or (NOBODY if record.notify else ""))
+class Lease(enum.Enum):
+    #: Nobody holds it, because nothing is left to do.
+    UNNEEDED = enum.auto()
+    #: Work is left, and its holder has died or handed it back.
+    FREE = enum.auto()
+    OURS = enum.auto()
+    THEIRS = enum.auto()
 
 
-def with_work_to_send(record: JobRecord) -> JobRecord:
-    """Return a new record, which also tells recovery and the driver that the job has something to send."""
-    return expecting_outcomes(record._replace(submitter=record.submitter or NOBODY))
+def reread(store: Store, record: JobRecord) -> JobRecord:
+    """Read a job's record again. Raises NoSuchJob."""
+    found = store.job(record.name)
+    if found is None or found.uid != record.uid:
+        raise NoSuchJob(f"The job {record.name!r} has been forgotten")
+    return found
+
+
+def replace_record(store: Store, record: JobRecord) -> bool:
+    """Store a changed record, unless another write has come since it was read."""
+    return store.update_job(record._replace(revision=record.revision + 1))
+
+
+def change_record(store: Store, record: JobRecord, change: Callable[[JobRecord], JobRecord]) -> JobRecord:
+    """Apply `change` to the stored record, and return the result. It returns its argument to leave the record alone."""
+    while True:
+        record = reread(store, record)
+        new = change(record)
+        if new is record:
+            return record
+        if replace_record(store, new):
+            return new._replace(revision=new.revision + 1)
+
+
+def with_work_to_do(record: JobRecord) -> JobRecord:
+    """Return a record that tells recovery, the driver and clients with a callback that the job has more to come."""
+    listener = record.listener or (NOBODY if record.notify else "")
+    return record._replace(submitter=record.submitter or NOBODY, listener=listener)
 
 
 class Leases:
@@ -42,7 +68,7 @@ class Leases:
 
     def heartbeat(self) -> None:
         """Record a heartbeat if one is due. One has to be recorded before a lease is taken."""
-        now = time.monotonic()
+        now = self._store.timer.monotonic()
         if now - self._last_heartbeat > HEARTBEAT_SECONDS:
             self._store.beat(self.me)
             self._last_heartbeat = now
@@ -54,67 +80,54 @@ class Leases:
             if self._last_heartbeat > -math.inf:
                 self._store.beat(self.me, alive=False)
 
-    def is_open(self, holder: str) -> bool:
-        """Say whether a lease is ours already, or is free to take."""
-        if holder in ("", NOBODY, self.me):
-            return True
+    def held_by(self, holder: str) -> Lease:
+        """Say what it means that a record names this holder."""
+        known = {"": Lease.UNNEEDED, NOBODY: Lease.FREE, self.me: Lease.OURS}
+        if holder in known:
+            return known[holder]
         alive = is_alive(holder.rpartition("#")[0])
         if alive is False:
-            return True
+            return Lease.FREE
         silence = self._store.silence(holder)
-        return silence is None or (alive is None and silence > SILENCE_SECONDS)
+        return Lease.FREE if silence is None or (alive is None and silence > SILENCE_SECONDS) else Lease.THEIRS
 
-    def current(self, record: JobRecord) -> JobRecord:
-        """Read a job's record again. Raises NoSuchJob."""
-        found = self._store.job(record.name)
-        if found is None or found.uid != record.uid:
-            raise NoSuchJob(f"The job {record.name!r} has been forgotten")
-        return found
-
-    def replace(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
-        """Store a changed record, unless another write has come since it was read."""
-        return self._store.update_job(record._replace(revision=record.revision + 1), chunks)
-
-    def update(self, record: JobRecord, change: Callable[[JobRecord], JobRecord]) -> JobRecord:
-        """Apply `change` to the stored record. It returns its argument to leave the record alone."""
-        while True:
-            record = self.current(record)
-            new = change(record)
-            if new is record:
-                return record
-            if self.replace(new):
-                return new._replace(revision=new.revision + 1)
+    def claimed(self, record: JobRecord) -> JobRecord:
+        """Return the record with this client as its submitter, unless a live client is. The caller stores it."""
+        if self.held_by(record.submitter) in (Lease.OURS, Lease.THEIRS):
+            return record
+        self.heartbeat()
+        return with_work_to_do(record._replace(submitter=self.me))
 
     def take(self, record: JobRecord, role: Literal["submitter", "listener"]) -> JobRecord:
         """Take a job's lease unless a live client holds it, and return the record as it then is."""
 
         def change(stored: JobRecord) -> JobRecord:
-            holder = getattr(stored, role)
-            if holder == self.me or not self.is_open(holder):
+            if role == "submitter":
+                return self.claimed(stored)
+            if self.held_by(stored.listener) in (Lease.OURS, Lease.THEIRS):
                 return stored
             self.heartbeat()
-            if role == "listener":
-                return stored._replace(listener=self.me, notify=True)
-            return expecting_outcomes(stored._replace(submitter=self.me))
+            return stored._replace(listener=self.me, notify=True)
 
-        return self.update(record, change)
+        return change_record(self._store, record, change)
 
     @contextlib.contextmanager
     def as_submitter(self, record: JobRecord, then: str = "") -> Iterator[bool]:
-        """Hold the submitter's lease for a moment, if it is open, and `then` pass it on.
+        """Hold the submitter's lease for a moment, if it can be had, and `then` pass it on.
 
-        After an error, or if the job was updated meanwhile, the lease is left for recovery to find.
+        After an error, or if the job was changed meanwhile, the lease is left for the next client to find.
         """
-        ours, successor = self.take(record, "submitter").submitter == self.me, NOBODY
+        taken, successor = self.take(record, "submitter"), NOBODY
 
         def pass_on(stored: JobRecord) -> JobRecord:
             if stored.submitter != self.me:
                 return stored
-            return stored._replace(submitter=NOBODY if stored.superseded else successor)
+            is_unchanged = (stored.version, stored.waiting_for) == (record.version, record.waiting_for)
+            return stored._replace(submitter=successor if is_unchanged else NOBODY)
 
         try:
-            yield ours
+            yield taken.submitter == self.me
             successor = then
         finally:
             with contextlib.suppress(StoreError, NoSuchJob):
-                self.update(record, pass_on)
+                change_record(self._store, record, pass_on)

@@ -1,30 +1,24 @@
 """Settles what dead submitters have left, in the store and in the queue."""
 
 import contextlib
+import functools
 import logging
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ..htcondor import Attempt, ConfigurationError, PulsarLikeError, StoreError
-from ..htcondor.core.attempt import INTERRUPTED
-from ..htcondor.ledger.base import give_up
-from ..stores.base import Damaged, DamagedRecord
-from ..stores.records import JobRecord
-from . import codes
+from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError, StoreError
+from ..stores import Damaged, DamagedRecord, JobRecord, pages, stages
+from . import changes, reports
 from .errors import NoSuchJob
-from .leases import NOBODY
+from .leases import Lease, change_record
+from .overview import count_stages
+from .session import Session
 from .specs import pool_settings
-from .stored_specs import LARGE
-from .subjob_table import BULK, pages
-from .updates import finish_update
-
-if TYPE_CHECKING:
-    from .context import Context
-    from .open_job import OpenJob
-    from .watcher import Watcher
 
 log = logging.getLogger(__name__)
+
+#: One mark in a job's record stands for its untouched subjobs, if there are more of them than this.
+_MOST_MARKED_SINGLY = 1000
 
 
 class Reconciliation(NamedTuple):
@@ -39,106 +33,67 @@ class Reconciliation(NamedTuple):
     problems: list[str]
 
 
-def recover_job(job: "OpenJob") -> tuple[int, int]:
+def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
     """Settle a job's subjobs if its submitter is dead. Return how many of them were adopted, and how many failed."""
-    cache, sent_later = job.context.cache, _is_sent_later(job.record)
-    with job.context.leases.as_submitter(job.record, then=NOBODY if sent_later else "") as ours:
+    store = session.store
+    if session.leases.held_by(record.submitter) is not Lease.FREE:
+        return 0, 0
+    record = changes.settled(store, record)
+    changes.retire(session, record)
+    if record.waiting_for or record.detached:  # Such a job has unsent subjobs by design.
+        return 0, 0
+    with session.leases.as_submitter(record) as ours:
         if not ours:
             return 0, 0
-        finish_update(job)
-        if sent_later:
-            return 0, 0
-        cache.sync()
-        with cache.changed:
-            record, table = job.record, job.table
-            # The job's record can stand for many subjobs that were never touched, but a callback needs each one's own.
-            in_record = table.unwritten if table.unwritten > LARGE and not record.notify else 0
-            unsent = array("i", table.of_kind(codes.UNSENT) if in_record else table.unsent)
-            in_flight, in_record = list(table.in_flight.values()), in_record - job.interrupted_unwritten
-        for page in pages(unsent, BULK) if unsent else [[]]:
-            job_ids = table.ids(page)
-            if job_ids or in_flight:
-                job.manager.recover([*job_ids, *in_flight])
-                cache.sync(job_ids)
-            in_flight = []
-
-        def interrupted(stored: JobRecord) -> JobRecord:
-            return stored._replace(interrupted=True) if stored.generation == record.generation else stored
-
-        if in_record > 0:
-            job.apply(job.context.leases.update(record, interrupted))
-    failed = sum(index in table.interrupted for index in unsent)
-    adopted, failed = len(unsent) - failed, failed + max(0, in_record)
+        untouched = count_stages(store, [record.uid])[record.uid].get(stages.UNTOUCHED, 0)
+        # A callback needs each subjob's own outcome.
+        in_record = record.interrupted or (untouched > _MOST_MARKED_SINGLY and not record.notify)
+        unsent = (SUBMITTING,) if in_record else stages.UNSENT
+        adopted = failed = 0
+        for page in pages(store.each(record.uid, (*unsent, *stages.IN_FLIGHT))):
+            statuses = session.manager(record.manager).recover([entry.id for entry in page])
+            outcomes = [statuses[entry.id].interrupted for entry in page if entry.stage in unsent]
+            adopted, failed = adopted + outcomes.count(False), failed + outcomes.count(True)
+        if in_record and not record.interrupted:
+            failed += untouched
+            change_record(store, record, lambda r: r._replace(interrupted=True) if r.version == record.version else r)
     if adopted or failed:
-        log.info("Recovered %s: %d adopted, %d not submitted", job.name, adopted, failed)
+        log.info("Recovered %s: %d adopted, %d not submitted", record.name, adopted, failed)
     return adopted, failed
 
 
-def write_interruptions(job: "OpenJob", picked: list[int] | None) -> None:
-    """Give records of their own to those of the picked subjobs that only the job's record calls interrupted."""
-    with job.context.cache.changed:
-        table = job.table
-        if not job.interrupted_unwritten:
-            return
-        unwritten = array("i", (index for index in table.present(picked) if table.codes[index] == codes.UNWRITTEN))
-    for page in pages(unwritten, BULK):
-        give_up(job.context.cache, list(map(Attempt, table.ids(page))), INTERRUPTED)
-        job.context.cache.sync()
-
-
-def _is_sent_later(record: JobRecord) -> bool:
-    """Say whether a job can have unsent subjobs and no submitter without anything having gone wrong."""
-    return bool(record.waiting_for or record.detached)
-
-
-def _recover(context: "Context", record: JobRecord) -> tuple[int, int]:
-    leases = context.leases
-    if _is_sent_later(record) and not record.superseded:
-        return 0, 0
-    if record.submitter == leases.me or not leases.is_open(record.submitter):
-        return 0, 0
-    job = context.open_job(record)
-    return recover_job(job) if record.submitter or len(job.table.unsent) > job.interrupted_unwritten else (0, 0)
-
-
-def recover(context: "Context") -> None:
+def recover(session: Session) -> None:
     """Recover the jobs whose submitter has died, and log what cannot be settled yet."""
     problems: list[str] = []
     damaged = Damaged()
-    for record in context.store.jobs(claimed_only=True, damaged=damaged):
+    for record in session.store.jobs(only="claimed", damaged=damaged):
         with _noting(problems, record):
-            if record.submitter:
-                _recover(context, record)
+            recover_job(session, record)
     for problem in (*map(str, damaged.values()), *problems):
         log.warning("An interrupted submission could not be settled yet. %s", problem)
 
 
-def reconcile(context: "Context", watcher: "Watcher", managers: Iterable[Mapping[str, Any]]) -> Reconciliation:
+def reconcile(session: Session, managers: Iterable[Mapping[str, Any]]) -> Reconciliation:
     """Recover and look at every job, and remove stray clusters from the pools of the jobs and of `managers`."""
     adopted = failed = 0
     damaged = Damaged()
-    records = context.store.jobs(damaged=damaged)
+    records = session.store.jobs(damaged=damaged)
     problems = list(map(str, damaged.values()))
     places: list[tuple[Mapping[str, Any], Any]] = [(described, {}) for described in managers]
     for record in records:
         with _noting(problems, record):
-            job = context.open_job(record)
-            newly_adopted, newly_failed = _recover(context, record)
+            newly_adopted, newly_failed = recover_job(session, record)
             adopted, failed = adopted + newly_adopted, failed + newly_failed
-            if job.table.in_flight:
-                watcher.look(job)
-                with context.cache.changed:
-                    job_ids = list(job.table.in_flight.values())
-                job.drain(job_ids)
-            if job.damage:
-                raise job.damage
+            check = functools.partial(reports.report, session.store, picked=None, brief=True)
+            changes.read(session.store, reports.look(session, record), check)
+            reports.drain(session, record)
         places += [(record.manager, dict(pool)) for pool in ({}, *record.pools)]
-    removed = _sweep(context, places, problems)
-    context.store.prune()
+    removed = _sweep(session, places, problems)
+    session.store.prune()
     return Reconciliation(adopted, failed, removed, problems)
 
 
-def _sweep(context: "Context", places: list[tuple[Mapping[str, Any], Any]], problems: list[str]) -> list[str]:
+def _sweep(session: Session, places: list[tuple[Mapping[str, Any], Any]], problems: list[str]) -> list[str]:
     """Sweep each pool once, however many managers with other settings lead to it."""
     distinct: dict[str, tuple[Mapping[str, Any], Any]] = {}
     for described, pool in places:
@@ -147,7 +102,7 @@ def _sweep(context: "Context", places: list[tuple[Mapping[str, Any], Any]], prob
     removed: list[str] = []
     for described, pool in distinct.values():
         try:
-            removed += context.manager(described).sweep(pool)
+            removed += session.manager(described).sweep(pool)
         except ConfigurationError as error:  # An old job's pool, such as a sandbox, no longer exists.
             log.info("Not looking for stray clusters of the manager %s: %s", described["name"], error)
         except PulsarLikeError as error:

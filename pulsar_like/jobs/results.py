@@ -1,7 +1,7 @@
 """Defines the results and reports that describe a job and its subjobs to callers."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, JobStatus, Usage
@@ -45,6 +45,22 @@ class Changes(NamedTuple):
         return self.new + self.changed + self.failed
 
 
+class RowUpdate(NamedTuple):
+    """A row that an update runs or drops, and why. Read it by field name: later releases may add fields."""
+
+    job: str
+    #: Its index after the update, or before it if it is dropped.
+    index: int  # type: ignore[assignment]
+    label: str | None
+    reason: str
+    dropped: bool = False
+    #: Whether an attempt of it is in the queue, and is cancelled.
+    cancelled: bool = False
+    #: Its directory, and the files that it declares. Those of a dropped row stay where they are.
+    cwd: str = ""
+    outputs: Sequence[str] = ()
+
+
 class Result(NamedTuple):
     """A subjob's JobStatus, and where its output is. Read it by field name: later releases may add fields."""
 
@@ -69,6 +85,11 @@ class Result(NamedTuple):
     requested: Requested = Requested()
     #: The directory with what earlier attempts left at its outputs, each attempt's under its number.
     set_aside: str | None = None
+    #: Where the result came from: the job's own directory, the files that it declared, and its container image.
+    cwd: str = ""
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    image: str | None = None
 
     @property
     def final(self) -> bool:
@@ -77,7 +98,8 @@ class Result(NamedTuple):
     def as_dict(self) -> dict[str, Any]:
         """Return the result as JSON data."""
         earlier = [status.as_dict() for status in self.earlier]
-        return dict(self._asdict(), usage=self.usage._asdict(), earlier=earlier, requested=self.requested._asdict())
+        data = dict(self._asdict(), usage=self.usage._asdict(), earlier=earlier, requested=self.requested._asdict())
+        return dict(data, inputs=list(self.inputs), outputs=list(self.outputs))
 
 
 class Report(NamedTuple):

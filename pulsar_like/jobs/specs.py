@@ -3,15 +3,15 @@
 A stored spec is a row: a JSON object with those fields of the JobSpec that are set, and perhaps with these.
 
 - `asked` is a hash of the row as the caller gave it, if something in it has been pinned since.
-- `key` ends the subjob's id in the ledger, if that is not its index. keys.py explains it.
-- `overrides` are the settings of retries that came before the row was replaced.
+- `overrides` are the settings of its retries.
+- `ran_with` are the settings of its present attempt, if an update has changed its requests since.
 """
 
 import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..htcondor import ConfigurationError, JobSpec
@@ -23,10 +23,11 @@ from ..managers.shared_outputs import SharedOutputs
 
 MAX_SUBJOBS = 1_000_000
 MAX_SPEC_BYTES = 4 * 1024 * 1024
-CHUNK_ROWS = 1000
+_ROWS_PER_CHECK = 1000
 
 #: A spec, or just its command.
-Subjob = JobSpec | Sequence[str | os.PathLike[str]]
+Spec = JobSpec | Sequence[str | os.PathLike[str]]
+Work = Spec | Iterable[Spec]
 Row = dict[str, Any]
 
 encode_row = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=str).encode
@@ -48,17 +49,16 @@ def check_size(subjobs: int) -> None:
         raise ConfigurationError(f"The job has more than the limit of {MAX_SUBJOBS:,} subjobs: split it")
 
 
-def _subjobs(work: Subjob | Iterable[Subjob]) -> Iterator[JobSpec]:
+def _subjobs(work: Work) -> Iterator[JobSpec]:
     if isinstance(work, str | bytes | os.PathLike | Mapping) or not isinstance(work, Iterable):
         raise ConfigurationError(f"Expected a command as a list of words, a JobSpec or a list of these, not {work!r}")
-    check_size(len(work) if isinstance(work, Sized) else 0)
-    items: Iterator[Any] = iter([work] if isinstance(work, JobSpec) else work)
-    first = list(itertools.islice(items, 1))
-    if not first:
+    items: Any = [work] if isinstance(work, JobSpec) else work
+    if not isinstance(items, Sequence):  # It may never end.
+        items = list(itertools.islice(items, MAX_SUBJOBS + 1))
+    check_size(len(items))
+    if not items:
         raise ConfigurationError("The job has no subjobs")
-    one_command = isinstance(first[0], str | bytes | os.PathLike)
-    for count, item in enumerate([[*first, *items]] if one_command else itertools.chain(first, items), 1):
-        check_size(count)
+    for item in [items] if isinstance(items[0], str | bytes | os.PathLike) else items:
         yield item if isinstance(item, JobSpec) else JobSpec(item)
 
 
@@ -70,17 +70,20 @@ def pool_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 class Request:
     """What a caller asks to have run, checked and ready to store. Raises ConfigurationError."""
 
-    def __init__(self, work: Subjob | Iterable[Subjob], manager: ManagerInterface) -> None:
+    def __init__(self, work: Work, manager: ManagerInterface) -> None:
         #: The JSON of each subjob's row.
         self.rows: list[str] = []
         self._pools: dict[str, dict[str, Any]] = {}
         #: The index of each subjob that has a label.
         self.labels: dict[str, int] = {}
+        #: The directories in which the subjobs run.
+        self.directories: set[str | None] = set()
         digest, cwd, subjobs = hashlib.sha256(ascii(manager.name).encode()), current_directory(), _subjobs(work)
         outputs = SharedOutputs()
-        while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, CHUNK_ROWS)]:
+        while asked := [normalized(spec, cwd) for spec in itertools.islice(subjobs, _ROWS_PER_CHECK)]:
             self.program = os.path.basename(asked[0].command[0])
             outputs.add(asked)
+            self.directories.update(spec.cwd for spec in asked)
             for spec, pinned in zip(asked, manager.prepare(asked), strict=True):
                 text = encode_row(_row(spec))
                 # The digest is of what was asked, so that the same request from another shell is the same.

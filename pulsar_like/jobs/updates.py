@@ -1,252 +1,186 @@
-"""Changes the work of a job that exists.
+"""Has subjobs run again: for an update, for a retry, and after a job before theirs has run again."""
 
-What a subjob's id stands for never changes, so a client that has not yet seen an update cannot run the wrong work under
-an id. A row that is to run again gets a new id instead. An update has two steps.
-
-1. One conditional write gives the job a new generation of rows, and lists the old one as `superseded`.
-2. The holder of the submitter's lease cancels the subjobs that only superseded generations have, waits until they have
-   left the queue, hands their history to the subjobs that replace them, and clears the list. Only then does it send.
-
-The first step is all or nothing, and any client can repeat the second, so a kill at any moment does no harm.
-"""
-
+import graphlib
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from ..htcondor import CANCELLED, COMPLETE, FAILED, SUBMITTING, Attempt, JobSpec, JobStatus
+from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING
 from ..htcondor.core.settings import overlaid
-from ..htcondor.core.values import excerpt
-from ..htcondor.ledger.base import load, update
-from ..stores.records import JobRecord
-from .codes import STATE_OF_KIND, UNWRITTEN, delivered
-from .keys import number_of, runs_of
-from .leases import with_work_to_send
-from .output_paths import flat_outputs_after_update
-from .results import Changes
-from .specs import MAX_SUBJOBS, Request, Row, encode_row, row_hash
-from .stored_specs import StoredSpecs, chunks_of
+from ..stores import JobRecord, Subjob, stages
+from . import changes, comparing, reports
+from .comparing import Comparison
+from .describing import Describer
+from .fingerprints import full_path
+from .leases import replace_record
+from .results import RowUpdate
+from .session import Session
+from .specs import Request, Row, pool_settings
 
-if TYPE_CHECKING:
-    from .open_job import OpenJob
-
-_WORK_FIELDS = [name for name in JobSpec._fields if name != "label"]
+_SENT = (QUEUED, RUNNING, HELD, COMPLETE, FAILED)
 
 
-def _all_rows(job: "OpenJob") -> StoredSpecs:
-    """Return a job's rows, all in memory, which those of a large job otherwise are not."""
-    specs = job.stored_specs(job.record).read_all() if job.table.partial else job.specs
-    specs.row(job.record.size - 1)  # This raises if some are missing.
-    return specs
-
-
-def _whole(job: "OpenJob") -> tuple[JobRecord, StoredSpecs, list[Attempt]]:
-    """Return a job's record, its rows, and its attempts with only the fields that an update goes by."""
-    blanks = {state: Attempt("", status=JobStatus(state)) for state in STATE_OF_KIND.values()}
-    attempts = [blanks[job.table.state(index)] for index in range(job.record.size)]
-    # A complete subjob is never run again as it is, so the settings of its retries are not needed.
-    for index, attempt in job.table.each(job.table.in_state(*blanks.keys() - {COMPLETE})):
-        interrupted = not attempt.revision and job.interrupted_unwritten
-        blank = blanks[FAILED if interrupted else job.table.state(index)]
-        attempts[index] = blank._replace(notes=attempt.notes) if attempt.notes else blank
-    return job.record, _all_rows(job), attempts
-
-
-class _Generation:
-    """The next generation of a job, while it is worked out from the present one."""
-
-    def __init__(self, job: "OpenJob") -> None:
-        job.context.cache.sync()
-        job.reload()
-        self.record, self.specs, self.attempts = job.read(lambda: _whole(job))
-        if job.damage:
-            raise job.damage
-        self.name = os.urandom(4).hex()
-        self.numbers_used = self.record.numbers_used or self.record.size
-        self.rows: list[str] = []
-        self._keys: list[str] = []
-        self._labels: dict[str, int] = {}
-
-    def old_row(self, index: int) -> Row:
-        return {"key": str(index), **self.specs.row(index)}
-
-    def keep(self, row: Row) -> None:
-        if "label" in row:
-            self._labels[row["label"]] = len(self.rows)
-        self._keys.append(row["key"])
-        self.rows.append(encode_row(row))
-
-    def add(self, row: Row, replacing: Row | None = None) -> None:
-        """Add a row that is to run."""
-        number = number_of(replacing["key"]) if replacing else self.numbers_used
-        self.numbers_used += not replacing
-        self.keep({**row, "key": f"{number}-{self.name}"})
-
-    def run_again(self, row: Row, index: int, settings: Mapping[str, Any]) -> None:
-        """Add a row again, with the settings of its retries so far and with `settings`."""
-        retried = overlaid(row.get("overrides", {}), (self.attempts[index].notes or {}).get("settings", {}))
-        self.add({**row, "overrides": overlaid(retried, settings)}, replacing=row)
-
-    def commit(self, job: "OpenJob", record: JobRecord) -> bool:
-        """Store the generation with this record, and return False if the job has been written to since it was read."""
-        superseded = (*record.superseded, record.generation)
-        record = record._replace(size=len(self.rows), generation=self.name, superseded=superseded)
-        record = record._replace(numbers_used=self.numbers_used, flat_outputs=flat_outputs_after_update(self.record))
-        chunks = chunks_of(self.rows, self._labels, runs_of(self._keys))
-        made = job.context.leases.replace(with_work_to_send(record._replace(interrupted=False)), chunks)
-        stored = job.reload()  # A write whose answer was lost is made, and then fails when it is repeated.
-        return made or self.name in (stored.generation, *stored.superseded)
-
-
-def update_job(job: "OpenJob", request: Request, change_record: Callable[[JobRecord, Changes], JobRecord]) -> Changes:
-    """Give a job the requested work. New, changed and failed rows are to run, and the others keep their subjobs."""
+def update(
+    session: Session, record: JobRecord, request: Request, amend: Callable[[JobRecord], JobRecord]
+) -> Comparison:
+    """Give a job the requested work. `amend` changes the rest of its record in the same write."""
+    store = session.store
     while True:
-        generation, counts = _Generation(job), Counter[str]()
-        record = generation.record
-        for text, index in zip(request.rows, _matches(generation.specs, request), strict=True):
-            counts[_add_row(generation, json.loads(text), index)] += 1
-        changes = Changes(**counts, removed=record.size - (len(request.rows) - counts["new"]))
-        if changes.kept == record.size and record.digest == request.digest:
-            return changes
-        pools = list({repr(pool): pool for pool in (*record.pools, *request.pools)}.values())
-        if generation.commit(job, change_record(record._replace(digest=request.digest, pools=pools), changes)):
-            return changes
+        record, found = changes.read(store, record, lambda now: (now, comparing.compare(session, now, request)))
+        if not found.changes and record.digest == request.digest:
+            return found
+
+        def with_new_work(stored: JobRecord, found: Comparison = found) -> JobRecord:
+            new = _with_pools(amend(stored), request.pools)
+            new = new._replace(size=len(request.rows), digest=request.digest, numbers_used=found.numbers_used)
+            if found.counts.to_run:  # The jobs before it may be running again too.
+                new = new._replace(waiting_for=tuple(n for n in new.after if n in new.waiting_for or store.uid_of(n)))
+            return _claimed(session, new)
+
+        if changes.commit(store, record, found.changes, with_new_work):
+            return found
 
 
-def _add_row(generation: _Generation, row: Row, index: int | None) -> str:
-    """Add a requested row that matches the old one at `index`, and return the field of Changes that counts it."""
-    if index is None:
-        generation.add(row)
-        return "new"
-    old = generation.old_row(index)
-    if _differing_fields(old, row):
-        generation.add(row, replacing=old)
-        return "changed"
-    same = {**{name: value for name, value in old.items() if name not in (*JobSpec._fields, "asked")}, **row}
-    if generation.attempts[index].status.state == FAILED:
-        generation.run_again(same, index, {})
-        return "failed"
-    generation.keep(same)
-    return "kept"
+def _with_pools(record: JobRecord, pools: Iterable[Mapping[str, Any]]) -> JobRecord:
+    """Note the pools to which subjobs are sent, so that `reconcile` looks there too."""
+    return record._replace(pools=list({repr(pool): pool for pool in (*record.pools, *pools) if pool}.values()))
 
 
-def replace_subjobs(job: "OpenJob", job_ids: Sequence[str], states: set[str], settings: Mapping[str, Any]) -> list[int]:
-    """Have those of these subjobs that are still in one of `states` run anew with `settings`. Return their indices."""
-    chosen = {job_id.partition(".")[2] for job_id in job_ids}
-    while True:
-        generation, replaced = _Generation(job), []
-        for index in range(generation.record.size):
-            row = generation.old_row(index)
-            if row["key"] in chosen and generation.attempts[index].status.state in states:
-                generation.run_again(row, index, settings)
-                replaced.append(index)
-            else:
-                generation.keep(row)
-        if not replaced or generation.commit(job, generation.record):
-            return replaced
+def with_manager(record: JobRecord, manager: Mapping[str, Any]) -> JobRecord:
+    if manager == record.manager:
+        return record
+    old_pool = pool_settings(record.manager["settings"])
+    moved = [old_pool] if old_pool != pool_settings(manager["settings"]) else []
+    return _with_pools(record, moved)._replace(manager=manager)
 
 
-def _matches(old: StoredSpecs, request: Request) -> list[int | None]:
-    """Find the old index of each requested row: by label, or else by position if one of the two has no label."""
-    labels = {index: label for label, index in request.labels.items()}
-    by_label = [old.index_of(labels.get(index, "")) for index in range(len(request.rows))]
-    taken = set(by_label)
-
-    def by_position(index: int) -> int | None:
-        free = index < len(old) and index not in taken
-        return index if free and not (index in labels and old.row(index).get("label")) else None
-
-    return [by_position(index) if found is None else found for index, found in enumerate(by_label)]
+def _claimed(session: Session, record: JobRecord) -> JobRecord:
+    """Take the lease along with the new work, so that nobody else takes that for a dead submitter's."""
+    return record if record.detached else session.leases.claimed(record)
 
 
-def _differing_fields(old: Row, new: Row) -> list[str]:
-    fields = [name for name in _WORK_FIELDS if old.get(name) != new.get(name)]
-    # The same request from another shell can have found its program in another place.
-    return [] if fields and "asked" in old and old["asked"] == new.get("asked", row_hash(encode_row(new))) else fields
+def retry(
+    session: Session, record: JobRecord, picked: Sequence[int] | None, settings: Mapping[str, Any], force: bool
+) -> list[int]:
+    """Do what `Job.retry` describes, and return the indices of the subjobs that run again."""
+    store, states = session.store, {FAILED}
+    if picked is not None:
+        states |= {CANCELLED, COMPLETE} if force else {CANCELLED}
+    if force:
+        states |= {SUBMITTING, QUEUED, HELD}
+
+    def choose(now: JobRecord) -> tuple[JobRecord, list[Subjob]]:
+        wanted = [*stages.stages_of(*states), *([stages.UNTOUCHED] if now.interrupted else [])]
+        positions = (entry.position for entry in store.each(now.uid, wanted)) if picked is None else picked
+        return now, [subjob for subjob in reports.subjobs(store, now, positions) if subjob.stage in wanted]
+
+    record, chosen = changes.read(store, record, choose)
+    # Unusable settings are refused while the old outcomes still stand.
+    specs = map(Describer(record).spec, chosen)
+    session.manager(record.manager).prepare([s._replace(settings=overlaid(s.settings, settings)) for s in specs])
+    seen = {subjob.id for subjob in chosen}
+    while chosen:
+        record, chosen = changes.read(store, record, choose)
+        chosen = [subjob for subjob in chosen if subjob.id in seen]
+        again = (comparing.run_again(subjob, _retried(subjob.fields(), settings)) for subjob in chosen)
+        if chosen and changes.commit(
+            store, record, again, lambda stored: _claimed(session, _with_pools(stored, [pool_settings(settings)]))
+        ):
+            break
+    return [subjob.position for subjob in chosen]
 
 
-def differences(job: "OpenJob", request: Request, manager_name: str) -> str:
-    """Say how a request differs from a job's work. Values that may be secret are not shown."""
-    record, specs = job.read(lambda: (job.record, _all_rows(job)))
-    found = []
-    if manager_name != record.manager["name"]:
-        found.append(f"its manager is {record.manager['name']}, not {manager_name}")
-    if len(request.rows) != record.size:
-        found.append(f"it has {record.size:,} subjob{'s' * (record.size > 1)}, not {len(request.rows):,}")
-    matches = _matches(specs, request)
-    pairs = ((n, specs.row(old), json.loads(request.rows[n])) for n, old in enumerate(matches) if old is not None)
-    differing = [(index, old, new) for index, old, new in pairs if _differing_fields(old, new)]
-    for index, old, new in differing[:3]:
-        subjob = excerpt(repr(new["label"])) if "label" in new else index
-        words = (_difference(name, old.get(name), new.get(name)) for name in _differing_fields(old, new))
-        found.append(f"subjob {subjob} differs in {' and '.join(words)}")
-    if len(differing) > 3:
-        found.append(f"{len(differing) - 3:,} more differ")
-    return "; ".join(found) or "its subjobs have other labels or another order"
+def _retried(row: Row, settings: Mapping[str, Any]) -> Row:
+    return {**row, "overrides": overlaid(row.get("overrides", {}), settings)} if settings else row
 
 
-def _difference(field: str, old: Any, new: Any) -> str:
-    if field in ("env", "settings"):
-        old, new = old or {}, new or {}
-        return f"{field} ({excerpt(', '.join(sorted(key for key in {*old, *new} if old.get(key) != new.get(key))))})"
-    if field == "command" and len(old) == len(new):
-        old, new = next((was, now) for was, now in zip(old, new, strict=True) if was != now)
-    return f"{field} ({excerpt(repr(old))}, now {excerpt(repr(new))})"
+def stop_waiting(session: Session, record: JobRecord) -> None:
+    """End the wait of a job whose earlier jobs were complete when `record` was read, unless it has changed since."""
+
+    def started(stored: JobRecord) -> JobRecord | None:
+        if stored.revision != record.revision:
+            return None
+        return session.leases.claimed(stored._replace(waiting_for=(), recheck=False, interrupted=False))
+
+    again = []
+    if record.recheck:
+        reports.look(session, record)
+        again = [comparing.run_again(subjob, row) for subjob, row, reason in _rechecked(session, record) if reason]
+    if again:
+        changes.commit(session.store, record, again, started)
+    elif new := started(record):
+        replace_record(session.store, new)
 
 
-def cancel_replaced(job: "OpenJob", record: JobRecord) -> list[str]:
-    """Cancel the subjobs that only superseded generations have, and return their ids once they have left the queue."""
-    if not record.superseded:
-        return []
-    keys: dict[str, None] = {}
-    for generation in record.superseded:
-        specs = job.stored_specs(record._replace(generation=generation, size=MAX_SUBJOBS)).read_all()
-        keys.update(dict.fromkeys(specs.all_keys(len(specs))))
-    table = job.table  # If this is of a later generation than `record`, it only lacks more of the old subjobs.
-    job_ids = [job_id for key in keys if table.index_of(job_id := f"{record.uid}.{key}") is None]
-    if unsettled := [attempt.job_id for attempt in load(job.context.cache, job_ids) if not attempt.settled]:
-        job.manager.kill(unsettled)
-        job.drain(unsettled)
-    return job_ids
+def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Row, str]]:
+    """Yield each subjob that has been sent, and why it has to run again after an earlier job has, if it has to."""
+    stale = comparing.stale_subjobs(session, record, _SENT)
+    for subjob in reports.subjobs(session.store, record):
+        if stages.STATE_OF[subjob.stage] in _SENT:
+            row, reason = subjob.fields(), stale.get(subjob.position, "")
+            if not reason and ("inputs" not in row or not subjob.files or subjob.stage in stages.ANY_REFUSED):
+                reason = "a job before it runs again, and nothing says that it has no effect on this subjob"
+            yield subjob, row, reason
 
 
-def finish_update(job: "OpenJob") -> None:
-    """Take the second step of an update, if one is due. The caller holds the submitter's lease."""
-    record, cache = job.reload(), job.context.cache
-    if not record.superseded:
-        return
-    successors: dict[int, Attempt] = {}
-    replaced = cancel_replaced(job, record)
-    if job.table.partial:  # No table has these any more, and every opening of the job would list them.
-        cache.summarize(record.uid, replaced)
-    for attempt in sorted(map(_successor, load(cache, replaced)), key=lambda a: a.status.attempt):
-        successors[_number(attempt.job_id)] = attempt
-    with cache.changed:
-        unwritten = job.table.ids(job.table.of_kind(UNWRITTEN))
+def give_up_waiting_results(session: Session, record: JobRecord, picked: Sequence[int] | None) -> None:
+    """Before a cancel, give the finished subjobs that wait to be checked again an attempt that can be cancelled."""
+    store, chosen = session.store, None if picked is None else set(picked)
 
-    def inherit(attempt: Attempt) -> Attempt:
-        successor = successors[_number(attempt.job_id)]
-        return attempt if attempt.revision or not successor.earlier else successor._replace(job_id=attempt.job_id)
+    def choose(now: JobRecord) -> tuple[JobRecord, list[Subjob]]:
+        finished = store.each(now.uid, stages.stages_of(COMPLETE, FAILED)) if now.recheck else ()
+        positions = (entry.position for entry in finished if chosen is None or entry.position in chosen)
+        return now, list(reports.subjobs(store, now, positions))
 
-    update(cache, [Attempt(job_id) for job_id in unwritten if _number(job_id) in successors], inherit)
-
-    def clear(stored: JobRecord) -> JobRecord:
-        return stored._replace(superseded=tuple(name for name in stored.superseded if name not in record.superseded))
-
-    job.apply(job.context.leases.update(record, clear))
-    for generation in record.superseded:
-        job.context.store.delete_specs(record.specs_key(generation))
+    while record.recheck:
+        record, waiting = changes.read(store, record, choose)
+        again = [comparing.run_again(subjob, subjob.fields()) for subjob in waiting]
+        if not again or changes.commit(store, record, again, lambda stored: stored if stored.recheck else None):
+            return
 
 
-def _number(job_id: str) -> int:
-    return number_of(job_id.partition(".")[2])
+def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUpdate]:
+    """Say which rows an update would run or drop, and which rows of later jobs would follow."""
+    store = session.store
+    record, found = changes.read(store, record, lambda now: (now, comparing.compare(session, now, request)))
+    rows = list(found.rows)
+    if record.recheck:
+        taken = {change.number for change in found.changes if change.runs or change.position < 0}
+        due = ((s, row, reason) for s, row, reason in _rechecked(session, record) if reason and s.number not in taken)
+        rows += [comparing.to_run(record, subjob, row, reason) for subjob, row, reason in due]
+    if all(row.dropped for row in rows):
+        return rows
+    later = {job.name: job for job, _ in changes.later_jobs(store, record.name)}
+    for name in graphlib.TopologicalSorter({name: job.after for name, job in later.items()}).static_order():
+        if name in later:
+            written = _Written(row for row in rows if not row.dropped)
+            for subjob, row, reason in _rechecked(session, reports.look(session, later[name])):
+                if reason := reason or written.reason_for(subjob, row):
+                    rows.append(comparing.to_run(later[name], subjob, row, reason))
+    return rows
 
 
-def _successor(old: Attempt) -> Attempt:
-    """Return the unsent attempt that follows a replaced one. One that was never sent leaves no trace in it."""
-    never_sent = old.status.state in (SUBMITTING, CANCELLED) and not old.tag
-    earlier = old.earlier if never_sent else (*old.earlier, old.status)
-    notes = {**(old.notes or {}), "settings": {}, "delivered": min(delivered(old), len(earlier))}
-    return Attempt(old.job_id, status=JobStatus(SUBMITTING, attempt=len(earlier) + 1), earlier=earlier, notes=notes)
+class _Written:
+    """The files that some rows are going to write."""
+
+    def __init__(self, rows: Iterable[RowUpdate]) -> None:
+        self._paths: set[str] = set()
+        self._are_all_known = True
+        for row in rows:
+            self._paths.update(os.path.normpath(os.path.join(row.cwd, path)) for path in row.outputs)
+            self._are_all_known = self._are_all_known and bool(row.outputs)
+        self._directories = {parent for path in self._paths for parent in _with_parents(path)}
+
+    def reason_for(self, subjob: Subjob, row: Row) -> str:
+        for path in json.loads(subjob.files):
+            full = full_path(row, path)
+            if full in self._directories or not self._paths.isdisjoint(_with_parents(full)):
+                return f"{path} is written again, unless it stays the same"
+        return "" if self._are_all_known else "a job before it runs again, unless its inputs stay the same"
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path != (parent := os.path.dirname(path)):
+        yield path
+        path = parent

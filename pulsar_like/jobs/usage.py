@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..htcondor import COMPLETE
+from ..htcondor import COMPLETE, JobStatus
 from ..htcondor.core.status import FAILURE_MEMORY, FAILURE_WALLTIME
 from .results import Report, Result
 
@@ -48,7 +48,7 @@ class UsageReport(NamedTuple):
         return "\n".join((f"Usage of {self.name!r}", *lines))
 
 
-def cpus_used(subjob: Result) -> float | None:
+def cpus_used(subjob: Result | JobStatus) -> float | None:
     """Return how many CPUs a subjob kept busy on average."""
     cpu, wall = subjob.usage.cpu_seconds, subjob.usage.wall_seconds
     return None if cpu is None or wall is None or wall < _SHORTEST_RUN_FOR_CPUS else round(cpu / wall, 2)
@@ -63,11 +63,14 @@ def _rounded_up(amount: float, steps: Sequence[int]) -> int:
 def _resource(
     subjobs: list[Result],
     field: str,
-    used: Callable[[Result], float | None],
+    used: Callable[[Result | JobStatus], float | None],
     failure: str | None,
     suggest: Callable[[float], int],
 ) -> ResourceUsage:
-    figures = {subjob.index: figure for subjob in subjobs if (figure := used(subjob)) is not None}
+    figures = {}
+    for subjob in subjobs:  # An attempt that was stopped at its limit may have used more than the one that ended well.
+        if known := [figure for figure in (used(subjob), *map(used, subjob.earlier)) if figure is not None]:
+            figures[subjob.index] = max(known)
     at_limit = [subjob for subjob in subjobs if failure and subjob.failure == failure]
     peak_index = max(figures, key=figures.__getitem__, default=None)
     # A subjob that failed early, or is still running, may need much more than it has used.

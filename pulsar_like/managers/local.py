@@ -127,7 +127,8 @@ class LocalManager(ManagerInterface):
         def claim(stored: Attempt) -> Attempt:
             if stored.status.state != SUBMITTING:
                 return stored
-            return stored._replace(tag=tag, terms=this_process(), status=stored.status._replace(state=QUEUED))
+            status = stored.status._replace(state=QUEUED)
+            return stored._replace(tag=tag, terms=this_process(), status=status, began=self.ledger.timer.now())
 
         [attempt] = update(self.ledger, [attempt], claim)
         if attempt.tag == tag:

@@ -55,7 +55,7 @@ def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
 
 
 def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
-    spec = job.spec
+    spec, started_at = job.spec, time.time()
     with contextlib.ExitStack() as files:
         try:
             paths = {path: os.path.realpath(path) for path in (spec.stdout, spec.stderr) if path}
@@ -79,7 +79,7 @@ def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], 
             why = f"the interpreter that {program!r} names is missing. Check its #! line." if exists else error
             return JobStatus(FAILED, FAILURE_EXECUTABLE, message=f"The job's program could not be started: {why}")
     with contextlib.closing(child):
-        return _supervise(child, job, unwanted)
+        return _supervise(child, job, unwanted, started_at)
 
 
 def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
@@ -89,7 +89,7 @@ def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
     return None
 
 
-def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
+def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool], started_at: float) -> JobStatus:
     walltime = job.walltime
     began = checked = time.monotonic()
     stopped_at, overran, pause = None, False, 0.001
@@ -116,4 +116,5 @@ def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool])
         message = f"The job ran longer than its time limit of {format_duration(walltime)}. Raise request_walltime."
         status = JobStatus(FAILED, FAILURE_WALLTIME, message=message)
     memory = -(-used.ru_maxrss // (1024**2 if sys.platform == "darwin" else 1024))
-    return status._replace(usage=Usage(used.ru_utime + used.ru_stime, now - began, memory, os.uname().nodename))
+    usage, ended_at = Usage(used.ru_utime + used.ru_stime, now - began, memory, os.uname().nodename), time.time()
+    return status._replace(usage=usage._replace(started_at=started_at, ended_at=ended_at))

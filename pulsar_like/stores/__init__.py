@@ -4,10 +4,28 @@ import os
 from typing import Any
 
 from ..htcondor import ConfigurationError
-from .base import Store
+from . import stages
+from .base import LITTER_SECONDS, PAGE, Damaged, Store, StoreGone, pages
+from .records import NO_POSITION, NOBODY, DamagedRecord, Entry, JobRecord, Subjob, indexed_label
 from .sqlite import SQLiteStore
 
-__all__ = ["open_store"]
+__all__ = [
+    "LITTER_SECONDS",
+    "NOBODY",
+    "NO_POSITION",
+    "PAGE",
+    "Damaged",
+    "DamagedRecord",
+    "Entry",
+    "JobRecord",
+    "Store",
+    "StoreGone",
+    "Subjob",
+    "indexed_label",
+    "open_store",
+    "pages",
+    "stages",
+]
 
 
 def open_store(where: str | os.PathLike[str] | Any) -> Store:

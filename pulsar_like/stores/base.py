@@ -1,30 +1,57 @@
-"""The interface of a store, which is a ledger of subjobs that also keeps jobs, their specs and clients' heartbeats."""
+"""The interface of a store, which keeps jobs, their subjobs and clients' heartbeats, and is every manager's ledger."""
 
 import functools
+import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..htcondor import Attempt, Ledger, StoreError
+from ..htcondor.core.attempt import CANCELLATION
 from ..htcondor.core.retrying import retry_store
-from ..htcondor.ledger.encoding import decode
-from .records import Chunk, JobRecord
+from ..htcondor.ledger.base import Change
+from .records import AttemptColumns, DamagedRecord, Entry, JobRecord, JobRow, Subjob, decoded_attempt, subjob_key
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
-#: After this many seconds, `prune` drops a client's heartbeat and the specs that no job refers to.
+FORMAT_VERSION = 3
+#: After this many seconds, `prune` drops a client's heartbeat and the rows that no job refers to.
 LITTER_SECONDS = 86400
-#: A reader that is given one of these notes each damaged record in it, by id or name, and goes on to the next.
+#: Work on very many subjobs is done for this many at a time, which bounds its memory and each transaction.
+PAGE = 5000
+#: A reader that is given one of these notes each damaged record in it, by name, and goes on to the next.
 Damaged = dict[str, StoreError]
+#: Claimed jobs have something left to send or to deliver. Dependent ones run after other jobs.
+Selection = Literal["claimed", "dependent"] | None
+_PAST_EVERY_REVISION = 2**62
+
+
+class StoreGone(StoreError):
+    """The store's file was deleted, emptied or replaced while it was in use."""
+
+
+class AttemptWrite(NamedTuple):
+    """A write of one attempt, which is made if the row still has its id and the old revision and tag."""
+
+    key: str
+    old_revision: int
+    old_tag: str
+    new: AttemptColumns
+    #: The present time if this write records the outcome, and otherwise None.
+    ended: float | None
+
+
+def pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
+    rest = iter(items)
+    while page := list(itertools.islice(rest, size)):
+        yield page
 
 
 class Store(Ledger):
     """Every operation is durable when it returns, and is safe from any thread.
 
     An operation that gets no answer is repeated for `patience` seconds, and then raises StoreUnavailable. The ledger's
-    `read` and `write` are exceptions, because whoever uses a ledger repeats those. So is `mark_summarized`, which only
-    saves later work.
+    `read` and `write` are exceptions, because whoever uses a ledger repeats those.
     """
 
     #: This names the store in messages.
@@ -33,84 +60,156 @@ class Store(Ledger):
     address: str | None
 
     def __init_subclass__(cls) -> None:
-        repeated = Store.__abstractmethods__ - {"_attempt_rows", "write", "mark_summarized", "close"}
+        repeated = Store.__abstractmethods__ - {"_attempts", "_write_attempts", "close"}
         for name in repeated & vars(cls).keys():
             setattr(cls, name, _repeated_until_answered(vars(cls)[name]))
 
-    def read(
-        self,
-        job_ids: Sequence[str],
-        known: Callable[[str], Attempt | None] = lambda _: None,
-        damaged: Damaged | None = None,
-    ) -> dict[str, Attempt]:
-        """Read attempts. One that the caller has `known` all along, and that is still current, is not decoded again."""
+    def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
+        """An id that its subjob no longer has reads as cancelled, so that nobody can run anything under it."""
         found = {}
-        for job_id, revision, data in self._attempt_rows(job_ids):
-            have = known(job_id)
-            if have and have.revision == revision:
-                found[job_id] = have
-            elif attempt := self._decoded(decode, data, "subjob", job_id, damaged):
-                found[job_id] = attempt
+        for page in pages(job_ids):
+            keys = list(map(subjob_key, page))
+            rows = self._attempts([key or job_id for key, job_id in zip(keys, page, strict=True)])
+            for key, job_id in zip(keys, page, strict=True):
+                if rows.get(job_id):
+                    found[job_id] = decoded_attempt(job_id, rows[job_id])
+                elif key and job_id not in rows:
+                    found[job_id] = Attempt(job_id, _PAST_EVERY_REVISION, CANCELLATION)
         return found
 
+    def write(self, changes: Sequence[Change]) -> bool:
+        now, writes, loose = self.timer.now(), [], []
+        for old, new in changes:
+            key = subjob_key(old.job_id)
+            if not key and not old.revision:
+                loose.append(Subjob(old.job_id, "", old.job_id, added=now))
+            ended = now if new.status.final and not old.status.final else None
+            writes.append(AttemptWrite(key or old.job_id, old.revision, old.tag, AttemptColumns.of(new), ended))
+        if loose:
+            self.add_subjobs(loose)
+        return sum(map(self._write_attempts, pages(writes))) == len(writes)
+
     def job(self, name: str) -> JobRecord | None:
-        return next(iter(self._jobs_from(self._job_rows(name=name), None)), None)
+        return next(iter(self.jobs([name])), None)
 
-    def jobs(self, claimed_only: bool = False, damaged: Damaged | None = None) -> list[JobRecord]:
-        """Return all jobs, or those that have something left to send or to deliver, oldest first."""
-        return sorted(self._jobs_from(self._job_rows(claimed_only), damaged), key=lambda record: record.created)
-
-    def _jobs_from(self, rows: Iterable[tuple[str, str, str]], damaged: Damaged | None) -> list[JobRecord]:
-        return list(
-            filter(None, (self._decoded(JobRecord.decode, data, "job", name, damaged) for name, _, data in rows))
-        )
+    def jobs(
+        self, names: Sequence[str] | None = None, only: Selection = None, damaged: Damaged | None = None
+    ) -> list[JobRecord]:
+        """Return the jobs of these names, or all, oldest first."""
+        records = []
+        for name, _, data in self.job_rows(names, only):
+            try:
+                records.append(JobRecord.decode(data))
+            except (ValueError, TypeError, KeyError) as cause:
+                error = DamagedRecord(
+                    f"{self.label} is damaged: its record of the job {name!r} is unreadable ({cause})"
+                )
+                if damaged is None:
+                    raise error from None
+                damaged[name] = error
+        return sorted(records, key=lambda record: record.created)
 
     def uid_of(self, name: str) -> str | None:
         """Return a job's uid, even if its record is damaged."""
-        return next((uid for _, uid, _ in self._job_rows(name=name)), None)
+        return next((uid for _, uid, _ in self.job_rows([name])), None)
+
+    def add_job(self, record: JobRecord, subjobs: Iterable[Subjob]) -> JobRecord:
+        """Add a job unless its name is taken, and return the one that has the name. A job that can be seen is whole."""
+        last: list[Subjob] = []
+        for page in pages(subjobs):
+            if last:
+                self.add_subjobs(last)
+            last = page
+        while not self._insert_job(record.row(), last):
+            if stored := self.job(record.name):
+                if stored.uid != record.uid:
+                    self.delete_subjobs(record.uid)
+                return stored
+        return record
+
+    def each(self, uid: str, stages: Sequence[str], start: int = -1, undelivered: bool = False) -> Iterator[Entry]:
+        """Yield what `find` gives for one job, however many that are. It is not for dropped subjobs."""
+        while True:
+            page = self.find([uid], stages, start, PAGE, undelivered)
+            yield from page
+            if len(page) < PAGE:
+                return
+            start = page[-1].position + 1
+
+    def prune(self) -> None:
+        """Drop what crashed clients have left behind."""
+        old = self._prune_clients()
+        groups, uids = self._groups(), {uid for _, uid, _ in self.job_rows()}
+        for group in groups:
+            if group and group.partition("+")[0] not in uids and not self._has_rows_added_since(group, old):
+                self.delete_subjobs(group)
 
     @abstractmethod
-    def _attempt_rows(self, job_ids: Sequence[str]) -> Iterable[tuple[str, int, str]]:
-        """Give the id, revision and JSON of each attempt."""
+    def _attempts(self, keys: Sequence[str]) -> dict[str, str]:
+        """Return the JSON of the attempts of these rows, by id."""
 
     @abstractmethod
-    def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
+    def _write_attempts(self, writes: Sequence[AttemptWrite]) -> int:
+        """Return how many of the writes were made."""
+
+    @abstractmethod
+    def job_rows(self, names: Sequence[str] | None = None, only: Selection = None) -> list[tuple[str, str, str]]:
         """Return the name, uid and JSON of each job."""
 
     @abstractmethod
-    def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        """Add a job unless its name is taken, and return the one that has the name."""
+    def _insert_job(self, row: JobRow, subjobs: Sequence[Subjob]) -> bool:
+        """Add the subjobs and then the job. Return False if the name may have been taken."""
 
     @abstractmethod
-    def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
-        """Replace a job if the stored one has this uid and the revision before this one.
+    def update_job(self, record: JobRecord) -> bool:
+        """Replace a job if the stored one has this uid and the revision before this one."""
 
-        `chunks` are the specs of a new generation. Whoever can read the new record can read them too.
+    @abstractmethod
+    def delete_job(self, name: str, uid: str) -> None:
+        """Delete a job with its subjobs, and with the changes that are staged under `<uid>+...`."""
+
+    @abstractmethod
+    def add_subjobs(self, subjobs: Sequence[Subjob]) -> None:
+        """Add those of the rows whose keys are free."""
+
+    @abstractmethod
+    def replace_subjobs(self, changes: Sequence[tuple[Subjob, Subjob]]) -> bool:
+        """Replace each row that still has its old id, revision and version. Return True if all were replaced."""
+
+    @abstractmethod
+    def delete_subjobs(self, uid: str) -> None: ...
+
+    @abstractmethod
+    def subjobs(self, uid: str, positions: Sequence[int]) -> list[Subjob]:
+        """Return a job's rows at up to a page of positions, in the order of their positions."""
+
+    @abstractmethod
+    def subjobs_by_key(self, keys: Sequence[str]) -> list[Subjob]:
+        """Return up to a page of rows, in any order."""
+
+    @abstractmethod
+    def position_of(self, uid: str, label: str) -> int | None:
+        """Find a subjob by its `indexed_label`."""
+
+    @abstractmethod
+    def find(
+        self, uids: Sequence[str], stages: Sequence[str], start: int = -1, limit: int = 0, undelivered: bool = False
+    ) -> list[Entry]:
+        """Return these jobs' subjobs that are in these stages, from a position on, in the order of their positions."""
+
+    @abstractmethod
+    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
+        """Return each of these uids with each stage that its job has, and the number of subjobs in that stage.
+
+        A subjob whose stage changes during the call may be missed or, unless it has finished, be counted twice.
         """
 
     @abstractmethod
-    def delete_job(self, record: JobRecord) -> None:
-        """Delete a job with its specs and its subjobs."""
+    def _groups(self) -> list[str]:
+        """Return every value that rows have as their `job`."""
 
     @abstractmethod
-    def chunk(self, key: str, index: int) -> Chunk | None:
-        """Return the chunk that has this subjob's spec."""
-
-    @abstractmethod
-    def delete_specs(self, key: str) -> None:
-        """Delete the specs of one generation of a job."""
-
-    @abstractmethod
-    def changes(self, cursor: Any) -> tuple[dict[str, int], Any]:
-        """Return the revisions of at least the subjobs written since `cursor` (None is now), and the next cursor."""
-
-    @abstractmethod
-    def unsummarized(self, uid: str) -> list[str]:
-        """Return the ids of a job's attempts that have no mark. The time that it takes does not grow with the rest."""
-
-    @abstractmethod
-    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
-        """Mark those of these attempts that still have their revision. The next write of one takes its mark away."""
+    def _has_rows_added_since(self, uid: str, moment: float) -> bool: ...
 
     @abstractmethod
     def beat(self, client: str, alive: bool = True) -> None:
@@ -121,48 +220,33 @@ class Store(Ledger):
         """Return the seconds since a client's last heartbeat, by the store's clock, or None if it has closed."""
 
     @abstractmethod
-    def prune(self) -> None:
-        """Drop what crashed clients have left behind."""
+    def _prune_clients(self) -> float:
+        """Drop the heartbeats that are older than LITTER_SECONDS, and return the time before which they were."""
 
     @abstractmethod
-    def close(self) -> None: ...
-
-    def _decoded(self, decode: Callable[[Any], T], data: Any, kind: str, key: str, damaged: Damaged | None) -> T | None:
-        try:
-            return decode(data)
-        except (ValueError, TypeError, KeyError) as cause:
-            error = DamagedRecord(f"{self.label} is damaged: its record of the {kind} {key!r} cannot be read ({cause})")
-        if damaged is None:
-            raise error
-        damaged[key] = error
-        return None
-
-    def _check_version(self, found: object) -> None:
-        if not isinstance(found, int):
-            raise StoreError(f"{self.label} is damaged: it does not say which format it has")
-        if found > FORMAT_VERSION:
-            raise StoreError(
-                f"{self.label} was written by a newer pulsar_like (format {found}; this one reads up to"
-                f" {FORMAT_VERSION}): upgrade this one"
-            )
+    def close(self) -> None:
+        """Disconnect. A later call connects again, so that a job's results can be read after its client has closed."""
 
 
-class DamagedRecord(StoreError):
-    """One record cannot be read, and the rest of the store is not affected."""
-
-
-class StoreGone(StoreError):
-    """The store's file was deleted, emptied or replaced while it was in use."""
+def check_format(label: str, found: object) -> int:
+    if not isinstance(found, int):
+        raise StoreError(f"{label} is damaged: it does not say which format it has")
+    if found > FORMAT_VERSION:
+        raise StoreError(
+            f"{label} was written by a newer pulsar_like (format {found}; this one reads up to {FORMAT_VERSION}):"
+            " upgrade this one"
+        )
+    return found
 
 
 def _repeated_until_answered(operation: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(operation)
     def repeated(store: Store, *arguments: Any, **options: Any) -> T:
-        return retry_store(lambda: operation(store, *arguments, **options), store.patience)
+        return retry_store(lambda: operation(store, *arguments, **options), store.patience, store.timer)
 
     return repeated
 
 
-def id_range(uid: str) -> tuple[str, str]:
-    """Return two texts between which the ids of a job's subjobs, and the keys of its later specs, sort."""
-    return f"{uid}.", f"{uid}/"
+def key_range(uid: str) -> tuple[str, str]:
+    """Return two texts between which the keys of a job's subjobs and of its staged changes sort."""
+    return f"{uid}+", f"{uid}/"

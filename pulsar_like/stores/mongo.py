@@ -1,33 +1,38 @@
 """A store in MongoDB, which processes on several machines can share. Its collections are named pulsar_like_*."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
+import weakref
+from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from bson.codec_options import CodecOptions
-from pymongo import MongoClient
+from pymongo import IndexModel, MongoClient
+from pymongo.collection import Collection
 from pymongo.database import Database
-from pymongo.errors import OperationFailure, PyMongoError
+from pymongo.errors import PyMongoError
 
-from ..htcondor import Attempt, ConfigurationError
+from ..htcondor import ConfigurationError
 from ..htcondor.core.group_commit import GroupCommit
 from ..htcondor.core.retrying import retry_store
-from ..htcondor.ledger.base import Change
-from ..htcondor.ledger.encoding import encode
-from .base import FORMAT_VERSION, LITTER_SECONDS, Damaged, Store, id_range
-from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_if
-from .records import Chunk, JobRecord
+from .base import FORMAT_VERSION, LITTER_SECONDS, AttemptWrite, Selection, Store, check_format, key_range, pages
+from .migration import converted
+from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_all_if, write_if
+from .mongo_migration import drop_old_collections, set_aside
+from .records import Entry, JobRecord, JobRow, Subjob
 
-_IDS_PER_CALL = 2000
-_MANY, _MOST_BYTES = 10, 8_000_000
-_BY_MARK = [("summarized", 1), ("_id", 1)]
-# Specs of up to this many characters are kept in their job's own document, which saves a wait for the journal.
-_LONGEST_INLINE_SPECS = 4000
-_PAST_EVERY_INDEX = 2**62
-_STAMP = {"$currentDate": {"written": True}}
-# A write can be read only some time after it was stamped: a moment as a rule, but far longer across a failover.
-_NEAR, _FAR, _FAR_EVERY = timedelta(seconds=2), timedelta(minutes=5), timedelta(seconds=15)
+_MANY, _MOST_ALIKE, _MOST_BYTES = 10, 1000, 8_000_000
+_BATCH = 20_000
+#: A job with more subjobs than this has each stage counted by itself, which MongoDB does several times as fast.
+_MOST_GROUPED = 20_000
+_BY_STAGE = [("job", 1), ("stage", 1), ("position", 1), ("id", 1)]
+_SUBJOB_INDEXES = [
+    IndexModel([("job", 1), ("position", 1)], name="by_position"),
+    IndexModel([("job", 1), ("label", 1)], name="by_label", partialFilterExpression={"label": {"$exists": True}}),
+    IndexModel(_BY_STAGE, name="by_stage"),
+    IndexModel([("undelivered", 1), *_BY_STAGE], name="undelivered", partialFilterExpression={"undelivered": True}),
+]
+_BLANK = Subjob("", "", "")._asdict()
 _TIMEOUTS = {"serverSelectionTimeoutMS": 5_000, "socketTimeoutMS": 45_000}
 
 
@@ -45,17 +50,14 @@ class MongoStore(Store):
     """The store is in the database of a URL, or in the caller's own database object, whose client is left open."""
 
     def __init__(self, where: Any) -> None:
-        self._own_client = isinstance(where, str)
-        self.address = where if self._own_client else None
+        self.address = where if isinstance(where, str) else None
         if type(where).__module__.startswith("motor"):
             where = where.delegate
-        database = _connect(where) if self._own_client else where
+        database = _connect(where) if self.address else where
         if not isinstance(database, Database):
             raise ConfigurationError(f"store: expected a path, a URL or a pymongo Database, not {type(where).__name__}")
-        self._db: Database[Document] = database.with_options(CodecOptions(), **DURABLE)
+        self._use(database)
         self.label = f"The store in the MongoDB database {database.name.rpartition('@')[2]}"
-        self._jobs, self._specs = self._db.pulsar_like_jobs, self._db.pulsar_like_specs
-        self._attempts, self._clients = self._db.pulsar_like_attempts, self._db.pulsar_like_clients
         self._inserts, self._updates = GroupCommit(self._insert_jobs), GroupCommit(self._update_jobs)
         try:
             retry_store(self._open, 5)
@@ -63,181 +65,199 @@ class MongoStore(Store):
             self.close()
             raise
 
+    def _use(self, database: Database[Document]) -> None:
+        self._db: Database[Document] = database.with_options(CodecOptions(), **DURABLE)
+        self._collections = {name: self._db[f"pulsar_like_{name}"] for name in ("named_jobs", "subjobs", "clients")}
+        self._closed = False
+
+    def _collection(self, name: str) -> Collection[Document]:
+        if self._closed and self.address:
+            self._use(_connect(self.address))
+            weakref.finalize(self, self._db.client.close)
+        return self._collections[name]
+
+    @property
+    def _jobs(self) -> Collection[Document]:
+        return self._collection("named_jobs")
+
+    @property
+    def _subjobs(self) -> Collection[Document]:
+        return self._collection("subjobs")
+
+    @property
+    def _clients(self) -> Collection[Document]:
+        return self._collection("clients")
+
     def _open(self) -> None:
+        """`unfinished` in the document `format` names the step of a migration that is still to be taken."""
         about = self._db.pulsar_like_store
         with translated():
             found = about.find_one({"_id": "format"})
-            if found is None:
-                self._attempts.create_index([("written", 1), ("revision", 1), ("_id", 1)])
-                self._jobs.create_index("claimed")
-                self._specs.create_index([("uid", 1), ("first", 1)], unique=True)
+            if found:
+                check_format(self.label, found.get("version"))
+            # A copy of the collection may have been made without its indexes.
+            if len(self._subjobs.index_information()) <= len(_SUBJOB_INDEXES):
+                self._jobs.create_indexes([IndexModel("claimed"), IndexModel("dependent")])
+                self._subjobs.create_indexes(_SUBJOB_INDEXES)
+            if not found or found["version"] < FORMAT_VERSION or "unfinished" in found:
                 write_if(about, [({"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}})], upsert=True)
-                found = about.find_one({"_id": "format"}) or {}
-            self._check_version(found.get("version"))
-            if found["version"] < FORMAT_VERSION or not found.get("marks"):
-                self._attempts.create_index(_BY_MARK)
-                self._jobs.create_index("uid")
-                write_if(about, [({"_id": "format"}, {"$max": {"version": FORMAT_VERSION}, "$set": {"marks": True}})])
+                begin = {"$set": {"version": FORMAT_VERSION, "unfinished": "copy"}}
+                about.update_one({"version": {"$lt": FORMAT_VERSION}}, begin)
+                self._migrate(about)
             # A restored dump has new collection ids, so a copy cannot take the original's clusters for its own.
             listed = self._db.list_collections(filter={"name": about.name}).next()
         self.owner = hashlib.sha256(bytes(listed["info"]["uuid"])).hexdigest()[:24]
 
-    def _now(self) -> datetime:
-        now: datetime = self._db.command("hello")["localTime"]
-        return now
+    def _migrate(self, about: Collection[Document]) -> None:
+        if about.find_one({"unfinished": "copy"}):
+            for job, subjobs in converted(set_aside(self._db), self.timer.now()):
+                for page in pages(subjobs):
+                    if not about.find_one({"unfinished": "copy"}):  # Another client has finished it.
+                        return
+                    self.add_subjobs(page)
+                if job:
+                    insert_new(self._jobs, [_job_document(job)])
+            about.update_one({"unfinished": "copy"}, {"$set": {"unfinished": "drop"}})
+        if about.find_one({"unfinished": "drop"}):
+            drop_old_collections(self._db)
+            about.update_one({"_id": "format"}, {"$unset": {"unfinished": True}})
 
-    def _attempt_rows(self, job_ids: Sequence[str]) -> Iterator[tuple[str, int, str]]:
+    def _find(self, wanted: Document, fields: Document | None = None, **options: Any) -> list[Document]:
         with translated():
-            for start in range(0, len(job_ids), _IDS_PER_CALL):
-                wanted = {"_id": {"$in": list(job_ids[start : start + _IDS_PER_CALL])}}
-                for found in self._attempts.find(wanted, {"revision": 1, "data": 1}, batch_size=_IDS_PER_CALL):
-                    yield found["_id"], found.get("revision", 0), found.get("data", "")
+            return list(self._subjobs.find(wanted, fields, batch_size=_BATCH, **options))
 
-    def write(self, changes: Sequence[Change]) -> bool:
-        starts = range(0, len(changes), _IDS_PER_CALL)
-        return sum(self._write(changes[start : start + _IDS_PER_CALL]) for start in starts) == len(changes)
+    def _attempts(self, keys: Sequence[str]) -> dict[str, str]:
+        found = self._find({"_id": {"$in": list(keys)}}, {"_id": 0, "id": 1, "data": 1})
+        return {row["id"]: row.get("data", "") for row in found}
 
-    def _write(self, changes: Sequence[Change]) -> int:
-        alike: dict[tuple[Any, ...], dict[str, str]] = {}
-        for old, new in changes:
-            alike.setdefault((old.revision, old.tag, new.revision, new.tag, new.settled), {})[new.job_id] = encode(new)
-        made, singly = 0, dict[bool, list[Conditional]]()
-        for (revision, tag, *values), data in alike.items():
-            old_fields = {"revision": revision, "tag": tag}
-            fields = dict(zip(("revision", "tag", "settled"), values, strict=True), summarized=None)
-            if len(data) >= _MANY and sum(map(len, data.values())) < _MOST_BYTES:
-                made += self._write_alike(old_fields, fields, data)
+    def _write_attempts(self, writes: Sequence[AttemptWrite]) -> int:
+        alike: dict[tuple[Any, ...], list[AttemptWrite]] = {}
+        for write in writes:
+            alike.setdefault((write.old_revision, write.old_tag, *write.new[1:-1], write.ended), []).append(write)
+        made, singly = 0, list[Conditional]()
+        for group in (page for same in alike.values() for page in pages(same, _MOST_ALIKE)):
+            first = group[0]
+            old = {"revision": first.old_revision, "tag": first.old_tag}
+            new = {name: value for name, value in first.new._asdict().items() if name not in ("id", "data")}
+            if first.ended is not None:
+                new["ended"] = first.ended
+            if len(group) >= _MANY and sum(len(write.new.data) for write in group) < _MOST_BYTES:
+                made += self._write_alike(old, new, group)
             else:
-                singly.setdefault(revision == 0, []).extend(
-                    ({"_id": job_id, **old_fields}, {"$set": {**fields, "data": text}, **_STAMP})
-                    for job_id, text in data.items()
-                )
-        return made + sum(write_if(self._attempts, writes, upsert=absent) for absent, writes in singly.items())
+                singly += [
+                    ({"_id": w.key, "id": w.new.id, **old}, {"$set": {**new, "data": w.new.data}}) for w in group
+                ]
+        return made + write_if(self._subjobs, singly)
 
-    def _write_alike(self, old_fields: Document, fields: Document, data: dict[str, str]) -> int:
+    def _write_alike(self, old: Document, new: Document, writes: Sequence[AttemptWrite]) -> int:
         """Make conditional writes that differ only in their data as one operation, which is far cheaper."""
+        job_ids = [write.new.id for write in writes]
+        position = {"$indexOfArray": [{"$literal": job_ids}, "$id"]}
+        values: Document = {name: {"$literal": value} for name, value in new.items()}
+        values["data"] = {"$arrayElemAt": [{"$literal": [write.new.data for write in writes]}, position]}
+        unchanged = {"_id": {"$in": [write.key for write in writes]}, "id": {"$in": job_ids}, **old}
         with translated():
-            if old_fields["revision"] == 0:
-                fields = {**fields, "written": self._now()}
-                return insert_new(self._attempts, [{"_id": key, **fields, "data": text} for key, text in data.items()])
-            position = {"$indexOfArray": [{"$literal": list(data)}, "$_id"]}
-            values = {name: {"$literal": value} for name, value in fields.items()}
-            own = {"data": {"$arrayElemAt": [{"$literal": list(data.values())}, position]}, "written": "$$NOW"}
-            unchanged = {"_id": {"$in": list(data)}, **old_fields}
-            return self._attempts.update_many(unchanged, [{"$set": {**values, **own}}]).matched_count
+            return self._subjobs.update_many(unchanged, [{"$set": values}]).matched_count
 
-    def unsettled(self) -> list[str]:
+    def job_rows(self, names: Sequence[str] | None = None, only: Selection = None) -> list[tuple[str, str, str]]:
+        wanted: Document = {only: True} if only else {}
+        if names is not None:
+            wanted["_id"] = {"$in": list(names)}
         with translated():
-            return [document["_id"] for document in self._attempts.find({"settled": False}, {"_id": 1})]
-
-    def unsummarized(self, uid: str) -> list[str]:
-        low, high = id_range(uid)
-        wanted = {"summarized": None, "_id": {"$gte": low, "$lt": high}}  # None also matches a field that is absent.
-        with translated():
-            try:
-                return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
-            except OperationFailure:  # A copy of the collection may have been made without its indexes.
-                self._attempts.create_index(_BY_MARK)
-                return [found["_id"] for found in self._attempts.find(wanted, {"_id": 1}, hint=_BY_MARK)]
-
-    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
-        by_revision: dict[int, list[str]] = {}
-        for attempt in attempts:
-            by_revision.setdefault(attempt.revision, []).append(attempt.job_id)
-        with translated():
-            for revision, job_ids in by_revision.items():
-                unchanged = {"_id": {"$in": job_ids}, "revision": revision}
-                self._attempts.update_many(unchanged, {"$set": {"summarized": True}})
-
-    def changes(self, cursor: tuple[datetime, datetime] | None) -> tuple[dict[str, int], tuple[datetime, datetime]]:
-        with translated():
-            now = self._now()
-            if cursor is None:
-                return {}, (now, now)
-            last, last_far = cursor
-            far = abs(now - last_far) > _FAR_EVERY
-            since = last_far - _FAR if far else last - _NEAR
-            found = self._attempts.find({"written": {"$gte": since}}, {"revision": 1}, batch_size=_IDS_PER_CALL)
-            return {document["_id"]: document["revision"] for document in found}, (now, now if far else last_far)
-
-    @staticmethod
-    def _fields(record: JobRecord) -> Document:
-        return {"uid": record.uid, "revision": record.revision, "claimed": record.claimed, "data": record.encode()}
-
-    def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        document = {"_id": record.name, **self._fields(record)}
-        if len(chunks) == 1 and len(chunks[0][1]) <= _LONGEST_INLINE_SPECS:
-            document["specs"] = chunks[0][1]
-        else:
-            self._write_specs(record, chunks)
-        stored = None
-        while stored is None:
-            stored = record if self._inserts.run_or_repeat_alone(document) else self.job(record.name)
-        if stored.uid != record.uid and "specs" not in document:
-            self._delete_parts(record.uid)
-        return stored
-
-    def _insert_jobs(self, documents: Sequence[Document]) -> list[bool]:
-        """Say of each job whether it has certainly been inserted."""
-        return [insert_new(self._jobs, documents) == len(documents)] * len(documents)
-
-    def _write_specs(self, record: JobRecord, chunks: Sequence[Chunk]) -> None:
-        """The specs go in before their record, under a fresh key, so that a job that can be seen is whole."""
-        key = record.specs_key()
-        specs = [({"uid": key, "first": first}, {"$set": {"data": data}, **_STAMP}) for first, data in chunks]
-        write_if(self._specs, specs, upsert=True)
-
-    def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
-        wanted: Document = {"_id": {"$eq": name}} if name is not None else {"claimed": True} if claimed_only else {}
-        with translated():
-            found = self._jobs.find(wanted, {"uid": 1, "data": 1})
+            found = self._jobs.find(wanted, {"uid": 1, "data": 1}, batch_size=_BATCH)
             return [(job["_id"], job.get("uid", ""), job.get("data", "")) for job in found]
 
-    def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
-        self._write_specs(record, chunks)
-        return self._updates.run_or_repeat_alone(record)
+    def _insert_job(self, row: JobRow, subjobs: Sequence[Subjob]) -> bool:
+        return self._inserts.run_or_repeat_alone((row, subjobs))
 
-    def _update_jobs(self, records: Sequence[JobRecord]) -> list[bool]:
+    def _insert_jobs(self, jobs: Sequence[tuple[JobRow, Sequence[Subjob]]]) -> list[bool]:
+        insert_new(self._subjobs, [_document(subjob) for _, subjobs in jobs for subjob in subjobs])
+        return [insert_new(self._jobs, [_job_document(row) for row, _ in jobs]) == len(jobs)] * len(jobs)
+
+    def update_job(self, record: JobRecord) -> bool:
+        return self._updates.run_or_repeat_alone(record.row())
+
+    def _update_jobs(self, rows: Sequence[JobRow]) -> list[bool]:
         """Say of each record whether it has been written. If one is overwritten at once, that can be taken for no."""
-        first = {record.name: record for record in reversed(records)}  # Of two writers of one job, the second loses.
+        first = {row.name: row for row in reversed(rows)}  # Of two writers of one job, the second loses.
         writes = [
-            ({"_id": name, "uid": record.uid, "revision": record.revision - 1}, {"$set": self._fields(record)})
-            for name, record in first.items()
+            ({"_id": name, "uid": row.uid, "revision": row.revision - 1}, {"$set": _job_document(row)})
+            for name, row in first.items()
         ]
         count = write_if(self._jobs, writes)
         made = set(first) if count else set()
         if 0 < count < len(writes):  # MongoDB does not say which ones matched.
-            with translated():
-                stored = self._jobs.find({"_id": {"$in": list(first)}}, {"data": 1})
-                made = {job["_id"] for job in stored if job.get("data") == first[job["_id"]].encode()}
-        return [record.name in made and first[record.name] is record for record in records]
+            made = {name for name, _, data in self.job_rows(list(first)) if data == first[name].data}
+        return [row.name in made and first[row.name] is row for row in rows]
 
-    def delete_job(self, record: JobRecord) -> None:
-        # `prune` finds the rest of a half-deleted job through this collection, where a small job has nothing else.
-        write_if(self._specs, [({"uid": record.uid, "first": _PAST_EVERY_INDEX}, _STAMP)], upsert=True)
+    def delete_job(self, name: str, uid: str) -> None:
+        low, high = key_range(uid)
         with translated():
-            self._jobs.delete_one({"_id": record.name, "uid": record.uid})
-        self._delete_parts(record.uid)
+            self._jobs.delete_one({"_id": name, "uid": uid})
+            self._subjobs.delete_many({"_id": {"$gte": low, "$lt": high}})
 
-    def _delete_parts(self, uid: str) -> None:
-        low, high = id_range(uid)
-        with translated():
-            self._attempts.delete_many({"_id": {"$gte": low, "$lt": high}})
-            # The specs go last, because `prune` finds the rest of a half-deleted job through them.
-            self._specs.delete_many({"$or": [{"uid": uid}, {"uid": {"$gte": low, "$lt": high}}]})
+    def add_subjobs(self, subjobs: Sequence[Subjob]) -> None:
+        insert_new(self._subjobs, list(map(_document, subjobs)))
 
-    def delete_specs(self, key: str) -> None:
-        with translated():
-            self._specs.delete_many({"uid": key})
-            self._jobs.update_one({"uid": key}, {"$unset": {"specs": True}})
+    def replace_subjobs(self, changes: Sequence[tuple[Subjob, Subjob]]) -> bool:
+        alike: dict[tuple[Any, ...], list[Subjob]] = {}
+        for old, new in changes:
+            fields = ((name, value) for name, was, value in zip(Subjob._fields, old, new, strict=True) if value != was)
+            alike.setdefault((old.revision, old.version, *fields), []).append(old)
+        writes: list[Conditional] = []
+        for (revision, version, *changed), rows in alike.items():
+            same = {"_id": {"$in": [row.key for row in rows]}, "id": {"$in": [row.id for row in rows]}}
+            writes.append(({**same, "revision": revision, "version": version}, {"$set": dict(changed)}))
+        return write_all_if(self._subjobs, writes) == len(changes)
 
-    def chunk(self, key: str, index: int) -> Chunk | None:
+    def delete_subjobs(self, uid: str) -> None:
         with translated():
-            found = self._specs.find_one({"uid": key, "first": {"$lte": index}}, sort=[("first", -1)])
-            if found:
-                return found["first"], found.get("data", "")
-            job = self._jobs.find_one({"uid": key, "specs": {"$exists": True}}, {"specs": 1})
-        return (0, job["specs"]) if job else None
+            self._subjobs.delete_many({"job": uid})
+
+    def subjobs(self, uid: str, positions: Sequence[int]) -> list[Subjob]:
+        found = self._find({"job": uid, "position": {"$in": list(positions)}}, hint="by_position")
+        return sorted(map(_subjob, found), key=lambda subjob: subjob.position)
+
+    def subjobs_by_key(self, keys: Sequence[str]) -> list[Subjob]:
+        return list(map(_subjob, self._find({"_id": {"$in": list(keys)}})))
+
+    def position_of(self, uid: str, label: str) -> int | None:
+        found = self._find({"job": uid, "label": {"$eq": label}}, {"position": 1}, hint="by_label")
+        return next((row["position"] for row in found), None)
+
+    def find(
+        self, uids: Sequence[str], stages: Sequence[str], start: int = -1, limit: int = 0, undelivered: bool = False
+    ) -> list[Entry]:
+        wanted, index = _of_jobs(uids, undelivered)
+        wanted.update(stage={"$in": list(stages)}, position={"$gte": start})
+        fields = {"_id": 0, **dict.fromkeys(Entry._fields, 1)}
+        found = self._find(wanted, fields, hint=index, limit=limit, sort=[("position", 1)] if limit else None)
+        return sorted((Entry(**row) for row in found), key=lambda entry: entry.position)
+
+    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
+        past_most = {"job": {"$in": list(uids)}, "position": _MOST_GROUPED}
+        large = {row["job"] for row in self._find(past_most, {"job": 1}, hint="by_position")}
+        wanted, index = _of_jobs([uid for uid in uids if uid not in large], undelivered)
+        by_stage = {"$group": {"_id": {"job": "$job", "stage": "$stage"}, "count": {"$sum": 1}}}
+        with translated():
+            found = self._subjobs.aggregate([{"$match": wanted}, by_stage], hint=index, batchSize=_BATCH)
+            counts = [(row["_id"]["job"], row["_id"]["stage"], row["count"]) for row in found]
+            for uid in large:
+                wanted["job"] = uid
+                for stage in self._subjobs.distinct("stage", wanted):
+                    counts.append((uid, stage, self._subjobs.count_documents({**wanted, "stage": stage}, hint=index)))
+        return counts
+
+    def _groups(self) -> list[str]:
+        with translated():
+            return [row["_id"] for row in self._subjobs.aggregate([{"$group": {"_id": "$job"}}])]
+
+    def _has_rows_added_since(self, uid: str, moment: float) -> bool:
+        return bool(self._find({"job": uid, "added": {"$gte": moment}}, {"_id": 1}, limit=1))
+
+    def _now(self) -> datetime:
+        now: datetime = self._clients.database.command("hello")["localTime"]
+        return now
 
     def beat(self, client: str, alive: bool = True) -> None:
         if alive:
@@ -251,21 +271,34 @@ class MongoStore(Store):
             found = self._clients.find_one({"_id": client})
             return (self._now() - found["beat"]).total_seconds() if found else None
 
-    def prune(self) -> None:
+    def _prune_clients(self) -> float:
         with translated():
-            old = {"$lt": self._now() - timedelta(seconds=LITTER_SECONDS)}
-            self._clients.delete_many({"beat": old})
-            keys = {document["uid"] for document in self._specs.find({"written": old}, {"uid": 1})}
-        rows, damaged = self._job_rows(), Damaged()
-        for uid in {key.partition(".")[0] for key in keys} - {uid for _, uid, _ in rows}:
-            self._delete_parts(uid)
-        # An update that was killed, or that lost to another one, has left specs of a generation that never began.
-        jobs = {job.uid: job for job in self._jobs_from(rows, damaged)}
-        for key in keys:
-            job = jobs.get(key.partition(".")[0])
-            if job and key not in map(job.specs_key, (job.generation, *job.superseded)):
-                self.delete_specs(key)
+            old = self._now() - timedelta(seconds=LITTER_SECONDS)
+            self._clients.delete_many({"beat": {"$lt": old}})
+        return old.replace(tzinfo=timezone.utc).timestamp()
 
     def close(self) -> None:
-        if self._own_client:
+        self._closed = True
+        if self.address:
             self._db.client.close()
+
+
+def _of_jobs(uids: Sequence[str], undelivered: bool) -> tuple[Document, str]:
+    """Return a filter for these jobs' subjobs, and the name of the index that serves it."""
+    wanted: Document = {"job": {"$in": list(uids)}}
+    return ({**wanted, "undelivered": True}, "undelivered") if undelivered else (wanted, "by_stage")
+
+
+def _job_document(row: JobRow) -> Document:
+    document = row._asdict()
+    return {"_id": document.pop("name"), **document}
+
+
+def _document(subjob: Subjob) -> Document:
+    document = {name: value for name, value in zip(Subjob._fields, subjob, strict=True) if value is not None}
+    return {"_id": document.pop("key"), **document}
+
+
+def _subjob(document: Document) -> Subjob:
+    document["key"] = document["_id"]
+    return Subjob._make([document.get(name, blank) for name, blank in _BLANK.items()])

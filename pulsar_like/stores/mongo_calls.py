@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pymongo import InsertOne, ReadPreference, UpdateOne, WriteConcern
+from pymongo import InsertOne, ReadPreference, UpdateMany, UpdateOne, WriteConcern
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError, ConnectionFailure, OperationFailure, PyMongoError, WriteConcernError
 from pymongo.read_concern import ReadConcern
@@ -56,12 +56,17 @@ def write_if(collection: Collection[Document], writes: Sequence[Conditional], up
     return _bulk(collection, [UpdateOne(*write, upsert=upsert) for write in writes])
 
 
+def write_all_if(collection: Collection[Document], writes: Sequence[Conditional]) -> int:
+    """Update every document that a filter matches, as `write_if` does one, and return how many that was."""
+    return _bulk(collection, [UpdateMany(*write) for write in writes])
+
+
 def insert_new(collection: Collection[Document], documents: Sequence[Document]) -> int:
     """Insert those that duplicate no unique key, and return how many that was. It too can be repeated."""
     return _bulk(collection, [InsertOne(document) for document in documents])
 
 
-def _bulk(collection: Collection[Document], operations: Sequence[UpdateOne | InsertOne[Document]]) -> int:
+def _bulk(collection: Collection[Document], operations: Sequence[Any]) -> int:
     if not operations:
         return 0
     with translated():

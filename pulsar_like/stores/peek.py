@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..htcondor import ConfigurationError, StoreError
-from .base import FORMAT_VERSION
+from .base import FORMAT_VERSION, check_format
 from .sqlite import _APPLICATION_ID
 
 
@@ -21,10 +21,7 @@ class Contents(NamedTuple):
 def peek(where: str) -> Contents:
     """Raises StoreError if this release could not use the store, and ConfigurationError for an unusable URL."""
     found = _mongo(where) if "://" in where else _sqlite(os.path.realpath(os.path.expanduser(where)))
-    if not isinstance(found.format, int):
-        raise StoreError("The store is damaged: it does not say which format it has")
-    if found.format > FORMAT_VERSION:
-        raise StoreError(f"The store was written by a newer pulsar_like (format {found.format}): upgrade this one")
+    check_format("The store", found.format)
     return found
 
 
@@ -48,9 +45,10 @@ def _sqlite(path: str) -> Contents:
             [(application, version)] = db.execute("SELECT * FROM pragma_application_id, pragma_user_version")
             if application != _APPLICATION_ID:
                 raise StoreError(f"The store {path} is another program's database")
-            return Contents(
-                version, dict(db.execute("SELECT uid, name FROM jobs")) if version <= FORMAT_VERSION else {}
-            )
+            if version > FORMAT_VERSION:
+                return Contents(version, {})
+            table = "named_jobs" if version == FORMAT_VERSION else "jobs"
+            return Contents(version, dict(db.execute(f"SELECT uid, name FROM {table}")))
     except sqlite3.Error as error:
         raise StoreError(f"The store {path} cannot be read: {error}") from None
 
@@ -66,5 +64,6 @@ def _mongo(url: str) -> Contents:
     database = _connect(url)
     with translated(), database.client:
         about = database.pulsar_like_store.find_one({"_id": "format"}) or {"version": 0}
-        names = {job.get("uid", ""): job["_id"] for job in database.pulsar_like_jobs.find({}, {"uid": 1})}
+        jobs = database.pulsar_like_jobs if about.get("version") in (1, 2) else database.pulsar_like_named_jobs
+        names = {job.get("uid", ""): job["_id"] for job in jobs.find({}, {"uid": 1})}
     return Contents(about.get("version", ""), names)

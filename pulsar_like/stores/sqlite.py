@@ -1,41 +1,55 @@
 """The default store, which is one SQLite file."""
 
-import contextlib
 import functools
 import hashlib
+import json
 import os
 import sqlite3
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..htcondor import Attempt, StoreError
+from ..htcondor import StoreError
 from ..htcondor.core.group_commit import GroupCommit
 from ..htcondor.core.retrying import retry_store
-from ..htcondor.ledger.base import Change
-from ..htcondor.ledger.encoding import encode
-from .base import FORMAT_VERSION, LITTER_SECONDS, Store, T, id_range
-from .records import Chunk, JobRecord
+from .base import FORMAT_VERSION, LITTER_SECONDS, AttemptWrite, Selection, Store, T, check_format, key_range
+from .migration import OldStore, converted
+from .records import Entry, JobRecord, JobRow, Subjob
 from .sqlite_file import SQLiteFile
 
 _APPLICATION_ID = 0x504C494B
-_SCHEMA = (
+_IN_EVERY_FORMAT = (
     "CREATE TABLE store (id TEXT NOT NULL)",
     "INSERT INTO store VALUES (hex(randomblob(16)))",
-    "CREATE TABLE jobs (name TEXT PRIMARY KEY, uid TEXT, revision INTEGER, claimed INTEGER, data TEXT) WITHOUT ROWID",
-    "CREATE INDEX claimed_jobs ON jobs (claimed) WHERE claimed = 1",
-    "CREATE TABLE specs (uid TEXT, first INTEGER, data TEXT, PRIMARY KEY (uid, first))",
-    # A row is replaced whole, so `written` puts all changes in order.
-    "CREATE TABLE attempts (written INTEGER PRIMARY KEY AUTOINCREMENT,"
-    " job_id TEXT UNIQUE, revision INTEGER, tag TEXT, settled INTEGER, data TEXT)",
     "CREATE TABLE clients (name TEXT PRIMARY KEY, beat REAL) WITHOUT ROWID",
     f"PRAGMA application_id = {_APPLICATION_ID}",
 )
-_ADDED_IN_FORMAT_2 = (
-    "ALTER TABLE attempts ADD COLUMN summarized INTEGER",
-    "CREATE INDEX unsummarized ON attempts (job_id) WHERE summarized IS NULL",
+# No table has its name from format 2, so a client of that format that still has the file open can only fail.
+_FORMAT_3 = (
+    "CREATE TABLE named_jobs (name TEXT PRIMARY KEY, uid TEXT, revision INTEGER, claimed INTEGER, dependent INTEGER,"
+    " data TEXT) WITHOUT ROWID",
+    "CREATE INDEX claimed ON named_jobs (claimed) WHERE claimed = 1",
+    "CREATE INDEX dependent ON named_jobs (dependent) WHERE dependent = 1",
+    "CREATE TABLE subjobs (key TEXT PRIMARY KEY, job TEXT, id TEXT, position INTEGER, label TEXT, spec TEXT,"
+    " files TEXT, version INTEGER, added REAL, ended REAL, revision INTEGER, tag TEXT, stage TEXT,"
+    " undelivered INTEGER, data TEXT)",
+    "CREATE INDEX by_position ON subjobs (job, position)",
+    "CREATE INDEX by_label ON subjobs (job, label) WHERE label IS NOT NULL",
+    "CREATE INDEX by_stage ON subjobs (job, stage, position, id)",
+    "CREATE INDEX undelivered ON subjobs (job, stage, position, id) WHERE undelivered = 1",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-_IDS_PER_QUERY = 500
+_INSERT_JOB = "INSERT OR IGNORE INTO named_jobs VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_SUBJOB = f"INSERT OR IGNORE INTO subjobs VALUES ({', '.join('?' * len(Subjob._fields))})"
+_WRITE_ATTEMPT = (
+    "UPDATE subjobs SET revision = ?2, tag = ?3, stage = ?4, undelivered = ?5, data = ?6, ended = coalesce(?7, ended)"
+    " WHERE key = ?8 AND id = ?1 AND revision = ?9 AND tag = ?10"
+)
+_REPLACE_SUBJOB = (
+    f"UPDATE subjobs SET {', '.join(f'{name} = ?' for name in Subjob._fields[2:])}"
+    " WHERE key = ? AND id = ? AND revision = ? AND version = ?"
+)
+#: A list of any length is passed as one JSON value.
+_IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 
 class SQLiteStore(Store):
@@ -51,15 +65,16 @@ class SQLiteStore(Store):
         self.owner = hashlib.sha256(os.fsencode(f"{identity}:{os.path.realpath(self.path)}")).hexdigest()[:24]
 
     def _prepare(self, db: sqlite3.Connection) -> str:
-        """Make the tables of a new store or migrate an old one, and return the store's id."""
-        if self._version(db) < FORMAT_VERSION or not _has_marks(db):
+        """Make the tables of a new store or migrate an old one, in one transaction, and return the store's id."""
+        if self._version(db) < FORMAT_VERSION:
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                for statement in () if self._version(db) else _SCHEMA:
-                    db.execute(statement)
-                for statement in () if _has_marks(db) else _ADDED_IN_FORMAT_2:
-                    db.execute(statement)
-                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                version = self._version(db)
+                if version == 0:
+                    for statement in (*_IN_EVERY_FORMAT, *_FORMAT_3):
+                        db.execute(statement)
+                elif version < FORMAT_VERSION:
+                    _migrate(db, self.timer.now())
         return "".join(found for (found,) in db.execute("SELECT id FROM store"))
 
     def _version(self, db: sqlite3.Connection) -> int:
@@ -69,141 +84,139 @@ class SQLiteStore(Store):
         )
         if tables and application != _APPLICATION_ID:
             raise StoreError(f"{self.label} is another program's database")
-        self._check_version(version)
-        return int(version) if tables else 0
-
-    def _writing(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-        return _transaction(self._file)
+        return check_format(self.label, version) if tables else 0
 
     def _commit(self, statements: Callable[[sqlite3.Connection], T]) -> T:
         """Run statements in a transaction that those of other threads may share, and return once it is synced."""
         result: T = self._commits.run_or_repeat_alone(statements)
         return result
 
+    def _change(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
+        return self._commit(lambda db: db.executemany(statement, rows).rowcount)
+
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._file.connection() as db:
             return db.execute(query, values).fetchall()
 
-    def _attempt_rows(self, job_ids: Sequence[str]) -> list[tuple[str, int, str]]:
-        with self._file.connection() as db:
-            return list(_select_attempts(db, "revision, data", job_ids))
+    def _attempts(self, keys: Sequence[str]) -> dict[str, str]:
+        return dict(self._rows(f"SELECT id, data FROM subjobs WHERE key {_IN_LIST}", json.dumps(keys)))
 
-    def write(self, changes: Sequence[Change]) -> bool:
+    def _write_attempts(self, writes: Sequence[AttemptWrite]) -> int:
+        return self._change(_WRITE_ATTEMPT, [(*w.new, w.ended, w.key, w.old_revision, w.old_tag) for w in writes])
+
+    def job_rows(self, names: Sequence[str] | None = None, only: Selection = None) -> list[tuple[str, str, str]]:
+        query = "SELECT name, uid, data FROM named_jobs"
+        if names is not None:
+            return self._rows(f"{query} WHERE name {_IN_LIST}", json.dumps(names))
+        return self._rows(f"{query} WHERE {only} = 1" if only else query)
+
+    def _insert_job(self, row: JobRow, subjobs: Sequence[Subjob]) -> bool:
         def statements(db: sqlite3.Connection) -> bool:
-            found = _select_attempts(db, "revision, tag", [old.job_id for old, _ in changes])
-            stored = {job_id: (revision, tag) for job_id, revision, tag in found}
-            valid = [new for old, new in changes if stored.get(old.job_id, (0, "")) == (old.revision, old.tag)]
-            rows = ((new.job_id, new.revision, new.tag, new.settled, encode(new)) for new in valid)
-            db.executemany("REPLACE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?, NULL)", rows)
-            return len(valid) == len(changes)
+            db.executemany(_INSERT_SUBJOB, subjobs)
+            return db.execute(_INSERT_JOB, row).rowcount == 1
 
         return self._commit(statements)
 
-    def unsettled(self) -> list[str]:
-        return [job_id for (job_id,) in self._rows("SELECT job_id FROM attempts WHERE NOT settled")]
-
-    def unsummarized(self, uid: str) -> list[str]:
-        query = (
-            "SELECT job_id FROM attempts INDEXED BY unsummarized WHERE summarized IS NULL AND job_id BETWEEN ? AND ?"
+    def update_job(self, record: JobRecord) -> bool:
+        statement = (
+            "UPDATE named_jobs SET revision = ?3, claimed = ?4, dependent = ?5, data = ?6"
+            " WHERE name = ?1 AND uid = ?2 AND revision = ?3 - 1"
         )
-        with self._file.connection() as db:
-            return [job_id for (job_id,) in db.execute(query, id_range(uid))]
+        return self._change(statement, [record.row()]) == 1
 
-    def mark_summarized(self, attempts: Sequence[Attempt]) -> None:
-        with self._writing() as db:
-            rows = ((attempt.job_id, attempt.revision) for attempt in attempts)
-            db.executemany("UPDATE attempts SET summarized = 1 WHERE job_id = ? AND revision = ?", rows)
+    def delete_job(self, name: str, uid: str) -> None:
+        def statements(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM named_jobs WHERE name = ? AND uid = ?", (name, uid))
+            db.execute("DELETE FROM subjobs WHERE key BETWEEN ? AND ?", key_range(uid))
 
-    def changes(self, cursor: int | None) -> tuple[dict[str, int], int]:
-        if cursor is None:
-            return {}, self._rows("SELECT max(written) FROM attempts")[0][0] or 0
-        rows = self._rows("SELECT job_id, revision, written FROM attempts WHERE written > ?", cursor)
-        return {job_id: revision for job_id, revision, _ in rows}, max((last for _, _, last in rows), default=cursor)
+        self._commit(statements)
 
-    def add_job(self, record: JobRecord, chunks: Sequence[Chunk]) -> JobRecord:
-        def statements(db: sqlite3.Connection) -> JobRecord:
-            taken = db.execute("SELECT name, uid, data FROM jobs WHERE name = ?", (record.name,)).fetchall()
-            if taken:
-                return self._jobs_from(taken, None)[0]
-            row = (record.name, record.uid, record.revision, record.claimed, record.encode())
-            db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", row)
-            _insert_specs(db, record, chunks)
-            return record
+    def add_subjobs(self, subjobs: Sequence[Subjob]) -> None:
+        self._change(_INSERT_SUBJOB, subjobs)
 
-        return self._commit(statements)
+    def replace_subjobs(self, changes: Sequence[tuple[Subjob, Subjob]]) -> bool:
+        rows = [(*new[2:], old.key, old.id, old.revision, old.version) for old, new in changes]
+        return not rows or self._change(_REPLACE_SUBJOB, rows) == len(rows)
 
-    def _job_rows(self, claimed_only: bool = False, name: str | None = None) -> list[tuple[str, str, str]]:
-        if name is not None:
-            return self._rows("SELECT name, uid, data FROM jobs WHERE name = ?", name)
-        return self._rows("SELECT name, uid, data FROM jobs" + " WHERE claimed = 1" * claimed_only)
+    def delete_subjobs(self, uid: str) -> None:
+        self._change("DELETE FROM subjobs WHERE job = ?", [(uid,)])
 
-    def update_job(self, record: JobRecord, chunks: Sequence[Chunk] = ()) -> bool:
-        query = "UPDATE jobs SET revision = revision + 1, claimed = ?, data = ? WHERE (name, uid, revision) = (?, ?, ?)"
+    def subjobs(self, uid: str, positions: Sequence[int]) -> list[Subjob]:
+        query = f"SELECT * FROM subjobs INDEXED BY by_position WHERE job = ? AND position {_IN_LIST} ORDER BY position"
+        return list(map(Subjob._make, self._rows(query, uid, json.dumps(list(positions)))))
 
-        def statements(db: sqlite3.Connection) -> bool:
-            values = (record.claimed, record.encode(), record.name, record.uid, record.revision - 1)
-            made = db.execute(query, values).rowcount == 1
-            _insert_specs(db, record, chunks if made else ())
-            return made
+    def subjobs_by_key(self, keys: Sequence[str]) -> list[Subjob]:
+        return list(map(Subjob._make, self._rows(f"SELECT * FROM subjobs WHERE key {_IN_LIST}", json.dumps(keys))))
 
-        return self._commit(statements)
+    def position_of(self, uid: str, label: str) -> int | None:
+        rows = self._rows("SELECT position FROM subjobs INDEXED BY by_label WHERE job = ? AND label = ?", uid, label)
+        return next((position for (position,) in rows), None)
 
-    def delete_job(self, record: JobRecord) -> None:
-        with self._writing() as db:
-            db.execute("DELETE FROM jobs WHERE name = ? AND uid = ?", (record.name, record.uid))
-            db.execute("DELETE FROM attempts WHERE job_id BETWEEN ? AND ?", id_range(record.uid))
-            db.execute("DELETE FROM specs WHERE uid = ? OR uid BETWEEN ? AND ?", (record.uid, *id_range(record.uid)))
+    def find(
+        self, uids: Sequence[str], stages: Sequence[str], start: int = -1, limit: int = 0, undelivered: bool = False
+    ) -> list[Entry]:
+        query = (
+            f"SELECT job, stage, position, id {_from_index(undelivered)} AND stage {_IN_LIST} AND position >= ?"
+            " ORDER BY position LIMIT ?"
+        )
+        return list(map(Entry._make, self._rows(query, json.dumps(uids), json.dumps(stages), start, limit or -1)))
 
-    def chunk(self, key: str, index: int) -> Chunk | None:
-        query = "SELECT first, data FROM specs WHERE uid = ? AND first <= ? ORDER BY first DESC LIMIT 1"
-        return next(iter(self._rows(query, key, index)), None)
+    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
+        query = f"SELECT job, stage, count(*) {_from_index(undelivered)} GROUP BY job, stage"
+        return self._rows(query, json.dumps(uids))
 
-    def delete_specs(self, key: str) -> None:
-        with self._writing() as db:
-            db.execute("DELETE FROM specs WHERE uid = ?", (key,))
+    def _groups(self) -> list[str]:
+        return [job for (job,) in self._rows("SELECT DISTINCT job FROM subjobs")]
+
+    def _has_rows_added_since(self, uid: str, moment: float) -> bool:
+        return bool(self._rows("SELECT 1 FROM subjobs WHERE job = ? AND added >= ? LIMIT 1", uid, moment))
 
     def beat(self, client: str, alive: bool = True) -> None:
-        with self._writing() as db:
-            if alive:
-                db.execute("REPLACE INTO clients VALUES (?, ?)", (client, time.time()))
-            else:
-                db.execute("DELETE FROM clients WHERE name = ?", (client,))
+        if alive:
+            self._change("REPLACE INTO clients VALUES (?, ?)", [(client, self.timer.now())])
+        else:
+            self._change("DELETE FROM clients WHERE name = ?", [(client,)])
 
     def silence(self, client: str) -> float | None:
         rows = self._rows("SELECT beat FROM clients WHERE name = ?", client)
-        return time.time() - rows[0][0] if rows else None
+        return self.timer.now() - rows[0][0] if rows else None
 
-    def prune(self) -> None:
-        with self._writing() as db:
-            db.execute("DELETE FROM clients WHERE beat < ?", (time.time() - LITTER_SECONDS,))
+    def _prune_clients(self) -> float:
+        old = self.timer.now() - LITTER_SECONDS
+        self._change("DELETE FROM clients WHERE beat < ?", [(old,)])
+        return old
 
     def close(self) -> None:
         self._file.close()
 
 
-def _has_marks(db: sqlite3.Connection) -> bool:
-    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unsummarized'").fetchall())
-
-
-@contextlib.contextmanager
-def _transaction(file: SQLiteFile) -> Iterator[sqlite3.Connection]:
-    with file.connection() as db, db:
-        db.execute("BEGIN IMMEDIATE")
-        yield db
+def _from_index(undelivered: bool) -> str:
+    if undelivered:
+        return f"FROM subjobs INDEXED BY undelivered WHERE undelivered = 1 AND job {_IN_LIST}"
+    return f"FROM subjobs INDEXED BY by_stage WHERE job {_IN_LIST}"
 
 
 def _commit_together(file: SQLiteFile, writers: Sequence[Callable[[sqlite3.Connection], Any]]) -> list[Any]:
-    with _transaction(file) as db:
+    with file.connection(writing=True) as db, db:
+        db.execute("BEGIN IMMEDIATE")
         return [statements(db) for statements in writers]
 
 
-def _select_attempts(db: sqlite3.Connection, columns: str, job_ids: Sequence[str]) -> Iterator[Any]:
-    for start in range(0, len(job_ids), _IDS_PER_QUERY):
-        ids = job_ids[start : start + _IDS_PER_QUERY]
-        yield from db.execute(
-            f"SELECT job_id, {columns} FROM attempts WHERE job_id IN ({','.join('?' * len(ids))})", ids
-        )
+def _migrate(db: sqlite3.Connection, now: float) -> None:
+    def column(query: str, *values: str) -> Any:
+        return (value for (value,) in db.cursor().execute(query, values))
 
-
-def _insert_specs(db: sqlite3.Connection, record: JobRecord, chunks: Sequence[Chunk]) -> None:
-    db.executemany("INSERT INTO specs VALUES (?, ?, ?)", [(record.specs_key(), *chunk) for chunk in chunks])
+    old = OldStore(
+        db.execute("SELECT name, uid, data FROM jobs").fetchall(),
+        lambda key: list(column("SELECT data FROM specs WHERE uid = ? AND first >= 0 ORDER BY first", key)),
+        lambda *ends: db.execute("SELECT job_id, data FROM attempts WHERE job_id BETWEEN ? AND ?", ends).fetchall(),
+        column("SELECT job_id FROM attempts"),
+    )
+    for statement in _FORMAT_3:
+        db.execute(statement)
+    for job, subjobs in converted(old, now):
+        db.executemany(_INSERT_SUBJOB, subjobs)
+        if job:
+            db.execute(_INSERT_JOB, job)
+    for table in ("jobs", "specs", "attempts"):
+        db.execute(f"DROP TABLE {table}")

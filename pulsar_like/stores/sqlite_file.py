@@ -6,6 +6,10 @@ journal, and each use takes a lock on the whole of `<path>.lock`, connects, and 
 and closing are also what make NFS and AFS bring their caches up to date. A file that has once been used over a network
 keeps its journal, so the file server's own processes take the lock too.
 
+Writers take that lock with a write-ahead log too. SQLite 3.7.0 to 3.51.2 can lose a commit that restarts the log while
+another connection begins a checkpoint (the "WAL-reset bug" on its page on WAL). Checkpoints happen inside commits, so
+under the lock the two never overlap.
+
 SQLite keeps a table of its locks in memory, and a forked child would inherit the table without the locks. So every
 connection is closed before a fork, and is opened again when it is next needed.
 """
@@ -29,6 +33,7 @@ from .filesystems import locking_problem, mount_of
 log = logging.getLogger(__name__)
 
 _LOCK_WAIT_SECONDS = 1.0
+_SMALLEST_DATABASE = 512
 _files: "weakref.WeakSet[SQLiteFile]" = weakref.WeakSet()
 _files_lock = threading.Lock()
 _held_for_fork = contextlib.ExitStack()
@@ -58,14 +63,15 @@ class SQLiteFile:
             log.warning("%s", problem)
 
     @contextlib.contextmanager
-    def connection(self) -> Iterator[sqlite3.Connection]:
+    def connection(self, writing: bool = False) -> Iterator[sqlite3.Connection]:
         """Lend the connection to one thread, and raise SQLite's errors as StoreError."""
         with self._translated(), self._lock:
             if self._refusal:
                 raise StoreGone(self._refusal)
             if self._connection:
                 self._check_file(self._connection)
-                yield self._connection
+                with self._file_lock() if writing else contextlib.nullcontext():
+                    yield self._connection
                 return
             with self._file_lock() as lock_file, contextlib.ExitStack() as closing:
                 if self.id:
@@ -93,10 +99,9 @@ class SQLiteFile:
                     os.unlink(self._path + suffix)
             # Jobs' environments are kept here, so the file is its owner's alone.
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        elif not os.path.getsize(self._path):
-            if was_used:
-                raise StoreError(f"{self.label} is damaged (it has been cut to 0 bytes): restore it, or move it aside")
-            log.warning("%s is an empty file, so a new store is begun in it. It knows no earlier job.", self.label)
+        elif (size := os.path.getsize(self._path)) < _SMALLEST_DATABASE and (size or was_used):
+            # SQLite would take a file of one byte for an empty one.
+            raise StoreError(f"{self.label} is damaged (it has been cut to {size} bytes): restore it, or move it aside")
 
     def _set_up(self, db: sqlite3.Connection, lock_file: int) -> str:
         """Make a new connection ready, and return its journal mode."""
@@ -134,8 +139,8 @@ class SQLiteFile:
             now = os.stat(self._path)
         except FileNotFoundError:
             raise self._refuse("deleted or moved") from None
-        if not now.st_size:
-            raise self._refuse("cut to 0 bytes")
+        if now.st_size < _SMALLEST_DATABASE:
+            raise self._refuse(f"cut to {now.st_size} bytes")
         if db and self._seen:
             if not os.path.samestat(now, self._seen):
                 raise self._refuse("replaced")
@@ -191,7 +196,6 @@ class SQLiteFile:
 
     def close(self) -> None:
         with self._translated(), self._lock:
-            self._refusal = f"{self.label} has been closed"
             self._disconnect()
 
 

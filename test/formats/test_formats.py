@@ -62,8 +62,8 @@ def check_store(store, sample, work):
 def test_sqlite(tmp_path, version, work):
     load_sqlite(tmp_path / "store", f"sqlite-{version}")
     check_store(tmp_path / "store", f"sqlite-{version}", work)
-    with closing(sqlite3.connect(tmp_path / "store")) as db:  # This makes a reader of format 1 refuse it.
-        assert db.execute("PRAGMA user_version").fetchall() == [(2,)]
+    with closing(sqlite3.connect(tmp_path / "store")) as db:  # This makes an earlier release refuse it.
+        assert db.execute("PRAGMA user_version").fetchall() == [(3,)]
 
 
 @pytest.mark.parametrize(("version", "work"), [(1, WORK), (2, WORK_2)])
@@ -73,7 +73,7 @@ def test_mongo(mongo_url, version, work):
     load_mongo(mongo_url, f"mongo-{version}")
     check_store(mongo_url, f"mongo-{version}", work)
     with MongoClient(mongo_url) as mongo:
-        assert mongo.get_default_database().pulsar_like_store.find_one()["version"] == 2
+        assert mongo.get_default_database().pulsar_like_store.find_one()["version"] == 3
 
 
 def test_a_large_job_of_format_2(store):

@@ -1,7 +1,7 @@
 """Jobs and subjobs on the scripted manager, in both stores."""
 
 import asyncio
-import random
+import itertools
 import signal
 import sys
 import threading
@@ -13,10 +13,7 @@ from support import until_file, wait_for
 from support.commands import finish, start
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob, ScheddError
-from pulsar_like.htcondor import Attempt, JobStatus
-from pulsar_like.jobs import leases, sender, specs
-from pulsar_like.jobs.results import job_state
-from pulsar_like.jobs.subjob_table import SubjobTable
+from pulsar_like.jobs import leases, loop, sending, specs
 from pulsar_like.stores import open_store
 
 SCRIPTED = {"manager": {"type": "scripted", "num_concurrent_jobs": 4, "reject": "bad"}}
@@ -77,12 +74,11 @@ def test_without_keep_going_the_rest_fail_as_not_submitted(client, batch_size):
 
 
 def test_a_refusal_still_stops_the_rest_after_a_crash(store, monkeypatch):
-    def crash(self, job_ids):
-        if job_ids:
-            raise ScheddError("crash")
+    def crash(*arguments):
+        raise ScheddError("crash")
 
     with monkeypatch.context() as patch, pytest.raises(ScheddError), Client(SCRIPTED, store=store) as client:
-        patch.setattr(sender.Sender, "_give_up", crash)
+        patch.setattr(sending, "give_up", crash)
         client.submit(echo("bad", 1, 2), name="job", keep_going=False, batch_size=1).wait()
     with Client(store=store) as client:
         assert states(client.job("job").wait()) == ["submit"] * 3
@@ -92,7 +88,7 @@ def test_a_refusal_still_stops_the_rest_after_a_crash(store, monkeypatch):
 
 def test_a_local_subjob_is_stopped_even_if_it_is_forgotten_at_once(client, store, tmp_path):
     client.submit(["sh", "-c", f"echo $$ > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; sleep 999"], name="job")
-    wait_for(lambda: (tmp_path / "pid").exists() and not open_store(store).jobs(claimed_only=True))
+    wait_for(lambda: (tmp_path / "pid").exists() and not open_store(store).jobs(only="claimed"))
     with Client(store=store) as other:
         other.job("job").cancel()
         other.job("job").forget()
@@ -164,7 +160,7 @@ def test_an_outage_is_raised_to_the_waiter_and_loses_nothing(client):
 
 
 def test_with_nobody_waiting_sending_is_tried_again(client, monkeypatch, caplog):
-    monkeypatch.setattr(sender, "REST_SECONDS", 0.5)
+    monkeypatch.setattr(loop, "REST_SECONDS", 0.5)
     client.manager().outage()
     job = client.submit(echo(1))
     wait_for(lambda: "will be tried again" in caplog.text)
@@ -202,7 +198,7 @@ def test_forget(client, store, tmp_path):
     with pytest.raises(JobNotFinished):
         job.forget()
     directory = Path(job.cancel().subjobs[0].stdout).parent
-    wait_for(lambda: not open_store(store).jobs(claimed_only=True))
+    wait_for(lambda: not open_store(store).jobs(only="claimed"))
     job.forget()
     assert client.names() == [] and not directory.exists()
     with pytest.raises(NoSuchJob):
@@ -251,7 +247,7 @@ def test_a_callback_that_raises_is_called_again_and_holds_up_no_other(store):
 
     with Client(SCRIPTED, store=store, on_outcome=on_outcome) as client:
         client.submit(echo(0, 1))
-        wait_for(lambda: not open_store(store).jobs(claimed_only=True))
+        wait_for(lambda: not open_store(store).jobs(only="claimed"))
     assert calls.count(0) >= 2 and calls.count(1) == 1
 
 
@@ -309,20 +305,13 @@ def test_bad_input_is_refused_and_nothing_is_recorded(work, options, words, monk
         assert client.names() == []
 
 
-def test_large_specs_are_split_between_chunks(client, monkeypatch):
-    monkeypatch.setattr(specs, "MAX_SPEC_BYTES", 500)
-    words = [str(number) * 100 for number in range(7)]
-    assert [Path(result.stdout).read_text().strip() for result in client.submit(echo(*words)).wait().subjobs] == words
+def test_a_label_can_be_any_text(client):
+    labels = ["caf\udce9", "$where", '"', "007"]
+    job = client.submit([JobSpec(["true"], label=label) for label in labels])
+    assert [job[label].index for label in labels] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_running_counts_agree_with_counting_afresh(seed):
-    chance, tally, now = random.Random(seed), SubjobTable("aa", 6), ["submitting"] * 6
-    order = ["submitting", "running", "queued", "held", "failed", "cancelled", "complete"]
-    for revision in range(1, 200):
-        index = chance.randrange(6)
-        now[index] = chance.choice(order[seed % 7 :])
-        tally.update(index, Attempt(f"aa.{index}", revision, JobStatus(now[index])))
-        tally.update(index, Attempt(f"aa.{index}", revision - 1, JobStatus("held")))  # A stale read.
-        assert +tally.counts == Counter(now) and job_state(tally.counts) == min(now, key=order.index)
-        assert tally.unfinished == len(tally.unsent) + len(tally.in_flight) == sum(state in order[:4] for state in now)
+def test_endless_work_is_refused_before_it_is_looked_at():
+    with Client(SCRIPTED) as client, pytest.raises(ConfigurationError, match="limit of 1,000,000 subjobs"):
+        client.manager().prepare = None  # A call would raise.
+        client.submit(itertools.repeat(["true"]))

@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -13,45 +16,43 @@ from support.commands import cli
 
 from pulsar_like import Client, JobSpec, PulsarLikeError, ScheddError, StoreError
 from pulsar_like.managers.local import LocalManager
+from pulsar_like.stores import open_store
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 
 
-def rewrite(store, table, key, change):
-    """Apply `change` to the JSON text of a job, an attempt or a job's specs, as another program would."""
+def rewrite(store, part, key, change):
+    """Apply `change` to the JSON text of a job, an attempt or a spec, as another program would."""
+    table, column = {"job": ("named_jobs", "data"), "attempt": ("subjobs", "data"), "spec": ("subjobs", "spec")}[part]
     if "://" in store:
         from pymongo import MongoClient
 
         with MongoClient(store) as mongo:
-            db, field = mongo.get_default_database(), "data"
-            collection, wanted = db[f"pulsar_like_{table}"], {"uid" if table == "specs" else "_id": key}
-            if table == "specs" and not collection.find_one(wanted):  # A small job's are in its own document.
-                collection, field = db.pulsar_like_jobs, "specs"
-            found = collection.find_one(wanted)
-            collection.update_one({"_id": found["_id"]}, {"$set": {field: change(found[field])}})
-            return found[field]
-    column = {"jobs": "name", "attempts": "job_id", "specs": "uid"}[table]
+            collection = mongo.get_default_database()[f"pulsar_like_{table}"]
+            data = collection.find_one({"_id": key})[column]
+            collection.update_one({"_id": key}, {"$set": {column: change(data)}})
+            return data
+    where = "name = ?" if part == "job" else "key = ?"
     with closing(sqlite3.connect(store)) as db, db:
-        [(data,)] = db.execute(f"SELECT data FROM {table} WHERE {column} = ?", [key])
-        db.execute(f"UPDATE {table} SET data = ? WHERE {column} = ?", [change(data), key])
+        [(data,)] = db.execute(f"SELECT {column} FROM {table} WHERE {where}", [key])
+        db.execute(f"UPDATE {table} SET {column} = ? WHERE {where}", [change(data), key])
     return data
 
 
-def read(store, table, key):
-    return json.loads(rewrite(store, table, key, str))
+def read(store, part, key):
+    return json.loads(rewrite(store, part, key, str))
 
 
-@pytest.mark.parametrize("table", ["jobs", "attempts", "specs"])
-def test_one_damaged_record_costs_its_own_job_alone(store, table):
+@pytest.mark.parametrize("part", ["job", "attempt", "spec"])
+def test_one_damaged_record_costs_its_own_job_alone(store, part):
     with pytest.raises(ScheddError), Client({"manager": {"type": "scripted"}}, store=store) as client:
         client.submit(["true"], name="bad").wait()
         client.manager().outage()
         client.submit(["true"], name="good")
-    uid = read(store, "jobs", "bad")["uid"]
-    rewrite(store, table, {"jobs": "bad", "attempts": f"{uid}.0", "specs": uid}[table], lambda data: data[:20])
+    rewrite(store, part, "bad" if part == "job" else f"{read(store, 'job', 'bad')['uid']}.0", lambda data: data[:20])
     with Client(LOCAL, store=store) as client:
         assert sorted(client.names()) == ["bad", "good"]
-        assert len(client.reconcile().problems) == (table != "specs")
+        assert len(client.reconcile().problems) == 1
         assert client.job("good").wait().state == "complete"
         for call in (lambda: client.job("bad").status(), lambda: client.job("bad").wait()):
             with pytest.raises(StoreError, match="is damaged"):
@@ -60,18 +61,51 @@ def test_one_damaged_record_costs_its_own_job_alone(store, table):
         assert client.submit(["true"], name="bad").wait().state == "complete"
 
 
+def test_a_job_that_has_lost_a_subjob_is_not_taken_for_complete(home):
+    with Client(LOCAL) as client:
+        job = client.submit([["true"], ["false"]])
+        job.wait()
+        with closing(sqlite3.connect(home / "store.sqlite")) as db, db:
+            db.execute("DELETE FROM subjobs WHERE position = 1")
+        for call in (job.wait, job.status, lambda: job.counts):
+            with pytest.raises(StoreError, match="has lost subjobs"):
+                call()
+
+
 def test_fields_of_a_later_release_survive_a_rewrite(store):
     with Client(LOCAL, store=store) as client:
         client.submit([["true"], ["false"]], name="job").wait()
-    uid = read(store, "jobs", "job")["uid"]
-    for table, key in (("jobs", "job"), ("specs", uid), ("attempts", f"{uid}.1")):
-        rewrite(store, table, key, lambda data: data.replace("{", '{"colour":"red",', 1))
+    uid = read(store, "job", "job")["uid"]
+    for part, key in (("job", "job"), ("spec", f"{uid}.0"), ("attempt", f"{uid}.1")):
+        rewrite(store, part, key, lambda data: data.replace("{", '{"colour":"red",', 1))
     with Client(LOCAL, store=store) as client:
         assert client.job("job").retry() == [1] and client.job("job").wait().subjobs[1].attempt == 2
-        assert read(store, "attempts", f"{uid}.1")["colour"] == "red"
-        assert client.submit([["true"], ["echo"]], name="job", update=True).wait().state == "complete"
-    record = read(store, "jobs", "job")
-    assert record["colour"] == read(store, "specs", f"{uid}.{record['generation']}")[0]["colour"] == "red"
+        assert read(store, "attempt", f"{uid}.1")["colour"] == "red"
+        work = [JobSpec(["true"], label="first"), ["echo"]]
+        assert client.submit(work, name="job", update=True).wait().state == "complete"
+    assert read(store, "job", "job")["colour"] == read(store, "spec", f"{uid}.0")["colour"] == "red"
+
+
+def test_a_slow_read_of_one_job_holds_up_no_other(store, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+    with closing(open_store(store)) as opened, Client(LOCAL, store=opened) as client, ThreadPoolExecutor() as threads:
+        slow, subjobs = client.submit(["true"], name="slow"), opened.subjobs
+        slow.wait()
+
+        def stalling(uid, positions):
+            if uid == opened.uid_of("slow"):
+                began.set()
+                may_end.wait()
+            return subjobs(uid, positions)
+
+        monkeypatch.setattr(opened, "subjobs", stalling)
+        waited = threads.submit(slow.wait)
+        began.wait()
+        try:
+            assert client.submit([["true"]] * 3, batch_size=1).wait(timeout=60).state == "complete"
+        finally:
+            may_end.set()
+        assert waited.result().state == "complete"
 
 
 def test_a_managers_error_stays_with_the_job_that_causes_it(tmp_path, monkeypatch):
@@ -103,7 +137,7 @@ def test_the_background_threads_survive_anything_that_a_manager_raises(tmp_path,
     real = getattr(LocalManager, method)
 
     def exiting(*arguments):
-        if threading.current_thread().name.startswith("pulsar_like watcher") or method == "launch":
+        if threading.current_thread().name.startswith("pulsar_like poller") or method == "launch":
             raise SystemExit
         return real(*arguments)
 
@@ -116,17 +150,6 @@ def test_the_background_threads_survive_anything_that_a_manager_raises(tmp_path,
         assert client.job("job").wait(timeout=30).state == "complete"
     finally:
         client.close(wait=False)
-
-
-def test_cancel_and_forget_with_a_manager_that_can_only_drain_everything(monkeypatch):
-    def drain(self, timeout=30.0):
-        raise ScheddError("Another job may still be in the queue")
-
-    monkeypatch.setattr(LocalManager, "drain", drain)
-    with Client(LOCAL) as client:
-        job = client.submit(["sleep", "1000"])
-        assert job.cancel().state == "cancelled"
-        job.forget()
 
 
 def test_another_jobs_pool_does_not_stop_cancel_forget_or_recover(pool):
@@ -155,12 +178,12 @@ def test_closing_delivers_what_has_ended_after_a_step_down(mongod, mongo_url, mo
         seen.append(result.index)
 
     url = f"{mongo_url}&serverSelectionTimeoutMS=300&retryReads=false"
-    monkeypatch.setattr("pulsar_like.jobs.callbacks.SEARCH_SECONDS", 0)
+    monkeypatch.setattr("pulsar_like.jobs.loop.SEARCH_SECONDS", 0)
     with Client(LOCAL, store=url, on_outcome=on_outcome) as client:
         job = client.submit([["true"]] * 12)
         wait_for(lambda: job.state == "complete")
         # The search for other clients' jobs is to meet a server that is not yet the primary again, too.
-        jobs = f"{mongo_url.partition('?')[0].rpartition('/')[2]}.pulsar_like_jobs"
+        jobs = f"{mongo_url.partition('?')[0].rpartition('/')[2]}.pulsar_like_named_jobs"
         failing = {"failCommands": ["find"], "errorCode": 10107, "namespace": jobs}
         mongod.admin("replSetStepDown", 1, force=True)
         mongod.admin("configureFailPoint", "failCommand", mode={"times": 2}, data=failing)
@@ -179,19 +202,36 @@ def test_closing_delivers_what_another_process_has_ended(store):
     assert [result.state for result in seen] == ["cancelled"]
 
 
-def test_a_store_that_was_cut_to_nothing_is_refused_and_one_that_was_deleted_is_mentioned(home, tmp_path):
+@pytest.mark.parametrize("size", [0, 1, 100])
+def test_a_store_that_was_cut_is_refused_and_one_that_was_deleted_is_mentioned(home, tmp_path, size):
     Client(LOCAL).close()
-    os.truncate(home / "store.sqlite", 0)
-    assert "cut to 0 bytes" in cli("run", "touch", tmp_path / "ran", code=3)[1]
+    os.truncate(home / "store.sqlite", size)
+    assert f"cut to {size} bytes" in cli("run", "touch", tmp_path / "ran", code=3)[1]
     assert not (tmp_path / "ran").exists()
     os.unlink(home / "store.sqlite")
     assert "has been deleted, so a new one is begun" in cli("status")[1]
 
 
-def test_an_empty_file_becomes_a_store_with_a_warning(tmp_path, caplog):
+def test_an_empty_file_becomes_a_store(tmp_path):
     (tmp_path / "empty").touch()
-    Client(LOCAL, store=tmp_path / "empty").close()
-    assert "is an empty file" in caplog.text
+    with Client(LOCAL, store=tmp_path / "empty") as client:
+        assert client.names() == []
+
+
+def test_no_commit_or_checkpoint_begins_while_another_process_writes(home, monkeypatch):
+    """In SQLite before 3.51.3, a checkpoint that overlaps another connection's commit can lose that commit."""
+    hold = (
+        "import fcntl, sys; lock = open(sys.argv[1], 'a'); fcntl.lockf(lock, fcntl.LOCK_EX); print(); sys.stdin.read()"
+    )
+    with closing(open_store(home / "store.sqlite")) as store:
+        store.patience = 0
+        command = [sys.executable, "-uc", hold, home / "store.sqlite.lock"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+            assert store.jobs() == []
+            with pytest.raises(StoreError, match="locked by another process"):
+                store.beat("me")
+        store.beat("me")
 
 
 @pytest.mark.parametrize(

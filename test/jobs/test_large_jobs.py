@@ -1,13 +1,11 @@
-"""A large job gives the true answers from a few reads. The tests count what is read from the store."""
+"""A large job gives the true answers from a few reads. The tests count the rows that are read from the store."""
 
 import asyncio
 import contextlib
 import json
 import os
-import random
 import sqlite3
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -18,17 +16,8 @@ from support.large import COMPLETE, FAILED, add_finished_jobs, give_outcomes
 
 from pulsar_like import Client, JobSpec, StoreError
 from pulsar_like.cli import main
-from pulsar_like.htcondor import JobStatus
-from pulsar_like.htcondor.ledger.base import load, update
-from pulsar_like.jobs import codes, output_paths, subjob_table, watcher
-from pulsar_like.jobs.cached_store import CachedStore
-from pulsar_like.jobs.context import LaunchSlots
-from pulsar_like.jobs.keys import Keys, runs_of
-from pulsar_like.jobs.sender import Sender
-from pulsar_like.jobs.subjob_table import SubjobTable
-from pulsar_like.jobs.summaries import summarize
+from pulsar_like.jobs import describing, loop
 from pulsar_like.stores import open_store
-from pulsar_like.stores.base import Store
 
 SIZE = 6000
 
@@ -41,7 +30,7 @@ def work(size=SIZE, changed=()):
 def dying_client(store, **options):
     """A client that sends nothing, as if it were killed first."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-        patch.setattr(Sender, "start", lambda *_, **__: None)
+        patch.setattr(loop.Loop, "follow", lambda *_: None)
         client = Client(store=store, recover=False, **options)
         stack.callback(client.close, wait=False)
         yield client
@@ -55,21 +44,21 @@ def prepare(store, finished, size=SIZE, failed=(), **options):
 
 @pytest.fixture
 def reads(store, monkeypatch):
-    """Counts the attempts that are asked of the store, and the chunks of specs."""
+    """Counts the calls to the store that read, and the rows that they give."""
     with closing(open_store(store)) as opened:
         kind, counts = type(opened), Counter()
-    read, chunk = Store.read, kind.chunk
-    monkeypatch.setattr(
-        Store, "read", lambda self, ids, *a, **k: counts.update(attempts=len(ids)) or read(self, ids, *a, **k)
-    )
-    monkeypatch.setattr(kind, "chunk", lambda *arguments: counts.update(chunks=1) or chunk(*arguments))
+
+    def counted(read):
+        def call(*arguments, **options):
+            found = read(*arguments, **options)
+            counts.update(calls=1, rows=len(found))
+            return found
+
+        return call
+
+    for name in ("read", "subjobs", "find", "count", "job_rows"):
+        monkeypatch.setattr(kind, name, counted(getattr(kind, name)))
     return counts
-
-
-def let_writes_age(store):
-    """For a moment, MongoDB lists the latest writes to every reader, which then reads them."""
-    with closing(open_store(store)) as opened:
-        wait_for(lambda: not opened.changes(opened.changes(None)[1])[0])
 
 
 def command(store, verb, *arguments):
@@ -81,7 +70,6 @@ def command(store, verb, *arguments):
 @pytest.mark.parametrize("finished", [50, SIZE - 50])
 def test_counts_and_single_subjobs_cost_a_few_reads(store, reads, finished):
     prepare(store, range(finished), failed={7})
-    let_writes_age(store)
     reads.clear()
     with Client(store=store) as client:
         job = client.job("job")
@@ -89,7 +77,7 @@ def test_counts_and_single_subjobs_cost_a_few_reads(store, reads, finished):
         assert (job[7].failure, job[-1].interrupted, job["row-3456"].command[1]) == ("exit_code", True, "3456")
         assert job.status([3]).counts == {"complete": 1}
     assert job[finished - 1].state == "complete"  # The client has been closed.
-    assert reads["attempts"] < 700 and reads["chunks"] <= 6
+    assert reads["rows"] < 700
     Path(job[3].stdout).parent.mkdir(parents=True)
     Path(job[3].stdout).write_text("three\n")
     for arguments, text in (
@@ -100,7 +88,7 @@ def test_counts_and_single_subjobs_cost_a_few_reads(store, reads, finished):
     ):
         reads.clear()
         assert text in command(store, *arguments)
-        assert reads["attempts"] < 200 and reads["chunks"] <= 5, arguments
+        assert reads["rows"] < 200, arguments
     assert command(store, "logs", "job") == "==> 3 (row-3) <==\nthree\n"
 
 
@@ -113,14 +101,13 @@ def test_an_updated_job_is_as_cheap_and_counts_only_its_present_subjobs(store, r
             assert tuple(job.changes) == (0, 2, 1, 10, SIZE - 13)
             assert job.wait(brief=True).counts == {"complete": SIZE - 10}
         assert before[3000].label == "row-3010"  # The rows that this handle began with have been deleted.
-    let_writes_age(store)
     reads.clear()
     with Client(store=store) as client:
         job = client.job("job")
         assert job.counts == {"complete": SIZE - 10}
         assert (job["row-5000"].index, job[4990].attempt, job[4991].attempt) == (4990, 2, 1)
         assert Path(job[4990].stdout).read_text() == "new\n"
-    assert reads["attempts"] < 100 and reads["chunks"] <= 5
+    assert reads["rows"] < 100
 
 
 def test_a_label_is_found_after_another_client_has_updated_the_job(store):
@@ -132,69 +119,35 @@ def test_a_label_is_found_after_another_client_has_updated_the_job(store):
         assert job["row-500"].index == 490
 
 
-def test_the_subjobs_that_an_update_replaced_are_not_listed_at_each_opening(store):
-    prepare(store, [], size=1200)
-    with dying_client(store) as client:
-        client.submit(work(1200, changed=range(1200)), name="job", update=True)
-    with Client(store=store) as client:
-        job = client.job("job")
-        assert job.counts == {"failed": 1200}
-        assert len(client._context.store.unsummarized(job._job.record.uid)) == 1  # That is the summary itself.
-
-
-def test_a_summarized_subjob_that_is_retried_is_counted_as_it_now_is(store):
+def test_a_subjob_that_another_client_has_retried_is_counted_as_it_now_is(store):
     prepare(store, range(1500), size=1500, failed={7, 1400})
     with Client(store=store) as watching, Client(store=store) as retrying:
         watched = watching.job("job")
         assert retrying.job("job").retry() == [7, 1400]
         retrying.job("job").wait(brief=True)
-        assert watched.counts == {"failed": 2, "complete": 1498}
-        assert watched.status(brief=True).counts == {"complete": 1500}
+        assert watched.counts == watched.status(brief=True).counts == {"complete": 1500}
     with Client(store=store) as client:
         assert client.job("job").counts == {"complete": 1500}
 
 
-def prepare_retried(directory):
-    """Return a store with a job whose subjobs are to be sent again, which a new client knows only from the summary.
-
-    It is SQLite, because a client of MongoDB also reads whatever has been written lately.
-    """
-    store = str(directory / "store.db")
-    prepare(store, range(1200), size=1200, failed=range(1200))
-    with dying_client(store) as client:
-        client.job("job").retry()
-    return store
-
-
-def test_a_waiter_wakes_when_another_thread_reads_its_outcome_first(tmp_path, monkeypatch):
-    store = prepare_retried(tmp_path)
-    monkeypatch.setattr(watcher, "POLL_SECONDS", 3600)
-    with ThreadPoolExecutor() as threads, dying_client(store) as client, dying_client(store) as other:
-        job = client.job("job")
-        waited = threads.submit(job.wait, [5])
-        wait_for(lambda: job._context.cache.changed._waiters)
-        give_outcomes(other.job("job"), [5])
-        assert job[5].state == "complete"
-        assert waited.result(20).counts == {"complete": 1}
-
-
-def test_a_cancel_just_before_a_batch_is_no_error_of_its_sender(tmp_path, monkeypatch):
-    store = prepare_retried(tmp_path)
-    monkeypatch.setattr(watcher, "POLL_SECONDS", 3600)
+def test_a_cancel_just_before_a_batch_is_no_error_of_its_sender(store, monkeypatch):
+    prepare(store, [], size=1200)
     with Client(store=store, recover=False) as client, Client(store=store, recover=False) as other:
-        job, for_batch = client.job("job"), LaunchSlots.for_batch
-        monkeypatch.setattr(LaunchSlots, "for_batch", lambda *a: other.job("job").cancel(brief=True) and for_batch(*a))
+        job, launch = client.job("job"), type(client.manager()).launch
+        monkeypatch.setattr(
+            type(client.manager()), "launch", lambda *a: other.job("job").cancel(brief=True) and launch(*a)
+        )
         assert job.wait_submitted(brief=True).counts == {"cancelled": 1200}
 
 
-def test_results_raise_for_a_damaged_record_that_the_summary_calls_finished(tmp_path):
+def test_results_raise_for_a_damaged_record_that_is_counted_as_finished(tmp_path):
     store = str(tmp_path / "store.db")
     prepare(store, range(1200), size=1200)
     with closing(sqlite3.connect(store)) as db, db:
-        db.execute("UPDATE attempts SET data = 'junk' WHERE job_id LIKE '%.7'")
+        db.execute("UPDATE subjobs SET data = 'junk' WHERE position = 1199")
     with Client(store=store) as client:
         job = client.job("job")
-        for _ in range(2):  # The second time, the damage is known from the start.
+        for _ in range(2):
             states = Counter()
             with pytest.raises(StoreError, match="damaged"):
                 states.update(result.state for result in job.results())
@@ -202,7 +155,7 @@ def test_results_raise_for_a_damaged_record_that_the_summary_calls_finished(tmp_
         assert [result.index for result in job.results([8])] == [8]
 
 
-def test_waiters_get_each_outcome_once_and_keep_few_attempts(store):
+def test_waiters_get_each_outcome_once(store):
     prepare(store, range(10, SIZE), max_in_flight=4)
 
     async def indices(job):
@@ -211,7 +164,6 @@ def test_waiters_get_each_outcome_once_and_keep_few_attempts(store):
     with Client(store=store, recover=False) as client:
         job = client.job("job")
         assert sorted(result.index for result in job.results()) == list(range(SIZE))
-        assert sum(job._job.table.in_memory(index) is not None for index in range(SIZE)) <= 3000
         assert [result.index for result in job.results([5, 5000])] == [5, 5000]
         assert asyncio.run(indices(job)) == list(range(SIZE))
         assert [result.index for result in job.wait().subjobs] == list(range(SIZE))
@@ -233,7 +185,7 @@ def test_what_a_dead_submitter_never_touched_is_interrupted_until_it_is_sent_or_
         job.forget()
 
 
-def test_a_callback_gets_the_outcomes_that_only_the_summary_has(store):
+def test_a_callback_gets_the_outcomes_that_came_while_nobody_listened(store):
     with dying_client(store, on_outcome=lambda result: None) as client:
         client.submit(work(1001), name="job")
     with dying_client(store) as client:
@@ -245,115 +197,40 @@ def test_a_callback_gets_the_outcomes_that_only_the_summary_has(store):
         assert sorted(delivered) == expected
 
 
-def test_a_job_without_a_summary_gets_one_and_a_damaged_summary_is_not_believed(store, reads, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(CachedStore, "_summarize_if_due", lambda *_: None)
-        prepare(store, range(1500), size=1500, failed={7})
-    for most_reads in (4000, 10):
-        reads.clear()
-        with Client(store=store) as client:
-            assert client.job("job").counts == {"failed": 1, "complete": 1499}
-        assert reads["attempts"] < most_reads
-    with closing(open_store(store)) as opened:
-        summary = load(opened, [f"{opened.job('job').uid}.summary"])
-        update(opened, summary, lambda attempt: attempt._replace(notes=dict.fromkeys(attempt.notes, "junk")))
-    with Client(store=store) as client:
-        assert client.job("job").counts == {"failed": 1, "complete": 1499}
-
-
-def test_finished_jobs_are_listed_without_a_call_for_each(store, monkeypatch):
+def test_finished_jobs_are_listed_without_a_call_for_each(store, reads):
     add_finished_jobs(store, 300)
     with dying_client(store) as client:
         give_outcomes(client.submit(work(3), name="unfinished"), [0])
-    calls = Counter()
-    for name in ("read", "job"):
-        real = getattr(Store, name)
-        monkeypatch.setattr(Store, name, lambda *a, real=real, **k: calls.update([real]) or real(*a, **k))
+    reads.clear()
     *finished, last = command(store, "status").splitlines()[-301:]
     assert len(finished) == 300 and all(line.endswith(" 1 complete") for line in finished)
-    assert last.endswith("2 failed, 1 complete") and calls.total() < 40
+    assert last.endswith("2 failed, 1 complete") and reads["calls"] < 40
 
 
-def test_a_client_that_only_sends_follows_the_oldest_and_a_waiter_follows_all(pool, monkeypatch):
-    for module in (subjob_table, watcher):
-        monkeypatch.setattr(module, "BULK", 50)
-    monkeypatch.setattr(watcher, "_SENDING_SECONDS", 3600)
+def test_a_client_follows_only_the_oldest_subjobs_until_it_has_sent_them_all(pool, monkeypatch):
+    monkeypatch.setattr(loop, "_MOST_POLLED_WHILE_SENDING", 20)
     with Client({"manager": {"type": "queued_htcondor", "requirements": "false"}}) as client:
-        job, engine = client.submit(work(1001)), client.manager().engine
-        assert job.wait_submitted().counts == {"queued": 1001}
-        wait_for(lambda: engine.census().jobs.get("queued"))
-        assert engine.census().jobs["queued"] <= 50 and len(job._job.table._kept) == 50
-        pool.run("condor_rm", job[1000].external_id)
-        assert job.wait([1000]).subjobs[0].failure == "removed"
-        assert job.cancel(brief=True).counts == {"failed": 1, "cancelled": 1000}
+        manager, launch, followed = client.manager(), client.manager().launch, []
 
+        def slow_launch(jobs, keep_going):
+            if len(jobs) == 1:
+                wait_for(lambda: manager.engine.census().jobs.get("queued"))
+                followed.append(manager.engine.census().jobs["queued"])
+            return launch(jobs, keep_going)
 
-class Disturbed:
-    """A store before each of whose calls others write or summarize, and whose caller may be killed in mid-call."""
-
-    def __init__(self, store, chance, disturb):
-        self._store, self._chance, self._disturb = store, chance, disturb
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            self._disturb()
-            if name == "mark_summarized" and self._chance.random() < 0.3:
-                self._store.mark_summarized(arguments[0][::2])
-                raise StoreError("killed")
-            return getattr(self._store, name)(*arguments)
-
-        return call if callable(getattr(self._store, name)) else getattr(self._store, name)
-
-
-def test_the_summary_stays_true_through_races_and_kills(store):
-    chance, job_ids = random.Random(1), [f"aa.{index}" for index in range(6)]
-    states = ("submitting", "running", "complete", "failed", "cancelled")
-
-    def change():
-        state = JobStatus(chance.choice(states))
-        update(opened, load(opened, chance.sample(job_ids, 2)), lambda attempt: attempt._replace(status=state))
-
-    def summarize_some(through):
-        with contextlib.suppress(StoreError):
-            summarize(through, "aa", chance.sample(job_ids, 5), lambda _: None)
-
-    def disturb():
-        if chance.random() < 0.5:
-            change()
-        if chance.random() < 0.4:
-            summarize_some(opened)
-
-    def attached(through):
-        cache = CachedStore(through)
-        return cache.attach(SubjobTable("aa", 6, read=cache.read_for_table))
-
-    def is_true(table):
-        return list(table.codes) == [codes.code_of(a) if a.revision else 0 for a in load(opened, job_ids)]
-
-    with closing(open_store(store)) as opened:
-        for _ in range(25):
-            summarize_some(Disturbed(opened, chance, disturb))
-            assert is_true(attached(opened))
-            change()
-            racing = Disturbed(opened, chance, lambda: chance.random() < 0.5 and summarize_some(opened))
-            assert is_true(attached(racing))
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_keys_map_both_ways(seed):
-    chance = random.Random(seed)
-    numbers = [n for start in chance.sample(range(0, 100, 10), 7) for n in range(start, start + chance.randint(1, 10))]
-    listed = [f"{number}{chance.choice(['', '', '', '-aa', '-bb'])}" for number in numbers]
-    keys = Keys(runs_of(listed))
-    assert list(map(keys.key, range(len(listed)))) == listed
-    for key in (f"{number}{suffix}" for number in range(101) for suffix in ("", "-aa", "-ab", "-bb", "x")):
-        assert keys.index_of(key) == (listed.index(key) if key in listed else None)
+        monkeypatch.setattr(manager, "launch", slow_launch)
+        job = client.submit(work(101), batch_size=100)
+        wait_for(lambda: job.counts == {"queued": 101})
+        assert followed == [20]
+        pool.run("condor_rm", job[100].external_id)
+        assert job.wait([100]).subjobs[0].failure == "removed"
+        assert job.cancel(brief=True).counts == {"failed": 1, "cancelled": 100}
 
 
 @pytest.fixture
 def small_directories(monkeypatch):
-    monkeypatch.setattr(output_paths, "MOST_FLAT", 3)
-    monkeypatch.setattr(output_paths, "PER_DIRECTORY", 2)
+    monkeypatch.setattr(describing, "MOST_FLAT", 3)
+    monkeypatch.setattr(describing, "PER_DIRECTORY", 2)
 
 
 def relative_paths(job):
@@ -369,14 +246,6 @@ def test_very_many_outputs_are_spread_and_an_update_moves_none(small_directories
         assert [piece.data for piece in job.logs()] == [b"0\n", b"new\n", b"2\n", b"3\n", b"4\n"]
         job.forget()
         assert not os.path.exists(job.directory)
-
-
-def test_the_paths_of_format_1_stay(small_directories, monkeypatch):
-    with Client() as client:
-        with monkeypatch.context() as patch:
-            patch.setattr("pulsar_like.jobs.client.flat_outputs_of_new_job", lambda size: None)
-            assert relative_paths(client.submit(work(4), name="job")) == ["0.out", "1.out", "2.out", "3.out"]
-        assert relative_paths(client.submit(work(5), name="job", update=True))[3:] == ["3.out", "4/4.out"]
 
 
 @pytest.mark.parametrize("spool", [False, True])

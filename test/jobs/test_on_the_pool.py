@@ -1,6 +1,7 @@
 """Jobs and subjobs on the real pool."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from support import pools, until_file, wait_for
 
 from pulsar_like import Client, JobSpec, ScheddError
 from pulsar_like.htcondor.schedd.helper import HelperClient
+from pulsar_like.stores import open_store
 
 NEVER = {"requirements": "false"}
 
@@ -89,7 +91,8 @@ def test_reconcile_removes_our_unowned_clusters_and_no_others(pool, new_store, t
         kept.add(cluster(client.submit(JobSpec(["true"], settings=NEVER), name="live")))
         lost = cluster(client.submit(JobSpec(["true"], settings=NEVER), name="lost"))
     with Client(store=store) as client:
-        client._context.store.delete_job(client._context.store.job("lost"))  # As after restoring a backup.
+        with closing(open_store(store)) as opened:  # As after restoring a backup.
+            opened.delete_job("lost", opened.uid_of("lost"))
         assert client.reconcile() == (0, 0, [f"{lost}.0"], [])
         assert "No machine can ever match" in client.job("live").why_idle()[0]
     pools.assert_empty(pool, f"ClusterId == {lost}")

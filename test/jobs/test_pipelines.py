@@ -175,6 +175,8 @@ def test_a_pipeline_finishes_unattended_through_kills_and_after_one_retry(pool, 
     unlogged_starts = list(first_events.values()).count("022")
     assert len(set(started)) == 23 and len(middle) - 20 <= len(started) + unlogged_starts - 23
     wait_for(lambda: not drivers(home) and not list(home.glob("driver/*/private.json")))
+    cli("forget", "merge", "fan", "prepare")
+    assert [*home.glob("jobs/*"), *home.glob("driver/*")] == []
 
 
 def test_the_driver_gets_a_password_from_a_private_file_and_jobs_get_their_submitters_variables(

@@ -6,12 +6,15 @@ from contextlib import closing
 import pytest
 from support.grouping import together
 
-from pulsar_like.stores import open_store
-from pulsar_like.stores.records import JobRecord
+from pulsar_like.stores import JobRecord, Subjob, open_store
 
 
 def job(name, uid):
     return JobRecord(name, uid, 1, "digest", 1.5, f"/jobs/{uid}", {"name": "m", "type": "local", "settings": {}}, [])
+
+
+def rows(uid):
+    return [Subjob(f"{uid}.0", uid, f"{uid}.0", 0, spec=uid)]
 
 
 @pytest.fixture
@@ -26,16 +29,16 @@ def answers(store, mongo_commits, calls):
 
 
 def test_of_jobs_that_are_added_together_each_name_goes_to_one(opened):
-    opened.add_job(job("taken", "old"), [(0, '["old"]')])
+    opened.add_job(job("taken", "old"), rows("old"))
     records = [job("a", "a1"), job("taken", "new"), job("a", "a2"), job("b", "b1")]
-    calls = [functools.partial(opened.add_job, record, [(0, f'["{record.uid}"]')]) for record in records]
+    calls = [functools.partial(opened.add_job, record, rows(record.uid)) for record in records]
     assert [stored.uid for stored in answers(opened, "_inserts", calls)] == ["a1", "old", "a1", "b1"]
-    specs = {uid: opened.chunk(uid, 0) for uid in ("a1", "a2", "b1", "old", "new")}
-    assert specs == {"a1": (0, '["a1"]'), "a2": None, "b1": (0, '["b1"]'), "old": (0, '["old"]'), "new": None}
+    found = [row for uid in ("a1", "a2", "b1", "old", "new") for row in opened.subjobs(uid, [0])]
+    assert found == [*rows("a1"), *rows("b1"), *rows("old")]
 
 
 def test_of_updates_that_are_made_together_only_the_current_ones_succeed(opened):
-    a, b, c = (opened.add_job(job(name, name), [(0, "[]")]) for name in "abc")
+    a, b, c = (opened.add_job(job(name, name), rows(name)) for name in "abc")
     assert opened.update_job(b._replace(revision=2))
     records = [a._replace(submitter="first"), b._replace(submitter="late"), a._replace(submitter="second"), c]
     calls = [functools.partial(opened.update_job, record._replace(revision=2)) for record in records]

@@ -63,7 +63,7 @@ def test_a_damaged_store_is_left_as_it_is(used, tmp_path, damage):
 
 def test_a_damaged_record(used):
     with closing(sqlite3.connect(used)) as db, db:
-        db.execute("UPDATE attempts SET data = substr(data, 1, 20)")
+        db.execute("UPDATE subjobs SET data = substr(data, 1, 20)")
     assert "is damaged" in cli("status", "old", code=3)[1]
 
 
@@ -81,8 +81,8 @@ def test_a_store_from_a_newer_version(store, tmp_path):
         if "://" in store:
             opened._db.pulsar_like_store.update_one({}, {"$inc": {"version": 1}})
         else:
-            opened._rows("PRAGMA user_version = 3")
-    assert "written by a newer pulsar_like (format 3" in refused(tmp_path, "--store", store)
+            opened._rows("PRAGMA user_version = 4")
+    assert "written by a newer pulsar_like (format 4" in refused(tmp_path, "--store", store)
 
 
 def test_a_copy_of_a_store_is_another_owner(used, tmp_path):
@@ -146,4 +146,4 @@ def test_a_callers_own_database_object_is_used_and_left_open(mongo_url):
         database = mongo.get_default_database()
         with Client(store=database) as client:
             assert client.submit(["true"], name="mine").wait().state == "complete"
-        assert database.pulsar_like_jobs.find_one()["_id"] == "mine"
+        assert database.pulsar_like_named_jobs.find_one()["_id"] == "mine"

@@ -1,5 +1,6 @@
 """One contract for both stores."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -7,10 +8,14 @@ import pytest
 
 from pulsar_like.htcondor import Attempt, JobStatus, Usage
 from pulsar_like.htcondor.ledger.base import load, update
-from pulsar_like.stores import open_store
-from pulsar_like.stores.records import JobRecord
+from pulsar_like.stores import JobRecord, Subjob, open_store
 
-JOB = JobRecord("job", "aa", 3, "digest", 1.5, "/jobs/aa", {"name": "m", "type": "local", "settings": {"$a.b": 1}}, [])
+UID = "a" * 16
+JOB = JobRecord("job", UID, 3, "digest", 1.5, "/jobs/aa", {"name": "m", "type": "local", "settings": {"$a.b": 1}}, [])
+
+
+def rows(uid, size=3):
+    return [Subjob(f"{uid}.{n}", uid, f"{uid}.{n}", n, f'"row {n}"', "{}", added=time.time()) for n in range(size)]
 
 
 @pytest.fixture
@@ -25,7 +30,7 @@ def test_an_attempt_comes_back_whole(two):
     attempt = Attempt("aa.0", 1, status, "tag", 1.0, "{}", "/log", 1, 0, True, 2, 3.0, 4.0, (status,), {"a": [1]})
     assert two[0].write([(Attempt("aa.0"), attempt)])
     assert two[1].read(["aa.0", "aa.1"]) == {"aa.0": attempt}
-    assert two[1].unsettled() == ["aa.0"]
+    assert two[1].find([""], ["failed, leaving"]) == [("", "failed, leaving", -1, "aa.0")]
 
 
 def test_a_write_needs_the_revision_and_tag_that_were_read(two):
@@ -41,15 +46,14 @@ def test_a_write_needs_the_revision_and_tag_that_were_read(two):
 
 
 def test_a_large_write_is_conditional_for_each_of_its_attempts(two):
-    store, job_ids, cursor = two[0], [f"aa.{index}" for index in range(2500)], two[1].changes(None)[1]
-    for revision in (1, 2):
+    store, job_ids = two[0], [row.id for row in rows(UID, 2500)]
+    store.add_job(JOB, rows(UID, 2500))
+    for _ in range(2):
         read = load(store, job_ids)
         [rival] = update(two[1], [read[7]], lambda attempt: attempt._replace(holds=attempt.revision + 1))
         changes = [(old, old._replace(revision=old.revision + 1, tag="$tag", log=f"${old.job_id}")) for old in read]
         assert not store.write(changes)
         assert load(store, job_ids) == [rival if index == 7 else new for index, (_, new) in enumerate(changes)]
-        changed, cursor = two[1].changes(cursor)
-        assert changed == dict.fromkeys(job_ids, revision)
     assert store.write([(old, old._replace(revision=3)) for old in load(store, job_ids)])
 
 
@@ -65,12 +69,12 @@ def test_racing_writers_lose_no_update(two):
 
 def test_a_name_has_one_job(two):
     def add(number):
-        return two[number % 2].add_job(JOB._replace(uid=f"u{number}"), [(0, f"specs {number}")]).uid
+        return two[number % 2].add_job(JOB._replace(uid=f"u{number}"), rows(f"u{number}")).uid
 
     with ThreadPoolExecutor(8) as threads:
         [winner] = set(threads.map(add, range(8)))
-    assert [number for number in range(8) if two[0].chunk(f"u{number}", 0)] == [int(winner[1:])]
-    assert add(int(winner[1:])) == winner and two[0].chunk(winner, 0)
+    assert [number for number in range(8) if two[0].subjobs(f"u{number}", [0])] == [int(winner[1:])]
+    assert add(int(winner[1:])) == winner and two[0].subjobs(winner, [0])
 
 
 @pytest.mark.parametrize("name", ["$where", "a'; DROP TABLE jobs; --", '{"$ne": null}', "%", "é/../☃"])
@@ -83,44 +87,55 @@ def test_a_name_is_only_text(two, name):
 def test_a_job_is_updated_only_from_its_latest_revision(two):
     two[0].add_job(JOB, [])
     claimed = JOB._replace(submitter="me", revision=2)
-    assert two[1].jobs(claimed_only=True) == []
+    assert two[1].jobs(only="claimed") == []
     assert not two[0].update_job(claimed._replace(uid="bb"))
     assert two[0].update_job(claimed)
     assert not two[1].update_job(claimed._replace(submitter="you"))
-    assert two[1].jobs(claimed_only=True) == two[1].jobs() == [claimed]
+    assert two[1].jobs(only="claimed") == two[1].jobs() == [claimed]
 
 
 def test_deleting_a_job_takes_all_of_it_and_nothing_else(two):
     store = two[0]
     for name, uid in (("job", "aa"), ("other", "aab")):
-        store.add_job(JOB._replace(name=name, uid=uid), [(0, "first"), (2, "second")])
-        store.write([(Attempt(f"{uid}.1"), Attempt(f"{uid}.1", 1))])
-    assert [store.chunk("aa", index) for index in range(3)] == [(0, "first"), (0, "first"), (2, "second")]
-    store.delete_job(JOB)
+        store.add_job(JOB._replace(name=name, uid=uid), rows(uid))
+        store.add_subjobs(rows(f"{uid}+staged"))
+    store.delete_job("job", "aa")
     store.prune()
-    assert (store.job("job"), store.chunk("aa", 0), store.unsettled()) == (None, None, ["aab.1"])
-    assert store.job("other") and store.chunk("aab", 0)
+    assert store.job("job") is None and store.job("other")
+    assert {uid for uid, _, _ in store.count(["aa", "aa+staged", "aab", "aab+staged"])} == {"aab", "aab+staged"}
 
 
-def test_changes_tell_of_another_connections_writes(two):
-    cursor = two[0].changes(None)[1]
-    for revision in (1, 2):
-        update(two[1], load(two[1], ["aa.0", "aa.1"]), lambda attempt: attempt._replace(holds=revision))  # noqa: B023
-        changed, cursor = two[0].changes(cursor)
-        assert changed == {"aa.0": revision, "aa.1": revision}
+def test_rows_of_no_job_are_pruned_only_when_they_are_old(two):
+    two[0].add_subjobs([*rows("new"), *(row._replace(added=1.0) for row in rows("old"))])
+    two[1].prune()
+    assert two[0].count(["old", "new"]) == [("new", "untouched", 3)]
 
 
-def test_a_mark_lasts_until_the_next_write_and_needs_the_latest_revision(two):
-    def rewritten(attempts):
-        return update(two[1], attempts, lambda attempt: attempt._replace(holds=attempt.holds + 1))
+def test_the_store_counts_finds_and_pages(two):
+    two[0].add_job(JOB, rows(UID, 30))
+    states = ["complete", "running", "failed"]
+    attempts = load(two[0], [f"{UID}.{n}" for n in range(20)])
+    update(two[0], attempts, lambda a: a._replace(status=JobStatus(states[int(a.job_id[17:]) % 3])))
+    store = two[1]
+    counts = {"complete": 7, "running": 7, "failed": 6, "untouched": 10}
+    assert {stage: count for _, stage, count in store.count([UID])} == counts
+    assert sorted(store.count([UID], undelivered=True)) == [(UID, "complete", 7), (UID, "failed", 6)]
+    assert [entry.position for entry in store.find([UID], ["running", "failed"], start=5, limit=4)] == [5, 7, 8, 10]
+    assert [row.stage for row in store.subjobs(UID, [29, 1, 99])] == ["running", "untouched"]
+    assert (store.position_of(UID, '"row 12"'), store.position_of(UID, '"row"')) == (12, None)
 
-    job_ids = [f"aa.{index}" for index in range(40)]
-    *attempts, _ = rewritten(load(two[1], [*job_ids, "aab.0"]))
-    rewritten(attempts[:1])
-    two[0].mark_summarized(attempts)
-    assert two[1].unsummarized("aa") == ["aa.0"]
-    rewritten(attempts[1:2]), rewritten(attempts[2:30])
-    assert sorted(two[0].unsummarized("aa")) == sorted(job_ids[:30])
+
+def test_nothing_can_run_under_an_id_that_its_subjob_has_given_up(two):
+    two[0].add_job(JOB, rows(UID))
+    [old] = two[0].subjobs(UID, [1])
+    new = old._replace(version=1).with_successor()
+    assert two[0].replace_subjobs([(old, new)]) and not two[1].replace_subjobs([(old, old._replace(files="{}"))])
+    assert not two[1].write([(Attempt(old.id), Attempt(old.id, 1, tag="late"))])
+    assert [a.status.state for a in load(two[1], [old.id, new.id, f"{UID}.9"])] == [
+        "cancelled",
+        "submitting",
+        "cancelled",
+    ]
 
 
 def test_signs_of_life(two):

@@ -14,6 +14,7 @@ from support.commands import cli, cli_json, finish, start
 
 from pulsar_like import Client, ConfigurationError, JobSpec
 from pulsar_like.cli.picking import index_arguments, picked
+from pulsar_like.htcondor.core.retrying import Timer
 
 LOCAL = {"manager": {"type": "local"}}
 TABLE = ["--name", "job", "--table", "sheet", "--key", "id"]
@@ -84,7 +85,7 @@ def test_forgetting_several_jobs_and_old_ones(monkeypatch):
         run_locally(name, ["true"])
     with Client(LOCAL) as client:
         with monkeypatch.context() as long_ago:
-            long_ago.setattr("pulsar_like.jobs.client.time", type("Clock", (), {"time": lambda: 1e9}))
+            long_ago.setattr(Timer, "now", lambda self: 1e9)
             client.submit(["true"], name="old").wait()
             client.submit(["sleep", "1000"], name="busy").wait_submitted()
         done = cli_json("forget", "--older-than", "30d")

@@ -12,7 +12,7 @@ import pytest
 from support import pools, until_file, wait_for
 from support.commands import finish, start
 
-from pulsar_like import Client, ConfigurationError, JobExists, JobSpec
+from pulsar_like import Client, ConfigurationError, JobExists, JobSpec, ScheddError
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 
@@ -113,7 +113,7 @@ def dying(method):
             os.kill(os.getpid(), 9)
         return result
     return call
-for name in ("write", "update_job", "delete_specs"):
+for name in ("write", "update_job", "add_subjobs", "replace_subjobs", "delete_subjobs"):
     setattr(SQLiteStore, name, dying(getattr(SQLiteStore, name)))
 with Client(store="store") as client:
     client.submit([JobSpec(*fields) for fields in json.load(open("work"))], name="job", update=True)
@@ -136,6 +136,9 @@ def test_an_update_survives_a_kill_after_any_of_its_writes(pool, tmp_path):
         finish(process, None)
         client = Client(store=directory / "store")
         jobs.append((directory, client, client.job("job")))
+        if [result.label for result in client.job("job")] == ["a", "b"]:  # Its one deciding write was not made.
+            assert step <= 2 and client.job("job").status().counts == {"queued": 2}
+            client.submit(work(directory, c="1", a="1"), name="job", update=True)
         client.job("job").wait_submitted()
         if process.returncode != -signal.SIGKILL:
             break
@@ -238,3 +241,29 @@ def test_an_attempt_that_never_ran_does_not_show_the_output_of_an_earlier_one(cl
     assert logs(["echo", "first"]) == ("complete", [b"first\n"])
     assert logs(["echo", "second"], after=client.submit(["false"])) == ("cancelled", [])
     assert logs(["./absent"], after=[]) == ("failed", [])
+
+
+def test_no_attempt_or_output_is_lost_when_an_update_is_cancelled_while_it_waits_for_a_row_to_stop(store, monkeypatch):
+    def not_yet(*arguments, **options):
+        raise ScheddError("They are still shutting down")
+
+    with Client(LOCAL, store=store) as client:
+        job = client.submit(rows(a="1", b="slow"), name="job")
+        first = job.wait([0]).subjobs[0]
+        with monkeypatch.context() as patch:
+            patch.setattr(client.manager(), "kill", not_yet)
+            client.submit(rows(a="2", b="2"), name="job", update=True)
+            with pytest.raises(ScheddError):
+                job.wait()
+        assert job.cancel().counts == {"cancelled": 2}
+        a, b = client.submit(rows(a="3", b="3"), name="job", update=True).wait().subjobs
+    assert [status.state for status in (*a.earlier, *b.earlier)] == ["complete", "cancelled"]
+    assert (Path(first.stdout).read_text(), Path(a.stdout).read_text()) == ("1\n", "3\n")
+
+
+def test_a_retry_gives_a_report_although_another_client_drops_its_rows_meanwhile(store, monkeypatch):
+    with Client(LOCAL, store=store) as client, Client(LOCAL, store=store) as other:
+        job = client.submit(rows(a="1", b="bad", c="bad"), name="job")
+        job.wait()
+        monkeypatch.setattr(client.manager(), "prepare", lambda _: other.submit(rows(a="1"), name="job", update=True))
+        assert job.retry([1, 2]) == [] and job.wait().counts == {"complete": 1}

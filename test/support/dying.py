@@ -16,7 +16,7 @@ from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.stores.mongo import MongoStore
 from pulsar_like.stores.sqlite import SQLiteStore
 
-CALLS = ("beat", "add_job", "write", "update_job", "submit", "act", "edit", "query", "history")
+CALLS = ("beat", "add_job", "write", "update_job", "replace_subjobs", "submit", "act", "edit", "query", "history")
 
 
 def arm(when):

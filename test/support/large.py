@@ -7,10 +7,7 @@ from contextlib import closing
 
 from pulsar_like.htcondor import Attempt, Destination, JobStatus, Usage
 from pulsar_like.htcondor.ledger.base import load, update
-from pulsar_like.jobs.stored_specs import chunks_of
-from pulsar_like.jobs.subjob_table import pages
-from pulsar_like.stores import open_store
-from pulsar_like.stores.records import JobRecord
+from pulsar_like.stores import JobRecord, Subjob, open_store, pages
 
 COMPLETE = JobStatus("complete", exit_code=0, usage=Usage(41.0, 44.0, 210, "node7", 12, 1024))
 FAILED = COMPLETE._replace(state="failed", failure="exit_code", exit_code=1, message="The job exited with code 1.")
@@ -18,16 +15,17 @@ FAILED = COMPLETE._replace(state="failed", failure="exit_code", exit_code=1, mes
 
 def give_outcomes(job, indices, outcome=lambda index: COMPLETE):
     """`job` is a handle. Each attempt looks as if it had been through a pool."""
-    table, cache, terms = job._job.table, job._context.cache, Destination().terms
+    store, terms, index_of = job._store, Destination().terms, {}
 
     def ended(attempt):
-        index = table.index_of(attempt.job_id)
+        index = index_of[attempt.job_id]
         status = outcome(index)._replace(external_id=f"{index // 100 + 1}.{index % 100}")
         fields = {"tag": f"pl-{index // 100:020}", "terms": terms, "cluster": index // 100 + 1, "proc": index % 100}
         return Attempt(attempt.job_id, attempt.revision, status, **fields, log=f"{job.directory}/{fields['tag']}.log")
 
-    for page in pages(indices, 5000):
-        update(cache, load(cache, table.ids(page)), ended)
+    for page in pages(indices):
+        index_of = {subjob.id: subjob.position for subjob in store.subjobs(store.uid_of(job.name), page)}
+        update(store, load(store, list(index_of)), ended)
 
 
 def add_finished_jobs(where, count):
@@ -37,7 +35,7 @@ def add_finished_jobs(where, count):
     def add(number):
         uid = os.urandom(8).hex()
         record = JobRecord(f"job-{number}", uid, 1, "digest", time.time(), f"/jobs/{uid}", manager)
-        store.add_job(record, chunks_of(['{"command":["/bin/true"],"cwd":"/"}'], {}))
+        store.add_job(record, [Subjob(f"{uid}.0", uid, f"{uid}.0", 0, spec='{"command":["/bin/true"],"cwd":"/"}')])
         return Attempt(f"{uid}.0"), Attempt(f"{uid}.0", 1, COMPLETE, f"pl-{number:020}", terms=terms, cluster=number)
 
     with closing(open_store(where)) as store, ThreadPoolExecutor(32) as threads:

@@ -26,7 +26,7 @@ def test_a_store_on_nfs_is_no_fault_and_is_noted_only_without_locks(tmp_path, mo
 @pytest.mark.parametrize(
     "statement, level, words",
     [
-        ("PRAGMA user_version = 1", "note", "has format 1"),
+        ("PRAGMA user_version = 1; ALTER TABLE named_jobs RENAME TO jobs", "note", "has format 1"),
         ("PRAGMA user_version = 99", "error", "newer pulsar_like"),
         ("PRAGMA application_id = 7", "error", "another program's"),
     ],
@@ -35,7 +35,7 @@ def test_the_store_is_tried_and_left_as_it_was(tmp_path, statement, level, words
     path = tmp_path / "a store?.sqlite"
     open_store(path).close()
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.execute(statement)
+        db.executescript(statement)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     finding = checking.check({**LOCAL, "store": str(path)}).findings[0]
     assert finding.level == level and words in finding.message

@@ -150,7 +150,7 @@ def test_the_size_of_the_pieces_makes_no_difference(name, monkeypatch):
 
 def test_resource_use(reader):
     [status] = statuses(whole("hold-memory.log", reader)).values()
-    assert status.usage == (0, 7, 305, "localhost", 1, 128)
+    assert status.usage[:6] == (0, 7, 305, "localhost", 1, 128)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_the_host_of_an_old_log_without_slot_names(log, address, host):
     log.gets(
         f"001 (001.000.000) 12/25 01:37:05 Job executing on host: {address}\n...\n", used.replace("2026-12-", "12/")
     )
-    assert statuses(log)["1.0"].usage == (93845, 3600, 0, host, 1, None)
+    assert statuses(log)["1.0"].usage[:6] == (93845, 3600, 0, host, 1, None)
 
 
 def test_the_run_time_from_the_ad_of_a_job_that_was_held_and_then_removed():

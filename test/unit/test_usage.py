@@ -37,3 +37,10 @@ def test_suggestions(statuses, cpus, memory_mib, walltime_seconds):
 def test_a_subjob_without_a_figure_is_not_counted_as_zero():
     memory = usage(subjob(1, 1, 100), subjob(None, None, None, "queued"), subjob(1, 1, 300)).memory_mib
     assert (memory.requested, memory.median, memory.peak, memory.peak_index, memory.measured) == (4096, 200, 300, 2, 2)
+
+
+def test_an_earlier_attempt_that_used_more_counts():
+    [retried] = usage(subjob(1, 10, 139)).subjobs
+    retried = retried._replace(earlier=(subjob(1, 5, 509, "failed", "memory"),))
+    memory = usage_of(Report("job", "complete", {}, [retried])).memory_mib
+    assert (memory.peak, memory.suggested) == (509, 640)

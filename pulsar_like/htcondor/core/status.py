@@ -37,6 +37,9 @@ class Usage(NamedTuple):
     peak_disk_mib: int | None = None
     #: The memory of the job's slot, which can be more than the job requested.
     allocated_memory_mib: int | None = None
+    #: When the run began and ended, in seconds since the epoch.
+    started_at: float | None = None
+    ended_at: float | None = None
 
 
 class JobStatus(NamedTuple):

@@ -36,7 +36,7 @@ Reader = Callable[[str], Tuple[List[Event], int]]
 TERMINATOR = "\n...\n"
 _HEADER = re.compile(
     r"(\d\d\d) \((-?\d{1,10})\.(-?\d{1,10})\.-?\d+\) "
-    r"((?:\d\d\d\d-[01]\d-[0-3]\d[ T]|[01]\d/[0-3]\d(?:/\d+)? )[0-2]\d:[0-5]\d:[0-6]\d)(?!\d)",
+    r"((?:\d\d\d\d-[01]\d-[0-3]\d[ T]|[01]\d/[0-3]\d(?:/\d+)? )[0-2]\d:[0-5]\d:[0-6]\d(?:[.\d]*Z)?)(?!\d)",
     re.ASCII,
 )
 # These patterns start with a literal where they can, which makes a search several times as fast.

@@ -65,7 +65,7 @@ def read_events(data: bytes, reader: Reader) -> tuple[list[Event], int]:
     events, damage = [], 0
     for ad in _xml_ads(text) if form == "xml" else _json_ads(text):
         try:
-            number, when = int(ad["EventTypeNumber"]), str(ad["EventTime"])[:19]
+            number, when = int(ad["EventTypeNumber"]), str(ad["EventTime"])
             details = details_from_attributes(number, ad)
             events.append((number, int(ad.get("Cluster", -1)), int(ad.get("Proc", -1)), when, details))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import calendar
 import time
 from typing import Any, Iterable, Mapping
 
@@ -107,7 +108,9 @@ class EventLogSummary:
         started, stopped = _timestamp(self._started), _timestamp(self._stopped)
         wall = stopped - started if started and stopped and stopped >= started else None
         disk = _mib(self.peak_disk_kib)
-        return Usage(self.cpu_seconds, wall, self.peak_memory_mib, self.host, disk, self.provisioned_memory_mib)
+        usage = Usage(self.cpu_seconds, wall, self.peak_memory_mib, self.host, disk, self.provisioned_memory_mib)
+        has_no_year = isinstance(self._started, str) and self._started[4:5] != "-"
+        return usage._replace(started_at=started, ended_at=stopped) if started and not has_no_year else usage
 
     def add(self, number: int, when: str, details: Any) -> None:
         """Update the summary with the job's next event."""
@@ -273,13 +276,19 @@ def _mib(kib: int | None) -> int | None:
 
 
 def _timestamp(when: str | float | None) -> float | None:
-    """Convert a time to seconds. Use it only for differences, because logs name no zone and old logs no year."""
+    """Convert a time to seconds. It is in this machine's zone unless it ends in Z, and in old logs it has no year."""
     if not isinstance(when, str):
         return when
     try:
         year, month, day = (when[:4], when[5:7], when[8:10]) if when[4] == "-" else ("2000", when[:2], when[3:5])
-        fields = (int(year), int(month), int(day), int(when[-8:-6]), int(when[-5:-3]), int(when[-2:]))
-        return time.mktime((*fields, 0, 0, -1))
+        at = when.index(":")
+        fields = (
+            int(year),
+            int(month),
+            int(day),
+            *(int(when[start : start + 2]) for start in (at - 2, at + 1, at + 4)),
+        )
+        return calendar.timegm(fields) if when.endswith("Z") else time.mktime((*fields, 0, 0, -1))  # type: ignore[arg-type]
     except (ValueError, OverflowError, IndexError):
         return None
 

@@ -1,0 +1,101 @@
+"""Records what the files on which a subjob depends were like when it was sent."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+
+from .specs import Row
+
+#: A file up to this size counts by its content, and a larger one by its size and its time of modification.
+LARGEST_READ = 4 * 1024 * 1024
+_NOT_INPUT = ("__pycache__", ".git", ".pulsar-like")
+_SCRIPT = re.compile(r"(?i).*\.(py|sh|bash|r|pl|jl|rb|js|m|awk|lua|tcl|do|sas)")
+
+
+def declared_outputs(row: Row) -> list[str]:
+    """Return the full paths of what a row says that it writes."""
+    named = (*row.get("outputs", ()), row.get("stdout"), row.get("stderr"))
+    return [full_path(row, path) for path in named if path]
+
+
+def full_path(row: Row, path: str) -> str:
+    return os.path.normpath(os.path.join(row["cwd"], path))
+
+
+def is_code(path: str) -> bool:
+    """Say whether a file is a script or a program, which no job is taken to write while it runs."""
+    return bool(_SCRIPT.fullmatch(path)) or (os.path.isfile(path) and os.access(path, os.X_OK))
+
+
+class Fingerprints:
+    """It reads each file once, however many rows name it, so it is for one moment only."""
+
+    def __init__(self, home: str) -> None:
+        self._home = home
+        #: The pickled calls of a map are here. They are written anew when it is resumed.
+        self._calls = os.path.join(home, "functions", "")
+        self._known: dict[str, str | None] = {}
+        self._programs: dict[str, str | None] = {}
+
+    def of_row(self, row: Row, searches_path: bool) -> str:
+        """Return the JSON of the fingerprints of a row's program, inputs and file arguments, by their paths.
+
+        Without `searches_path`, a program with a bare name is one of the job's container.
+        """
+        program, *arguments = row["command"]
+        if "/" not in program:
+            if program not in self._programs:
+                self._programs[program] = shutil.which(program) if searches_path else None
+            program = self._programs[program]
+        words = (part for word in arguments for part in {word, word.partition("=")[2]} if part and "\0" not in part)
+        named = [word for word in words if os.path.isfile(os.path.join(row["cwd"], word))]
+        image = row.get("settings", {}).get("container_image")
+        outputs, found = declared_outputs(row), {}
+        for path in filter(None, (program, image, *row.get("inputs", ()), *named)):
+            full = full_path(row, str(path))
+            is_ours = full.startswith(self._calls)
+            if full not in outputs and not is_ours and (fingerprint := self.of(full)):
+                found[path] = fingerprint
+        return json.dumps(found, separators=(",", ":"), sort_keys=True)
+
+    def of(self, path: str) -> str | None:
+        """Return the fingerprint of a file or a directory, or None if it is neither or cannot be read."""
+        if path not in self._known:
+            self._known[path] = self._read(path)
+        return self._known[path]
+
+    def _read(self, path: str) -> str | None:
+        try:
+            found = os.stat(path)
+            if stat.S_ISDIR(found.st_mode):
+                files = sorted(entry for entry in self.entries(path) if not os.path.isdir(entry))
+                return _hash(ascii([(entry[len(path) :], self.of(entry)) for entry in files]).encode())
+            if not stat.S_ISREG(found.st_mode):
+                return None
+            if found.st_size > LARGEST_READ:
+                return f"{found.st_size}@{found.st_mtime_ns}"
+            with open(path, "rb", buffering=0) as file:
+                return _hash(file.readall())
+        except (OSError, ValueError):
+            return None
+
+    def entries(self, path: str) -> Iterator[str]:
+        """Yield a path, and all that is under it but our own state and what tools keep for themselves."""
+        if not os.path.isdir(path):
+            yield path
+        for directory, subdirectories, files in os.walk(path):
+            subdirectories[:] = [
+                name
+                for name in subdirectories
+                if name not in _NOT_INPUT and os.path.join(directory, name) != self._home
+            ]
+            yield directory
+            yield from (os.path.join(directory, name) for name in files)
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -1,0 +1,73 @@
+"""What a client's loop knows of one job that it follows. All of it changes under the loop's lock."""
+
+import enum
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..stores import JobRecord
+from .plan import Facts, Interest, Plan, is_sent
+
+
+class Lane(enum.Enum):
+    """A kind of work on a job. The lanes go on side by side, and each has one step under way at most."""
+
+    READ = enum.auto()
+    POLL = enum.auto()
+    SEND = enum.auto()
+    CALLBACK = enum.auto()
+
+
+class View(NamedTuple):
+    """What one round of the loop has found."""
+
+    round: int
+    facts: Facts
+    plan: Plan
+    #: Whether a step of sending was under way when the round began.
+    sending: bool
+    #: Whether the callback has yet to be given some outcome for the first time.
+    callback_is_behind: bool
+
+    @property
+    def sent(self) -> bool:
+        return not self.sending and is_sent(self.facts)
+
+
+@dataclass(eq=False)
+class Followed:
+    record: JobRecord
+    interest: Interest = Interest.LOOK
+    calls_back: bool = False
+    view: View | None = None
+    #: The first round that began after a caller last asked for the job.
+    asked_in: int = 0
+    waiters: "weakref.WeakSet[object]" = field(default_factory=weakref.WeakSet)
+    busy: set[Lane] = field(default_factory=set)
+    #: Why the last step of a lane failed, and when that lane may go on.
+    errors: dict[Lane, Exception] = field(default_factory=dict)
+    resume_at: dict[Lane, float] = field(default_factory=dict)
+    #: What each lane's last step was planned from. A step that has changed nothing is not repeated at once.
+    planned_from: dict[Lane, object] = field(default_factory=dict)
+    send_failed: bool = False
+    #: Whether a caller has been given the error of sending.
+    error_reported: bool = False
+    #: Whether the queue had subjobs of this store when it was last found full.
+    waited_for_room: bool = False
+
+    @property
+    def current_view(self) -> View | None:
+        return self.view if self.view and self.view.round >= self.asked_in else None
+
+    @property
+    def error(self) -> Exception | None:
+        """The error to raise to whoever waits for the job."""
+        return self.errors.get(Lane.READ) or self.errors.get(Lane.POLL) or self.errors.get(Lane.SEND)
+
+    @property
+    def has_unsent_work(self) -> bool:
+        """Whether this client has undertaken to send the job, and has not been seen to finish that."""
+        view = self.current_view
+        if self.interest is not Interest.SEND:
+            return False
+        return view is None or view.facts.job.has_work or view.sending or view.plan.sending is not None

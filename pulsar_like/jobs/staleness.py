@@ -1,0 +1,125 @@
+"""Finds the subjobs whose results no longer follow from their files, leaving out what the job has written itself.
+
+No record says who has written a file, so its time of change decides. A change is the job's own if it was made while a
+subjob that names the file was running, with three exceptions:
+
+- A script or a program is never the job's own work.
+- Nor is an input file of a subjob that declares its outputs on a pool, because it works on a copy.
+- Nor is a file that a subjob which started later has left as it was.
+"""
+
+import bisect
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..htcondor import COMPLETE
+from ..stores import Subjob, stages
+from .fingerprints import Fingerprints, declared_outputs, full_path, is_code
+from .specs import Row
+
+#: The clock that stamps files runs up to this many seconds behind the one that a program reads.
+_TICK = 0.02
+
+
+class _Run(NamedTuple):
+    start: float
+    end: float
+
+
+def _runs(subjob: Subjob) -> list[_Run]:
+    """Return the times during which a subjob's attempts may have written. An event log has only whole seconds."""
+    attempt = subjob.attempt()
+    earlier = (status.usage for status in attempt.earlier)
+    runs = [_Run(usage.started_at, usage.ended_at + 1) for usage in earlier if usage.started_at and usage.ended_at]
+    if not attempt.tag:
+        return runs
+    usage, end = attempt.status.usage, subjob.ended or math.inf
+    # The output of a spooled subjob, which has no log, is written when it is fetched.
+    if attempt.log and usage.ended_at and usage.ended_at + 1 >= attempt.began:
+        end = min(end, usage.ended_at + 1)
+    start = usage.started_at if usage.started_at and usage.started_at <= end else 0
+    return [*runs, _Run(max(start, attempt.began) - _TICK, end)]
+
+
+def _changed_at(path: str) -> float:
+    """Unlike the time of modification, this is also renewed when an older file is moved or linked into place."""
+    with contextlib.suppress(OSError):
+        return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)
+    return 0
+
+
+class _Changes(NamedTuple):
+    """When a file, or anything in a directory, was last changed by the job, and by anybody else."""
+
+    own: float
+    foreign: float
+
+
+class Staleness:
+    """`add` is given every subjob of a job, and `reasons` then has the answer."""
+
+    def __init__(self, home: str, is_on_pool: bool) -> None:
+        self._files, self._is_on_pool = Fingerprints(home), is_on_pool
+        self._reasons: dict[int, str] = {}
+        #: For each subjob with changed files that the job may have written: its number, when it was sent, those files.
+        self._doubtful: list[tuple[int, float, dict[str, str]]] = []
+        self._last_end = 0.0
+
+    def add(self, subjob: Subjob, row: Row | None) -> None:
+        """Take note of a subjob. It is checked only if its `row` is given, and if it has a fingerprint."""
+        if subjob.tag:
+            self._last_end = max(self._last_end, subjob.ended or math.inf)
+        if row is None or not subjob.files:
+            return
+        changed = {}
+        for path, recorded in json.loads(subjob.files).items():
+            # A file that is gone is no reason to run: the job may have used it up, and could only fail without it.
+            if self._files.of(full := full_path(row, path)) not in (recorded, None):
+                changed[full] = path
+        for full, path in changed.items():
+            works_on_a_copy = self._is_on_pool and "outputs" in row and path in row.get("inputs", ())
+            if is_code(full) or (works_on_a_copy and not os.path.isdir(full)):
+                self._reasons[subjob.number] = f"{path} has changed"
+                return
+        if stages.STATE_OF[subjob.stage] == COMPLETE:
+            for full in declared_outputs(row):
+                if not os.path.lexists(full):
+                    self._reasons[subjob.number] = f"its output {os.path.relpath(full, row['cwd'])} is gone"
+                    return
+        if changed:
+            self._doubtful.append((subjob.number, subjob.attempt().began, changed))
+
+    def reasons(self, subjobs: Callable[[], Iterable[Subjob]], trusting: bool = False) -> dict[int, str]:
+        """Say, by number, why subjobs are out of date. `subjobs` gives all of them again, if that is needed.
+
+        With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
+        """
+        paths = {full for _, _, changed in self._doubtful for full in changed}
+        runs: dict[str, list[_Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
+        for subjob in subjobs() if runs and not trusting else ():
+            row = subjob.fields()
+            for full in runs.keys() & {full_path(row, path) for path in json.loads(subjob.files or "{}")}:
+                runs[full] += _runs(subjob)
+        whole_job = [_Run(0, self._last_end)]
+        changes = {path: self._changes(path, whole_job if trusting else runs.get(path, [])) for path in paths}
+        for number, sent, changed in self._doubtful:
+            for full, path in changed.items():
+                if changes[full].foreign > sent or changes[full].own < sent - _TICK:
+                    self._reasons.setdefault(number, f"{path} has changed")
+        return self._reasons
+
+    def _changes(self, path: str, runs: list[_Run]) -> _Changes:
+        starts, ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
+        is_directory, own, foreign = os.path.isdir(path), 0.0, 0.0
+        for entry in self._files.entries(path):
+            moment = _changed_at(entry)
+            started, ended = bisect.bisect(starts, moment), bisect.bisect_left(ends, moment)
+            if started > ended and (is_directory or started == len(starts)) and not is_code(entry):
+                own = max(own, moment)
+            else:
+                foreign = max(foreign, moment)
+        return _Changes(own, foreign)

@@ -1,0 +1,57 @@
+"""Carries out the steps that plan.py decides on. Each is safe to repeat, and to run in several clients at once."""
+
+import logging
+
+from ..htcondor.core.errors import ScheddFull
+from ..htcondor.core.log_once import LogOnce
+from ..stores import NOBODY, Damaged, stages
+from . import changes, recovery, sending, updates
+from .callbacks import Callbacks
+from .followed import Followed, View
+from .leases import replace_record
+from .plan import Interest, Step
+from .session import Session
+
+log = logging.getLogger(__name__)
+
+
+def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: View) -> None:
+    """A write of the record is conditional on the revision in `view`, so it fails if there is anything new."""
+    store, record = session.store, view.facts.job.record
+    match step:
+        case Step.SETTLE:
+            changes.settled(store, record)
+        case Step.RECOVER:
+            recovery.recover_job(session, record)
+        case Step.TAKE_OVER:
+            sending.take_over(session, record)
+        case Step.RETIRE:
+            changes.retire(session, record)
+        case Step.STOP_WAITING:
+            updates.stop_waiting(session, record)
+        case Step.REOPEN:
+            sending.reopen_interrupted(session, record)
+        case Step.SEND:
+            sending.send(session, record, view.plan.room)
+        case Step.RELEASE:
+            replace_record(store, record._replace(submitter=""))
+        case Step.HAND_BACK:
+            replace_record(store, record._replace(submitter=NOBODY))
+        case Step.LISTEN:
+            session.leases.take(record, "listener")
+        case Step.DELIVER:
+            assert callbacks
+            callbacks.deliver(record, is_wanted=view.facts.interest >= Interest.RUN)
+        case Step.STOP_LISTENING:
+            replace_record(store, record._replace(listener=""))
+
+
+def will_make_room(session: Session, job: Followed, error: ScheddFull, warned: LogOnce) -> bool:
+    """Say whether a full queue has subjobs of this store, which will make room as they end."""
+    uids = [record.uid for record in session.store.jobs(damaged=Damaged())]
+    waited, job.waited_for_room = job.waited_for_room, bool(session.store.find(uids, stages.IN_FLIGHT, limit=1))
+    # The last of them may have ended since the schedd refused us, so one more try follows every wait.
+    if waited or job.waited_for_room:
+        warned.warning(f"The rest of {job.record.name} waits for room in the schedd's queue. {error}")
+        return True
+    return False

@@ -1,0 +1,253 @@
+"""`complete` means up to date: an update reruns what has changed, and nothing else. test/site has it on a pool."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support import until_file, wait_for
+from support.commands import cli, cli_json
+
+from pulsar_like import Client, JobExists, JobSpec
+from pulsar_like.home import default_home
+from pulsar_like.jobs import fingerprints
+
+LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("RAN", str(tmp_path / "ran"))
+    Path("first.sh").write_text('#!/bin/sh\necho "$2" >> "$RAN"; head -1 "$1" > "$2"\n')
+    Path("first.sh").chmod(0o755)
+    for sample in "abc":
+        Path(f"{sample}.in").write_text(f"{sample}\n")
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def client(store):
+    with Client(LOCAL, store=store) as client:
+        yield client
+
+
+def stage(source, target, samples="ab", **settings):
+    files = {sample: (f"{sample}.{source}", f"{sample}.{target}") for sample in samples}
+    return [
+        JobSpec(["./first.sh", given, made], inputs=[given], outputs=[made], label=sample, settings=settings)
+        for sample, (given, made) in files.items()
+    ]
+
+
+def ran():
+    """What has run since the last call."""
+    path = Path(os.environ["RAN"])
+    found = sorted(path.read_text().split()) if path.exists() else []
+    path.unlink(missing_ok=True)
+    return found
+
+
+def update(client, work, name="one", **options):
+    """Update a job and wait for its pipeline. Return what the dry run named, and what has run."""
+    named = [(row.job, row.label, row.reason) for row in client.dry_run(work, name=name)]
+    assert ran() == []
+    client.submit(work, name=name, update=True, **options)
+    assert [client.job(each).wait().state for each in client.names()] == ["complete"] * len(client.names())
+    return named, ran()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "again"),
+    [
+        (lambda: Path("b.in").write_text("B\n"), "b.in has changed", "b"),
+        (lambda: os.replace("c.in", "b.in"), "b.in has changed", "b"),
+        (lambda: os.unlink("a.out"), "its output a.out is gone", "a"),
+        (lambda: Path("first.sh").write_text(Path("first.sh").read_text() + "#"), "./first.sh has changed", "ab"),
+    ],
+    ids=["edited input", "older input moved into place", "deleted output", "edited script"],
+)
+def test_a_changed_file_is_refused_by_name_and_runs_with_an_update(client, change, reason, again):
+    work = stage("in", "out")
+    assert update(client, work) == ([("one", "a", "it is new"), ("one", "b", "it is new")], ["a.out", "b.out"])
+    change()
+    with pytest.raises(JobExists, match=f"out of date.*{reason}.*--update"):
+        client.submit(work, name="one")
+    assert update(client, work) == ([("one", label, reason) for label in again], [f"{label}.out" for label in again])
+    assert update(client, work) == ([], []) and client.submit(work, name="one").ran_nothing
+
+
+def test_small_files_count_by_content_and_large_ones_by_size_and_time(client, monkeypatch):
+    monkeypatch.setattr(fingerprints, "LARGEST_READ", 100)
+    Path("b.in").write_text("b\n" * 100)
+    update(client, stage("in", "out"))
+    for name in ("a.in", "b.in", "first.sh"):
+        Path(name).write_bytes(Path(name).read_bytes())
+    assert update(client, stage("in", "out"))[1] == ["b.out"]
+
+
+@pytest.mark.parametrize("word", ["notes/n", "--notes=notes/n", None])
+def test_a_file_argument_and_a_file_in_an_input_directory_count(client, word):
+    Path("notes").mkdir()
+    Path("notes/n").write_text("1")
+    work = JobSpec(["sh", "-c", 'echo x >> "$RAN"', word or "sh"], inputs=[] if word else ["notes"])
+    update(client, work)
+    assert update(client, work)[1] == []
+    Path("notes/n").write_text("2")
+    assert update(client, work)[1] == ["x"]
+
+
+def test_what_a_job_changes_itself_never_runs_it_again(client):
+    Path("shared.log").write_text("")
+    script = 'echo "$0" >> "$RAN"; echo more >> "$1"; echo more >> "$2"; echo "$0" > "$3"'
+    work = [JobSpec(["sh", "-c", script, s, f"{s}.in", "shared.log", f"{s}.new"], inputs=["."], label=s) for s in "ab"]
+    update(client, work)
+    assert update(client, work) == ([], []) and client.submit(work, name="one").ran_nothing
+    assert client.job("one").retry([0], force=True) == [0] and client.job("one").wait().state == "complete"
+    assert ran() == ["a"] and update(client, work) == ([], [])
+    Path("shared.log").write_text("edited")
+    assert update(client, work)[1] == ["a", "b"]
+
+
+def test_a_script_that_is_edited_while_it_runs_is_not_the_jobs_own_work(client, tmp_path):
+    Path("slow.sh").write_text(f'echo x >> "$RAN"; {until_file(tmp_path / "go")}\n')
+    job = client.submit(["sh", "slow.sh"], name="one")
+    wait_for(ran)
+    Path("new").write_text('echo y >> "$RAN"\n')
+    os.replace("new", "slow.sh")
+    (tmp_path / "go").touch()
+    job.wait()
+    assert update(client, ["sh", "slow.sh"])[1] == ["y"]
+
+
+def test_an_unfinished_job_attaches_whatever_its_rows_have_written(client, tmp_path):
+    work = [
+        ["cat", "a.in"],
+        ["sh", "-c", f"{until_file(tmp_path / 'read')}; echo x > a.in; {until_file(tmp_path / 'go')}"],
+    ]
+    client.submit(work, name="one").wait([0])
+    (tmp_path / "read").touch()
+    wait_for(lambda: Path("a.in").read_text() == "x\n")
+    job = client.submit(work, name="one")
+    (tmp_path / "go").touch()
+    assert [result.attempt for result in job.wait().subjobs] == [1, 1]
+
+
+def test_a_new_request_reruns_no_finished_row_and_the_others_take_it(client):
+    update(client, stage("in", "out", request_walltime="1h"))
+    larger = stage("in", "out", "abc", request_walltime="2h")
+    with pytest.raises(JobExists, match="request_walltime"):
+        client.submit(larger[:2], name="one")
+    assert update(client, larger)[1] == ["c.out"]
+    assert [result.requested.walltime_seconds for result in client.job("one")] == [3600, 3600, 7200]
+    os.unlink("a.out")
+    update(client, larger)
+    assert [result.requested.walltime_seconds for result in client.job("one")] == [7200, 3600, 7200]
+
+
+def test_later_stages_wait_run_again_and_stop_where_the_bytes_are_the_same(client):
+    update(client, stage("in", "one"))
+    update(client, stage("one", "two"), "two", after="one")
+    update(client, stage("two", "three"), "three", after="two")
+    Path("b.in").write_text("B\n")
+    named, runs = update(client, stage("in", "one"))
+    assert [row[:2] for row in named] == [("one", "b"), ("two", "b"), ("three", "b")]
+    assert runs == ["b.one", "b.three", "b.two"] and Path("b.three").read_text() == "B\n"
+    Path("b.in").write_text("B\nand a second line, which no output has\n")
+    named, runs = update(client, stage("in", "one"))
+    assert named[1] == ("two", "b", "b.one is written again, unless it stays the same") and runs == ["b.one"]
+
+
+def test_a_finished_stage_waits_while_an_earlier_one_runs_again(store, tmp_path):
+    merge = ["sh", "-c", 'echo merge >> "$RAN"; cat *.one > all']
+    with Client(LOCAL, store=store) as client:
+        update(client, stage("in", "one"))
+        update(client, merge, "merge", after="one")
+    with Client(LOCAL, store=store) as client, Client(LOCAL, store=store) as other:
+        slow = JobSpec(["sh", "-c", f"{until_file(tmp_path / 'go')}; echo c > c.one"], label="c")
+        client.submit([*stage("in", "one"), slow], name="one", update=True)
+        [result] = other.job("merge").status().subjobs
+        assert (result.state, result.message) == ("waiting", "Waiting for 'one'.")
+        with pytest.raises(TimeoutError):
+            other.job("merge").wait(timeout=0)
+        (tmp_path / "go").touch()
+        assert other.job("merge").wait().subjobs[0].attempt == 2
+    assert ran() == ["merge"] and Path("all").read_text() == "a\nb\nc\n"
+
+
+def test_a_stage_that_is_cancelled_while_it_waits_again_is_not_complete(client):
+    update(client, ["true"])
+    update(client, ["true"], "two", after="one")
+    client.submit(["false"], name="one", update=True)
+    assert client.job("two").wait().state == "waiting" and client.job("two").cancel().state == "cancelled"
+    assert client.job("two")[0].earlier[0].state == "complete"
+
+
+def test_only_force_with_indices_reruns_a_complete_row(client):
+    update(client, stage("in", "one"))
+    update(client, ["sh", "-c", 'echo two >> "$RAN"'], "two", after="one")
+    job = client.job("one")
+    assert job.retry(force=True) == job.retry([1]) == [] and job.retry([1], force=True) == [1]
+    assert client.job("two").wait().state == "complete" and ran() == ["b.one", "two"]
+
+
+def test_a_name_belongs_to_its_project_while_that_exists(project, tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    cli("run", "--name", "qc", "--", "true")
+    monkeypatch.chdir(tmp_path / "other")
+    assert f"belongs to the directory {project}" in cli("run", "--name", "qc", "--update", "--", "true", code=2)[1]
+    project.rename(tmp_path / "moved")
+    cli("run", "--name", "qc", "--update", "--", "true")
+
+
+def test_the_nearest_project_home_is_used_unless_the_variable_names_one(project, home, monkeypatch):
+    (project / ".pulsar-like").mkdir()
+    (project / "deep/er").mkdir(parents=True)
+    monkeypatch.chdir(project / "deep/er")
+    assert default_home() == str(home)
+    monkeypatch.delenv("PULSAR_LIKE_HOME")
+    assert default_home() == str(project / ".pulsar-like")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert default_home() != str(project / ".pulsar-like")
+
+
+def test_the_command_names_reasons_dropped_outputs_and_origins(project):
+    def run(samples, *options):
+        Path("sheet.csv").write_text("\n".join(("sample", *samples)))
+        files = [
+            "--input",
+            "{sample}.in",
+            "--output",
+            "{sample}.out",
+            "--",
+            "./first.sh",
+            "{sample}.in",
+            "{sample}.out",
+        ]
+        return cli("run", "--name", "one", "--table", "sheet.csv", "--key", "sample", "--update", *options, *files)
+
+    run("ab")
+    Path("b.in").write_text("B\n")
+    assert run("bc", "--dry-run")[0].splitlines() == [
+        "one would:",
+        "  run 0 (b): b.in has changed",
+        "  run 1 (c): it is new",
+        "  drop 0 (a): it is no longer asked for. Its output stays: a.out",
+    ]
+    assert [row["label"] for row in json.loads(run("bc", "--dry-run", "--json")[0])] == ["b", "c", "a"]
+    assert ran() == ["a.out", "b.out"]
+    assert "Subjob 0 (a) is dropped. Its output stays: a.out" in run("bc")[1] and Path("a.out").exists()
+    assert "up to date" in run("bc", "--dry-run")[0]
+    first = cli_json("status", "one")["subjobs"][0]
+    assert (first["cwd"], first["inputs"], first["outputs"], first["image"]) == (
+        str(project),
+        ["b.in"],
+        ["b.out"],
+        None,
+    )
+    assert first["usage"]["started_at"] <= os.path.getmtime("b.out") + 0.02 <= first["usage"]["ended_at"] + 0.02
+    row = next(csv.DictReader(cli("status", "one", "--csv")[0].splitlines()))
+    assert (row["cwd"], row["inputs"], row["outputs"]) == (str(project), "b.in", "b.out")
+    assert "2000" < row["started_at"] <= row["ended_at"]
