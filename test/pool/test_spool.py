@@ -141,6 +141,32 @@ def test_two_monitors_do_not_fetch_at_once(pool, remote, tmp_path):
     assert not tap.count()["retrieve"]
 
 
+def test_a_job_that_is_fetched_on_hold_and_then_released_is_fetched_again(pool, remote, tmp_path):
+    ran, out = tmp_path / "ran", tmp_path / "job/out"
+    jobs = copier(tmp_path, "job", f"test -e {ran} || {{ touch {ran}; rm result; echo first; }}")
+    with manager_of(**remote, hold_grace="never") as manager:
+        manager.launch(jobs)
+        reaches(manager, "job", "held")
+        assert out.read_text().endswith("first\n")
+        pool.run("condor_release", "-all")
+        assert outcomes(finish(manager, jobs)) == {"job": "complete"}
+    assert delivered(tmp_path / "job") and "first" not in out.read_text().split()
+    pools.assert_empty(pool)
+
+
+def test_a_second_launch_leaves_a_job_alone_while_its_inputs_are_being_sent(pool, remote, tmp_path):
+    jobs, other = copier(tmp_path, "job"), engine_in(tmp_path, remote)
+
+    def spool(real, cluster):
+        assert outcomes(other.launch(jobs)) == outcomes(other.recover(jobs)) == {"job": "queued"}
+        real(cluster)
+
+    one = engine_in(tmp_path, remote, clients=Tap(spool=spool))
+    assert outcomes(finish(one, one.launch(jobs))) == {"job": "complete"}
+    one.shutdown(), other.shutdown()
+    assert delivered(tmp_path / "job") and starts(tmp_path) == {"job": 1}
+
+
 def resume(directory, remote):
     """What a host does after a crash: recover, and send again what never ran."""
     engine = engine_in(directory, remote)

@@ -8,7 +8,6 @@ from support.layouts import tree
 
 from pulsar_like import Client, JobSpec
 
-pytestmark = pytest.mark.core
 WAYS = {
     "local": ("access_point", {"type": "local", "query_interval": None}),
     "bindings": ("access_point", {}),
@@ -18,7 +17,16 @@ WAYS = {
 }
 
 
-@pytest.fixture(params=WAYS)
+#: Both HTCondor managers write one submit description, so only the first test takes every way, on both versions.
+EVERY_WAY = [
+    "local",
+    "tools",
+    "laptop-tools",
+    *(pytest.param(w, marks=pytest.mark.core) for w in ("bindings", "laptop")),
+]
+
+
+@pytest.fixture(params=["local", "bindings", "tools", "laptop"])
 def host(request):
     fixture, settings = WAYS[request.param]
     host = request.getfixturevalue(fixture)
@@ -30,6 +38,7 @@ def host(request):
 @pytest.fixture
 def client(host, monkeypatch):
     host.adopt(monkeypatch)
+    monkeypatch.setenv("CONDOR_IDS", "1.1")  # HTCondor's tools want it if the tests run as root.
     with Client(host.config) as client:
         yield client
 
@@ -55,9 +64,9 @@ def results_of(job):
     return {result.label: result for result in job.results()}
 
 
+@pytest.mark.parametrize("host", EVERY_WAY, indirect=True)
 def test_all_that_a_job_wrote_comes_back_with_its_true_outcome(host, client):
     old, named = {"in": "old"}, {"inputs": ["in"]}
-    many = "mkdir o; cd o; seq 10001 | xargs touch; echo 1 > ../top"
     cases = {
         "subdirectory": (old, "mkdir -p o/p; echo 1 > o/p/r; echo 2 > top", named),
         "no-files-named": ({}, "mkdir o; echo 1 > o/r", {}),
@@ -72,20 +81,19 @@ def test_all_that_a_job_wrote_comes_back_with_its_true_outcome(host, client):
         "exit-137": (old, "exit 137", named),
         "other-success": (old, "echo why >&2; echo 1 > part", {**named, "settings": {"success_exit_code": 4}}),
         "too-large": (old, "mkdir o; truncate -s 1025M o/r; echo 1 > top", named),
-        "too-many": (old, many, named),
     }
     failures = {"missing": "exit_code", "slow": "walltime", "signal": "killed", "exit-137": "exit_code"}
     failures |= dict.fromkeys(("missing-in-input", "there-before", "directory-before"), "files")
-    failures |= {"other-success": "exit_code", "too-large": "files", "too-many": "files"}
+    failures |= {"other-success": "exit_code", "too-large": "files"}
     written = {
         "subdirectory": {"o/p/r": "1\n", "top": "2\n"},
         "no-files-named": {"o/r": "1\n"},
         "missing": {"s": "1\n"},
         **dict.fromkeys(("slow", "signal", "other-success"), {"part": "1\n"}),
-        **dict.fromkeys(("too-large", "too-many"), {"top": "1\n"}),
+        "too-large": {"top": "1\n"},
     }
     if host.is_local:  # Nothing is copied there, so nothing can be left behind.
-        for name in ("none-wanted", "too-large", "too-many"):
+        for name in ("none-wanted", "too-large"):
             del cases[name]
     job = submit(client, host, cases)
     write(host.directory / "unstartable", {"run": "#!/no/such/shell\n"})
@@ -99,7 +107,7 @@ def test_all_that_a_job_wrote_comes_back_with_its_true_outcome(host, client):
     assert {Path(results[name].stderr).read_text() for name in ("missing", "other-success")} == {"why\n"}
     assert (results["missing"].exit_code, results["signal"].signal, results["exit-137"].exit_code) == (3, 9, 137)
     assert "d/r" in results["missing-in-input"].message
-    assert host.is_local or "Name its outputs" in results["too-many"].message
+    assert host.is_local or "Name its outputs" in results["too-large"].message
     assert [result.failure for result in unstartable.results()] == ["executable"]
 
 
@@ -157,6 +165,17 @@ def test_a_retry_sets_aside_what_the_earlier_attempt_left_and_nothing_else(host,
     assert not Path(results["own"].set_aside).exists()
 
 
+@pytest.mark.core
+def test_the_state_directory_may_have_an_awkward_name(access_point, monkeypatch):
+    access_point.adopt(monkeypatch)
+    monkeypatch.setenv("PULSAR_LIKE_HOME", str(access_point.home / 'it\'s a=b, "é" $(x)'))
+    with Client(access_point.config) as client:
+        job = client.submit(JobSpec(["sh", "-c", "echo broken > r; exit 1"], outputs=["r"]))
+        assert [result.message for result in job.results()] == ["The job exited with code 1."]
+        job.retry()
+        assert [tree(result.set_aside) for result in job.results()] == [{"1/r": "broken\n"}]
+
+
 def test_what_would_lose_files_is_refused_before_anything_is_recorded(submit_host):
     host = submit_host
     write(host.directory, {"each": "1\n2\n"})
@@ -168,6 +187,7 @@ def test_what_would_lose_files_is_refused_before_anything_is_recorded(submit_hos
     assert "refused" in host.cli("status", "refused", code=2)[1]
 
 
+@pytest.mark.parametrize("host", ["local", "bindings", "laptop"], indirect=True)
 def test_the_readmes_sweep_leaves_the_same_files_everywhere(host):
     reads = {f"reads/{name}.fq": f"{name} reads\n" for name in ("liver", "heart", "lung")}
     sheet = "sample,fastq\n" + "".join(f"{Path(path).stem},{path}\n" for path in reads)

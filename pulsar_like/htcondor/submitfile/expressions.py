@@ -15,6 +15,9 @@ _LAUNCHER_ALLOWANCE = (
     "ifThenElse((TransferInFinished >= JobCurrentStartDate) =?= true,"
     " TransferInFinished - JobCurrentStartDate + 600, 0)"
 )
+# After a job has ended without one of its outputs or markers, 23.9 keeps its slot until this time is up. The machine's
+# own default is ten minutes.
+_VACATE_TIME = 'ifThenElse(regexp("Version: 2[34][.]", TARGET.CondorVersion), 10, undefined)'
 # This is the number of holds by execute machines (codes 21 and 34). The counts of policy holds are too high to use.
 _MACHINE_HOLDS = "((NumHoldsByReason.StartdHeldJob ?: 0) + (NumHoldsByReason.JobOutOfResources ?: 0))"
 
@@ -24,6 +27,8 @@ def policy_commands(destination: Destination, launched: bool = False) -> dict[st
     commands = _limits(destination, launched)
     if destination["spool"] or launched:
         commands.update(_success_code(destination))
+    if launched and not destination["job_max_vacate_time"]:
+        commands["job_max_vacate_time"] = _VACATE_TIME
     if destination["spool"]:
         # A user's leave_in_queue would replace HTCondor's default, which before 25 also keeps fetched jobs.
         unfetched = f"JobStatus == 4 && {UNFETCHED} && time() - CompletionDate < {_SPOOL_LIFETIME}"

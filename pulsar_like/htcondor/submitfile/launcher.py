@@ -14,7 +14,7 @@ from typing import NamedTuple, Sequence
 
 from ..core import markers
 from ..core.destination import Destination
-from ..core.quoting import quote_path
+from ..core.quoting import quote_stream
 from ..core.spec import JobSpec
 from .checks import UnusableFile
 from .launcher_script import SCRIPT
@@ -116,8 +116,8 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], walltime: i
     if markers.GATHERED in expected:
         outputs.append(_FILES)
         remaps.append(f"{_FILES}=.")
-    manifest = re.sub(r"[;=\\]", r"\\\g<0>", spec.manifest or f"{launcher}.markers")
-    remaps.append(f"{_MANIFEST}={quote_path(manifest)}")
+    manifest = spec.manifest or f"{launcher}.markers"
+    remaps.append(f"{_MANIFEST}={quote_stream(manifest, transferred=True, spooled=False)}")
     command = [f"./{program.name}" if program.way == AS_INPUT else program.path, *spec.command[1:]]
     arguments = [*(word for option in options for word in option), "--", *command]
     return Launch(arguments, Layout(program, inputs, [*outputs, _MANIFEST]), f'"{";".join(remaps)}"')

@@ -1,0 +1,65 @@
+"""Setting aside an earlier attempt's outputs survives a crash and a second caller, and moves nothing else."""
+
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.driving import finish, manager_of, shell
+from support.layouts import tree
+
+from pulsar_like import StoreError
+from pulsar_like.jobs.earlier_outputs import set_aside
+
+WRITTEN = {f"out/sub/{number}": "broken\n" for number in range(20)}
+
+
+@pytest.fixture
+def failed(tmp_path):
+    """The spec of a subjob whose first attempt has left WRITTEN, and the stem of its files."""
+    (tmp_path / "work").mkdir()
+    script = f"mkdir -p out/sub; echo broken | tee {' '.join(WRITTEN)}; exit 1"
+    spec, stem = shell(script, tmp_path / "work", outputs=["out"]), str(tmp_path / "0")
+    with manager_of("local") as manager:
+        finish(manager, manager.launch({"job": set_aside(spec, stem, 1)}))
+    return spec, stem
+
+
+def test_two_callers_move_each_file_once_and_a_late_one_moves_nothing(failed):
+    spec, stem = failed
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(lambda _: set_aside(spec, stem, 2), range(4)))
+    assert tree(f"{stem}.earlier/1") == WRITTEN and not os.listdir(spec.cwd)
+    Path(spec.cwd, "out").write_text("the second attempt's")
+    set_aside(spec, stem, 2)
+    assert os.listdir(spec.cwd) == ["out"]
+
+
+def test_a_move_to_another_disk_that_is_cut_short_is_finished_later(failed, monkeypatch):
+    spec, stem = failed
+
+    def fail(number):
+        def call(*arguments):
+            raise OSError(number, os.strerror(number))
+
+        return call
+
+    monkeypatch.setattr(os, "rename", fail(errno.EXDEV))
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="cannot be set aside"):
+        patch.setattr(os, "chmod", lambda *arguments, **options: fail(errno.ENOSPC)())
+        set_aside(spec, stem, 2)
+    assert tree(spec.cwd) == WRITTEN
+    set_aside(spec, stem, 2)
+    assert tree(f"{stem}.earlier/1") == WRITTEN and not tree(spec.cwd)
+
+
+@pytest.mark.parametrize("update", [{"outputs": ["other"]}, {"inputs": ["out/sub"]}, {"cwd": None}])
+def test_what_an_update_no_longer_names_or_now_reads_stays(failed, update):
+    spec, stem = failed
+    if "cwd" in update:
+        update = {"cwd": f"{spec.cwd}.moved"}
+        os.rename(spec.cwd, update["cwd"])
+    updated = spec._replace(**update)
+    set_aside(updated, stem, 2)
+    assert tree(updated.cwd) == WRITTEN
