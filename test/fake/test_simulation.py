@@ -16,7 +16,7 @@ from pulsar_like.htcondor.submitfile import barrier
 
 def test_no_schedule_breaks_a_promise(tmp_path):
     happened = {name for seed in range(400) for name in simulation.run(seed, tmp_path).happened}
-    others = ("late request", "late write", "launch_later", "shared cluster")
+    others = ("late request", "late write", "launch_later")
     assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, *others}
 
 

@@ -27,7 +27,6 @@ from pulsar_like.htcondor import (
     ScheddError,
     StoreUnavailable,
 )
-from pulsar_like.htcondor.engine.launch import Launch
 from pulsar_like.htcondor.engine.placement import FRESH_SECONDS
 from pulsar_like.htcondor.submitfile import barrier
 from pulsar_like.htcondor.testing import FakeSchedd
@@ -84,7 +83,7 @@ class Schedule:
         self.random = rng = random.Random(seed)
         self.world = world = World(rng)
         self.directory = directory
-        #: Every fifth schedule begins with threads that launch a job each, so that their jobs share clusters.
+        #: Every fifth schedule begins with threads that launch a job each through one engine.
         self.begins_with_threads = seed % 5 == 2
         names = ["a", "b", "c"][: rng.randint(1, MOST_SCHEDDS)]
         for name in names:
@@ -125,14 +124,7 @@ class Schedule:
     def new_engine(self):
         ledger = FaultyLedger(self.world, self.checks, patience=self.random.choice((0, 1, 1)))
         clients = FaultyClients(self.world)
-        engine = Engine(ledger, self.destination, log_directory=self.directory, clients=clients, timer=self.world.timer)
-        engine._around.shared_sends._work = self.send_together
-        return engine
-
-    def send_together(self, batches):
-        if batches[1:]:
-            self.event("shared cluster", [attempt for _, batch in batches for attempt in batch])
-        return Launch.send_together(batches)
+        return Engine(ledger, self.destination, log_directory=self.directory, clients=clients, timer=self.world.timer)
 
     def run(self):
         rng, timer = self.random, self.world.timer
