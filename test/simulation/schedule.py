@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import random
+import shutil
 import threading
 import types
 from collections import defaultdict
@@ -74,7 +75,7 @@ def run(seed, directory):
             for caller in schedule.callers:
                 caller.kill()
             for entry in os.scandir(directory):
-                os.unlink(entry)
+                (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
     return schedule.world
 
 
