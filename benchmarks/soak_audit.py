@@ -1,7 +1,7 @@
 """Compares what the soak's store has recorded with the history of each schedd, and with what the callbacks got."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,7 @@ def _history(sandboxes: list[Sandbox]) -> History:
 def _attempts(url: str, results: list[Result]) -> list[Attempt]:
     with contextlib.closing(open_store(url)) as store:
         uids = {record.name: record.uid for record in store.jobs()}
-        job_ids = [f"{uids[result.job]}.{result.index}" for result in results]
-        attempts = store.read(job_ids)
-    return [attempts[job_id] for job_id in job_ids]
+        return [store.subjobs(uids[result.job], [result.index])[0].attempt() for result in results]
 
 
 def _outcome(ad: Ad) -> str:
@@ -43,12 +41,7 @@ def _outcome(ad: Ad) -> str:
 
 
 def _describe(history: History) -> None:
-    jobs_in = defaultdict(set)
-    for (schedd, _), ad in history.items():
-        jobs_in[schedd, ad["ClusterId"]].add(ad["PulsarLikeJob"].partition(".")[0])
-    shared = [len(jobs) for jobs in jobs_in.values() if len(jobs) > 1]
     print(f"Procs by schedd: {dict(Counter(schedd for schedd, _ in history))}")
-    print(f"{len(shared)} of {len(jobs_in)} clusters held subjobs of more than one job, {sum(shared)} jobs in all.")
     print(f"HTCondor itself started {sum(ad.get('NumJobStarts', 0) > 1 for ad in history.values())} procs again.")
 
 

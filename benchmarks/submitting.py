@@ -126,14 +126,6 @@ def bare() -> float:
         return _timed([[sys.executable, "-c", _BARE, str(SUBJOBS)]], here)
 
 
-def tool_per_job() -> float:
-    with bench() as here:
-        for n in range(SUBJOBS):
-            lines = ("executable = /bin/echo", f"arguments = {n}", f"output = {n}.out", f"error = {n}.err")
-            (here.directory / f"{n}.sub").write_text("\n".join((*lines, f"log = {n}.log", "queue\n")))
-        return _timed([["condor_submit", f"{n}.sub"] for n in range(SUBJOBS)], here)
-
-
 def one_by_one(store: str) -> tuple[float, float]:
     """The median seconds for one job in a running process: ours, and a bare Schedd.submit."""
     with bench() as here:
