@@ -38,7 +38,8 @@ def host(request):
 @pytest.fixture
 def client(host, monkeypatch):
     host.adopt(monkeypatch)
-    monkeypatch.setenv("CONDOR_IDS", "1.1")  # HTCondor's tools want it if the tests run as root.
+    if host.name == "laptop":  # Its tools want this if the tests run as root.
+        monkeypatch.setenv("CONDOR_IDS", "1.1")
     with Client(host.config) as client:
         yield client
 
