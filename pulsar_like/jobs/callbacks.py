@@ -33,7 +33,7 @@ class Callbacks:
         self._session, self._callback = session, callback
         #: By the job's uid and the subjob's id, the calls that have raised.
         self._failures: dict[str, dict[str, _Failure]] = {}
-        #: The thread on which the callback was last called.
+        #: The thread on which the callback is running, if it is.
         self.thread: threading.Thread | None = None
 
     def failed(self, uid: str) -> int:
@@ -49,7 +49,6 @@ class Callbacks:
         """Call back once for each subjob whose outcome is due."""
         session, describer = self._session, Describer(record)
         before, failures = self._failures.get(record.uid, {}), dict[str, _Failure]()
-        self.thread = threading.current_thread()
         for entry in session.store.each(record.uid, stages_to_deliver(is_wanted), undelivered=True):
             failure = before.get(entry.id)
             if failure and failure.retry_at > session.timer.monotonic():
@@ -70,6 +69,7 @@ class Callbacks:
         attempt = subjob.attempt()
         status = (*attempt.earlier, attempt.status)[stages.delivered(attempt)]
         result = describer.result(subjob, status)
+        self.thread = threading.current_thread()
         try:
             # The callback does not get an interrupted attempt if the subjob has been sent again since.
             if status is attempt.status or not status.interrupted:
@@ -77,6 +77,8 @@ class Callbacks:
         except BaseException:
             log.exception("The callback failed on subjob %d of %s, and will be called again", result.index, result.job)
             return False
+        finally:
+            self.thread = None
 
         def mark(stored: Subjob) -> Subjob:  # The callback may have retried the subjob, which then has another id.
             now = stored.attempt()

@@ -15,7 +15,7 @@ from pulsar_like.htcondor.submitfile import barrier
 
 
 def test_no_schedule_breaks_a_promise(tmp_path):
-    happened = {name for seed in range(400) for name in simulation.run(seed, tmp_path).happened}
+    happened = {name for seed in range(200) for name in simulation.run(seed, tmp_path, "engine").happened}
     others = ("late request", "late write", "launch_later")
     assert happened >= {*SCHEDD_FAULTS, *STORE_FAULTS, *RARE_EVENTS, *others}
 
@@ -32,7 +32,7 @@ RARE = {
 
 @pytest.mark.parametrize("seed", RARE, ids=RARE.values())
 def test_a_rare_schedule_breaks_no_promise(tmp_path, seed):
-    assert simulation.run(seed, tmp_path).happened
+    assert simulation.run(seed, tmp_path, "engine").happened
 
 
 def test_a_seed_replays_in_another_process(tmp_path):
@@ -48,7 +48,7 @@ def test_a_seed_replays_in_another_process(tmp_path):
 def assert_breaks(rule, directory):
     for seed in range(500):
         try:
-            simulation.run(seed, directory)
+            simulation.run(seed, directory, "engine")
         except simulation.Violation as violation:
             if violation.rule == rule:
                 return

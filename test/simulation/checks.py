@@ -1,5 +1,6 @@
 """What must stay true. The checks see each write to the ledger, each start of a job and each answer to a caller."""
 
+import contextlib
 from collections import defaultdict
 
 from pulsar_like.htcondor import (
@@ -30,14 +31,39 @@ def require(condition, rule, detail, *values):
         raise Violation(rule, detail.format(*values))
 
 
-class Checks(MemoryLedger):
-    """The store behind every process's ledger. An attempt is known here by its job id and its number."""
+def row_of(job_id):
+    """A durable job's row has a new id for each update or retry, and the ids differ only after a dash."""
+    return job_id.partition("-")[0]
+
+
+class CheckedLedger(MemoryLedger):
+    """The ledger behind those of all processes."""
+
+    def __init__(self, checks):
+        super().__init__()
+        self._checks = checks
+
+    def write(self, changes):
+        before = self.read([old.job_id for old, _ in changes])
+        made = super().write(changes)
+        with self._checks.noting():
+            for attempt in self.read([old.job_id for old, _ in changes]).values():
+                if attempt is not before.get(attempt.job_id):
+                    self._checks.written(attempt)
+        return made
+
+
+class Checks:
+    """An attempt is known here by its row and its number."""
+
+    #: Whether a removal that is no longer owed has to have been made. It may instead have moved to another ledger.
+    settled_means_gone = True
 
     def __init__(self, schedds):
-        super().__init__()
         self._schedds = schedds
         #: The proc that is recorded for each attempt, and each attempt's outcome.
         self.procs, self.outcomes = {}, {}
+        self._numbers = {}
         #: For each proc, the failures and states that would be true to report, with exit code and signal.
         self._truths = defaultdict(set)
         self._finished = set()
@@ -49,38 +75,36 @@ class Checks(MemoryLedger):
         #: The first violation. It is kept because the engine may catch what is raised inside one of its calls.
         self.violation = None
 
-    def write(self, changes):
-        before = self.read([old.job_id for old, _ in changes])
-        made = super().write(changes)
+    @contextlib.contextmanager
+    def noting(self):
         try:
-            for attempt in self.read([old.job_id for old, _ in changes]).values():
-                if attempt is not before.get(attempt.job_id):
-                    self._written(attempt)
+            yield
         except Violation as violation:
             self.violation = self.violation or violation
-        return made
 
-    def _written(self, attempt):
-        job_id, status = attempt.job_id, attempt.status
-        key = (job_id, status.attempt)
+    def written(self, attempt):
+        job_id, status = row_of(attempt.job_id), attempt.status
+        key, self._numbers[job_id] = (job_id, status.attempt), status.attempt
         if attempt.cluster is not None:
             external_id = f"{attempt.cluster}.{attempt.proc}"
             proc = next(job for job in self._schedds[attempt.schedd].jobs if job.external_id == external_id)
-            require(proc.job_id == job_id, "wrong id", "{} is recorded for {}", proc, job_id)
+            require(proc.job_id == attempt.job_id, "wrong id", "{} is recorded for {}", proc, attempt.job_id)
             require(self.procs.setdefault(key, proc) is proc, "id changed", "{} had {}", key, self.procs[key])
+            if not proc.ended:
+                rivals = [other for other in self.procs.values() if row_of(other.job_id) == job_id and not other.ended]
+                require(rivals == [proc], "two attempts at once", "{} can all run", rivals)
         require(attempt.cluster is not None or key not in self.procs, "id changed", "{} has lost its id", key)
         stored = {each.attempt: each for each in (*attempt.earlier, status) if each.final}
         for (other, number), outcome in self.outcomes.items():
             if other == job_id:
-                require(
-                    stored.get(number) == outcome, "final state changed", "{} is now {}", outcome, stored.get(number)
-                )
+                rule = "final state changed" if number in (*stored, status.attempt) else "attempt lost"
+                require(stored.get(number) == outcome, rule, "{} is now {}", outcome, stored.get(number))
         if status.final and key not in self.outcomes:
             self.outcomes[key] = status
             self._is_true(job_id, status, self.procs.get(key))
         if not status.final and key in self.procs:
             self._is_not_older(status, self.procs[key])
-        if attempt.settled and key in self.procs:
+        if attempt.settled and key in self.procs and self.settled_means_gone:
             require(self.procs[key].ended, "job left behind", "{} is on record as gone", self.procs[key])
 
     def observe(self):
@@ -114,7 +138,7 @@ class Checks(MemoryLedger):
         require(true, "untrue outcome", "{}, with the history {}, is reported as {}", proc, self._truths[proc], status)
 
     def attempt_numbers(self):
-        return {job_id: attempt.status.attempt for job_id, attempt in self._attempts.items()}
+        return dict(self._numbers)
 
     def has_log(self, proc):
         return proc["UserLog"] is not None and proc["UserLog"] not in self.deleted_logs
@@ -126,8 +150,6 @@ class Checks(MemoryLedger):
         require(keys, "unrecorded start", "{} has started, and no attempt has its id", proc)
         outcome = self.outcomes.get(keys[0])
         require(not outcome or outcome.failure != FAILURE_SUBMIT, "untrue outcome", "{} starts after {}", proc, outcome)
-        twins = [other for other in self.procs.values() if other.job_id == proc.job_id and other.state == "running"]
-        require(twins == [proc], "two attempts at once", "{} are running", twins)
 
     def finished(self, proc, outcome, exit_code, signal):
         self._truths[proc] = {truth for truth in self._truths[proc] if truth[0] != FAILURE_REMOVED}

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import math
 import os
+import re
 
 import greenlet
 
 from pulsar_like.htcondor import AccessDenied, Ledger, StoreUnavailable, SubmitRejected
-from pulsar_like.htcondor.schedd.clients import Clients
 from pulsar_like.htcondor.testing import FakeTimer
 from pulsar_like.htcondor.testing.schedd import FAILURES
 
@@ -24,11 +24,11 @@ class Killed(BaseException):
 
 
 class Caller(greenlet.greenlet):
-    """A thread that uses an engine. The callers that share an engine are one process."""
+    """A thread. The callers that share a `process`, such as an engine, crash together."""
 
-    def __init__(self, name, engine, program):
-        super().__init__(functools.partial(program, engine))
-        self.name, self.engine = name, engine
+    def __init__(self, name, process, program):
+        super().__init__(functools.partial(program, process))
+        self.name, self.process = name, process
         self.wake_at = 0.0
         #: It wakes early once this event is set.
         self.awaited = None
@@ -46,7 +46,7 @@ class Caller(greenlet.greenlet):
 
     def kill(self):
         self.killed = True
-        with contextlib.suppress(Killed):
+        with contextlib.suppress(Killed, Exception):  # A client's loop passes it on as an error of its own.
             self.throw(Killed)
 
 
@@ -86,7 +86,7 @@ class World:
         self.fault_rate, self.schedd_faults, self.store_faults = 0.0, (), ()
         #: The chance that a caller lets something else happen before the effect of a call, and again after it.
         self.yield_rate = 1.0
-        #: The ledger writes that are still on their way.
+        #: The writes that are still on their way. Each is made by calling it.
         self.late_writes = []
         #: The name of each fault and event so far.
         self.happened = []
@@ -123,6 +123,31 @@ class World:
         finally:
             self._may_yield(caller)
 
+    def read(self, description, request, error=StoreUnavailable):
+        """Read from a ledger or a store, which may not answer."""
+
+        def read():
+            if self.fault(("not read",) if self.store_faults else ()):
+                raise error("The read was not answered")
+            return request()
+
+        return self.call(description, read)
+
+    def write(self, description, request, batch, error=StoreUnavailable):
+        """Give a batch of writes to `request`. If that gets no answer, any part of it may have been made."""
+
+        def write():
+            fault = self.fault(self.store_faults)
+            if fault is None:
+                return request(batch)
+            if fault == "made late":
+                self.late_writes.append(lambda: self.note(*description, "->", request(batch)))
+            elif fault != "not made":
+                request(batch if fault == "made" else batch[: len(batch) // 2])
+            raise error(f"The write was not answered, and {fault}")
+
+        return self.call(description, write)
+
     def _may_yield(self, caller):
         if caller and (caller.killed or self.random.random() < self.yield_rate):
             caller.pause()
@@ -133,32 +158,14 @@ class FaultyLedger(Ledger):
         self._world, self._store = world, store
         self.owner, self.timer, self.patience = OWNER, world.timer, patience
 
-    def _read(self, description, request):
-        def read():
-            if self._world.fault(("not read",) if self._world.store_faults else ()):
-                raise StoreUnavailable("The read was not answered")
-            return request()
-
-        return self._world.call(description, read)
-
     def read(self, job_ids):
-        return self._read(("  read", list(job_ids)), lambda: self._store.read(job_ids))
+        return self._world.read(("  read", list(job_ids)), lambda: self._store.read(job_ids))
 
     def unsettled(self):
-        return self._read(("  unsettled",), self._store.unsettled)
+        return self._world.read(("  unsettled",), self._store.unsettled)
 
     def write(self, changes):
-        return self._world.call(("  write", [new for _, new in changes]), lambda: self._write(list(changes)))
-
-    def _write(self, changes):
-        fault = self._world.fault(self._world.store_faults)
-        if fault is None:
-            return self._store.write(changes)
-        if fault == "made late":
-            self._world.late_writes.append(changes)
-        elif fault != "not made":
-            self._store.write(changes if fault == "made" else changes[: len(changes) // 2])
-        raise StoreUnavailable(f"The write was not answered, and {fault}")
+        return self._world.write(("  write", [new for _, new in changes]), self._store.write, list(changes))
 
 
 class FaultyClient:
@@ -177,6 +184,8 @@ class FaultyClient:
             if fault:
                 errors = {"deny": AccessDenied("Not authorized"), "reject": SubmitRejected("Not allowed here")}
                 schedd.fail_next(errors.get(fault, fault))
+            if call == "owner":  # The fake knows this without a call, which could not fail.
+                schedd.name()
             return getattr(schedd, call)(*arguments, **options)
 
         shown = {"submit": (), "query": arguments[:1], "history": arguments[:1]}.get(call, arguments)
@@ -187,14 +196,8 @@ class FaultyClient:
 
     warm_up = close
 
-
-class FaultyClients(Clients):
-    def __init__(self, world):
-        super().__init__()
-        self._world = world
-
-    def connect(self, pool):
-        return FaultyClient(self._world, pool.name or pool.schedd)
+    def parameter(self, name, timeout=None):
+        return ""
 
 
 def _shown(value):
@@ -206,9 +209,15 @@ def _shown(value):
         return "{" + ", ".join(items) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_shown, value)) + "]"
-    if hasattr(value, "revision"):
+    if hasattr(value, "removal_owed"):
         owed = " removal owed" if value.removal_owed else ""
         return f"{value.job_id} r{value.revision} {_shown(value.tag)} {value.schedd} {_shown(value.status)}{owed}"
-    if hasattr(value, "interrupted"):
+    if hasattr(value, "subjobs"):
+        return _shown(value.subjobs)
+    if hasattr(value, "external_id") and hasattr(value, "attempt"):
         return "/".join(filter(None, (f"#{value.attempt}", value.state, value.failure, value.external_id)))
-    return str(value).replace("PulsarLike", "").replace("pl-" + "0" * 18, "t").replace(OWNER, "simulation")
+    return (
+        re.sub(r"\b0{6,}", "", str(value).replace("pl-" + "0" * 18, "t"))
+        .replace("PulsarLike", "")
+        .replace(OWNER, "simulation")
+    )
