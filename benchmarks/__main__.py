@@ -13,7 +13,7 @@ from support.mongod import Mongod
 
 from . import cancelling, looking, scaling, submitting, updating
 
-ROWS = ("submit", "threads", "single", "cancel", "million", "wait", "update")
+ROWS = ("submit", "file", "threads", "single", "cancel", "million", "wait", "update")
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -77,6 +77,9 @@ def measure(rows: Sequence[str], repeat: int, directory: Path) -> None:
             bare, *ours = zip(*runs[1:], strict=True)  # The first run fills the caches.
             for kind, seconds in zip(kinds, ours, strict=True):
                 row(f"Submit 3,000, {kind}; one bare submit", seconds, bare, at_most=1.5)
+        if "file" in rows:
+            pairs = [(submitting.submit_file(kinds["SQLite"]()), submitting.submit_file(None)) for _ in range(repeat)]
+            row("A submit file of 3,000 procs, SQLite; `condor_submit`", *zip(*pairs, strict=True), at_most=2)
         if "threads" in rows:
             from_threads(kinds, repeat)
         if "single" in rows:

@@ -126,6 +126,17 @@ def bare() -> float:
         return _timed([[sys.executable, "-c", _BARE, str(SUBJOBS)]], here)
 
 
+def submit_file(store: str | None) -> float:
+    """The whole `pulsar-like submit job.sub`, or without a store `condor_submit job.sub`."""
+    with bench() as here:
+        streams = "output = $(Process).out\nerror = $(Process).err\nlog = job.log"
+        text = f"executable = /bin/echo\narguments = $(Process)\n{streams}\nqueue {SUBJOBS}\n"
+        (here.directory / "job.sub").write_text(text)
+        return _timed(
+            [[*COMMAND, "submit", "--store", store, "job.sub"] if store else ["condor_submit", "job.sub"]], here
+        )
+
+
 def one_by_one(store: str) -> tuple[float, float]:
     """The median seconds for one job in a running process: ours, and a bare Schedd.submit."""
     with bench() as here:

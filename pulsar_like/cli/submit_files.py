@@ -1,36 +1,41 @@
-"""Recognizes an HTCondor submit file or DAG that was given as the command, and says how to express it here."""
+"""Recognizes an HTCondor submit file that was given as the command, and reads it."""
 
 import contextlib
 import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ..htcondor import ConfigurationError
+from ..htcondor import ConfigurationError, JobSpec
+from ..htcondor.core.settings import overlaid
+from ..inputs import from_submit_file
+from .options import pairs
 
-_SUBMIT_FILE = """is an HTCondor submit file, and the command has to be the program itself. Write its lines as options:
-  executable, arguments            -- ./program ARG...
-  request_cpus, request_memory     --cpus 4 --memory 8G
-  output, error                    --stdout PATH --stderr PATH
-  transfer_input_files             --input FILE, and --output FILE for what comes back
-  queue x from list.txt            --each list.txt, with {} for $(x)
-  queue x,y from rows.csv          --table rows.csv, with a header, and {x} for $(x)
-  any other command                --set KEY=VALUE
-Or give the file to condor_submit, and its log to `pulsar-like explain`."""
-_DAG = """is a DAGMan file, and the command has to be a program. Submit each stage as a named job:
-  JOB a a.sub                      pulsar-like submit --name a -- ./program ARG...
-  PARENT a b CHILD c               pulsar-like submit --name c --after a --after b -- ./program ARG...
-  nodes that differ only in VARS   one job with --table rows.csv, and {x} for $(x)
-  a rescue DAG                     pulsar-like retry NAME
-Or give the file to condor_submit_dag."""
-_ADVICE = {".sub": _SUBMIT_FILE, ".submit": _SUBMIT_FILE, ".dag": _DAG}
+_OF_A_COMMAND = {"each": "--each", "table": "--table", "inputs": "--input", "outputs": "--output", "env": "--env"}
+_OF_A_COMMAND |= {"stdout": "--stdout", "stderr": "--stderr"}
 
 
-def refuse_submit_file(program: str) -> None:
-    advice = _ADVICE.get(os.path.splitext(program)[1].lower())
-    if advice and not _is_program(program):
-        raise ConfigurationError(f"{program} {advice} Nothing was submitted.")
+def is_submit_file(path: str) -> bool:
+    """A file that is no script or program is one if its name says so, or if it has a queue statement."""
+    start = b""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                start = file.read(1 << 20)
+    if start.startswith((b"#!", b"\x7fELF")):
+        return False
+    if path.lower().endswith(".dag"):
+        raise ConfigurationError(
+            f"{path} is DAGMan's: give it to condor_submit_dag, or submit each stage with --name and --after."
+        )
+    return path.lower().endswith((".sub", ".submit")) or bool(re.search(rb"(?im)^\s*queue\b", start))
 
 
-def _is_program(path: str) -> bool:
-    if os.path.isfile(path):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            return file.read(4).startswith((b"#!", b"\x7fELF"))
-    return False
+def specs_of(options: Mapping[str, Any], settings: Mapping[str, Any]) -> Sequence[JobSpec]:
+    """Read the submit file that is the command. `settings` beat the file's own."""
+    path, *variables = options["command"]
+    for key, option in _OF_A_COMMAND.items():
+        if options[key]:
+            raise ConfigurationError(f"{option} cannot be given with a submit file, which says that itself")
+    specs = from_submit_file(path, pairs(f"After {path},", tuple(variables)))
+    return [spec._replace(settings=overlaid(spec.settings, settings)) for spec in specs] if settings else specs

@@ -20,12 +20,12 @@ from ..managers.sandboxed import SANDBOXED
 from .options import Command, Common, common_options, pairs, request_options
 from .output import JobText, notice, show
 from .reports import output_line
-from .submit_files import refuse_submit_file
+from .submit_files import is_submit_file, specs_of
 from .updating import print_dry_run, print_update
 from .waiting import finish_dependents, print_and_exit, wait_with_progress
 
 _OPTIONS = (
-    click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARG...]"),
+    click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARG...] | FILE.sub [NAME=VALUE...]"),
     click.option("-m", "--manager", help="A manager of the configuration."),
     click.option("--name", help="The same command under the same name is the same job, and never runs twice."),
     click.option("--update", is_flag=True, help="Give the named job this work: what is new, changed or failed runs."),
@@ -72,7 +72,6 @@ def _job_command(function: Command) -> click.Command:
 
 def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
     each, table, encoding = options["each"], options["table"], options["encoding"]
-    refuse_submit_file(options["command"][0])
     if each is not None and table is not None:
         raise ConfigurationError("Give --each or --table, not both")
     if options["key"] is not None and table is None:
@@ -86,10 +85,13 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
     if options["dry_run"] and not options["update"]:
         raise ConfigurationError("--dry-run shows what an update would do, so give it with --update")
     requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
+    settings = overlaid(pairs("--set", options["settings"]), requests)
+    if is_submit_file(options["command"][0]):
+        return specs_of(options, settings)
     template = JobSpec(
         options["command"],
         env=pairs("--env", options["env"], os.environ),
-        settings=overlaid(pairs("--set", options["settings"]), requests),
+        settings=settings,
         **{key: options[key] for key in ("inputs", "outputs", "stdout", "stderr")},
     )
     if table is not None:

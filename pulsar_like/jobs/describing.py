@@ -68,6 +68,9 @@ class Describer:
             elif subjob.stage == stages.UNTOUCHED and record.interrupted:
                 status = INTERRUPTED
         stdout, stderr = self._streams(row, subjob.number, status.attempt)
+        if "submit_commands" in row and status.external_id:
+            cluster = status.external_id.partition(".")[0]
+            stdout, stderr = (re.sub(r"(?i)\$\(cluster(id)?\)", cluster, path) for path in (stdout, stderr))
         command = list(map(self._shared_word, row["command"]))
         settings = row["ran_with"] if "ran_with" in row else settings_of(row)
         earlier, requested = attempt.earlier[: status.attempt - 1], self._requests_in(settings)

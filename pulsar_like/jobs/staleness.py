@@ -87,7 +87,7 @@ class Staleness:
                 return
         if stages.STATE_OF[subjob.stage] == COMPLETE:
             for full in declared_outputs(row):
-                if not os.path.lexists(full):
+                if not os.path.lexists(full) and "$(" not in full:  # A submit file can name it after its cluster.
                     self._reasons[subjob.number] = f"its output {os.path.relpath(full, row['cwd'])} is gone"
                     return
         if changed:

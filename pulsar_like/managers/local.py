@@ -88,6 +88,7 @@ class LocalManager(ManagerInterface):
         return destination
 
     def prepare(self, specs: Sequence[JobSpec]) -> list[JobSpec]:
+        _refuse_submit_files(specs)
         for settings in {repr(spec.settings): spec.settings for spec in specs}.values():
             self._destination_for(settings)
         return list(specs)
@@ -98,6 +99,7 @@ class LocalManager(ManagerInterface):
 
     def _admit(self, job_id: str, spec: JobSpec, layouts: LocalLayouts) -> LocalJob:
         """Check a job and work out how to run it. A ConfigurationError refuses the job."""
+        _refuse_submit_files([spec])
         spec = normalized(spec, "/" if os.path.isabs(spec.cwd or "") else current_directory())
         destination = self._destination_for(spec.settings)
         return LocalJob(
@@ -246,3 +248,8 @@ def _has_ended(process: str, restarted: bool) -> bool:
     # for our own earlier one, and otherwise for another that is still running.
     (host, boot), (our_host, our_boot) = place_of(process), place_of(this_process())
     return host == our_host and (restarted or boot != our_boot)
+
+
+def _refuse_submit_files(specs: Sequence[JobSpec]) -> None:
+    if any(spec.submit_commands for spec in specs):
+        raise ConfigurationError("A submit file needs HTCondor: configure a pool, or try it with `run --sandbox`")

@@ -39,7 +39,8 @@ class _QueuedManager(ManagerInterface):
             key = (name, repr(spec.settings))
             if key not in programs:
                 programs[key] = self._program(name, self.engine.destination_for(spec.settings))
-            prepared.append(spec if programs[key] == name else spec._replace(command=[programs[key], *arguments]))
+            is_found = spec.submit_commands or programs[key] == name
+            prepared.append(spec if is_found else spec._replace(command=[programs[key], *arguments]))
         return prepared
 
     def _program(self, name: str, destination: Destination) -> str:

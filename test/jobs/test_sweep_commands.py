@@ -74,12 +74,6 @@ def test_no_text_of_a_jobs_steers_the_terminal_or_the_spreadsheet():
     ]
 
 
-@pytest.mark.parametrize(("name", "words"), [("job.sub", "--table rows.csv"), ("flow.dag", "--after a")])
-def test_a_submit_file_as_the_command_records_nothing(name, words, home):
-    Path(name).write_text("queue\n")
-    assert words in cli("run", name, code=2)[1] and not home.exists()
-
-
 def test_forgetting_several_jobs_and_old_ones(monkeypatch):
     for name in "abc":
         run_locally(name, ["true"])

@@ -52,6 +52,8 @@ class JobSpec(NamedTuple):
     label: str | None = None
     #: A file in which the manager lists the files that the job has left at its named outputs, each ended by a NUL.
     manifest: str | None = None
+    #: The commands of a submit file. HTCondor then gets these and `settings`, and the other fields only describe them.
+    submit_commands: Mapping[str, str] = _NONE
 
 
 def current_directory() -> str:
@@ -87,6 +89,7 @@ def normalized(spec: JobSpec, cwd: str) -> JobSpec:
         spec.log and _absolute(cwd, spec.log),
         None if spec.label is None else _text(spec.label),
         spec.manifest and _absolute(cwd, spec.manifest),
+        dict(spec.submit_commands) if spec.submit_commands else _NONE,
     )
 
 

@@ -7,6 +7,7 @@ import re
 from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
+from ..core.commands import BOOLEAN_COMMANDS
 from ..core.destination import Destination
 from ..core.errors import ConfigurationError
 from ..core.quoting import quote_path
@@ -15,8 +16,13 @@ from ..submitfile.barrier import JOB_ATTRIBUTE, tag_commands, with_barrier
 from ..submitfile.description import SEPARATOR, Describer, render
 from ..submitfile.paths import is_url
 
-# The jobs of one cluster may differ in these commands. The time limit is part of periodic_hold.
-_PER_PROC = ("request_", "periodic_hold", "batch_name")
+# The jobs of one cluster have to agree on these. Their values decide which attributes a job gets, and a later job would
+# inherit those of the first that it lacks. Or they are about the submit as a whole.
+_PER_CLUSTER = BOOLEAN_COMMANDS | set(
+    """universe executable environment getenv should_transfer_files when_to_transfer_output container_image docker_image
+    grid_resource machine_count accounting_group accounting_group_user use_oauth_services x509userproxy scitokens_file
+    transfer_plugins""".split()
+)
 # A command that uses the job's numbers may count on the cluster being its launch's alone, as `out.$(Cluster)` does.
 _USES_JOB_NUMBERS = re.compile(r"(?i)\$\w*\((cluster|process|step|row|itemindex)\b|\b(ClusterId|ProcId)\b")
 # The procs of a parallel cluster are the nodes of one job.
@@ -83,7 +89,8 @@ class Batcher:
         if id(commands) not in self._commands:
             spool = destination["spool"]
             shared = with_barrier(commands, spool)
-            fixed = ((key, None if _is_per_proc(key, value) else value) for key, value in shared.items())
+            per_proc = _per_proc_keys(shared)
+            fixed = ((key, None if key in per_proc else value) for key, value in shared.items())
             numbered = _USES_JOB_NUMBERS.search(" ".join(commands.values()) + (destination["environment"] or ""))
             # The files of a spooled cluster are sent in one call, which one launch's large or bad file would hold up.
             joins_others = destination["share_clusters"] and not spool and not numbered
@@ -102,8 +109,15 @@ def _inherited(spec: JobSpec) -> Hashable:
     return frozenset(spec.env or ()), spec.stdout == os.devnull, spec.stderr == os.devnull, has_urls
 
 
-def _is_per_proc(key: str, value: str) -> bool:
-    return key.startswith(_PER_PROC) and SEPARATOR not in value
+def _per_proc_keys(commands: Mapping[str, str]) -> list[str]:
+    """Return the commands in which the jobs of a cluster may differ."""
+    fixed = _PER_CLUSTER & commands.keys()
+    macros = {name.lower() for key in fixed for name in re.findall(r"\$\w*\((\w+)", commands[key])}
+    if not macros.isdisjoint(commands):  # Any of the others may then decide one of those.
+        return []
+    return [
+        key for key, value in commands.items() if key not in fixed and SEPARATOR not in value and value != os.devnull
+    ]
 
 
 def describe_batch(attempts: Sequence[Attempt], members: Mapping[str, Member], owner: str) -> str:
@@ -111,8 +125,10 @@ def describe_batch(attempts: Sequence[Attempt], members: Mapping[str, Member], o
     batch = [members[attempt.job_id] for attempt in attempts]
     first, jobs = batch[0].shared, [member.own for member in batch]
     if any(member.shared is not first for member in batch):
-        keys = [key for key, value in first.items() if _is_per_proc(key, value)]
+        keys = _per_proc_keys(first)
         jobs = [{**{key: member.shared[key] for key in keys}, **member.own} for member in batch]
+    # A submit file keeps its own `log`, so ours is then the second one that HTCondor offers, which DAGMan uses too.
+    log_command = "dagman_log" if "log" in jobs[0] else "log"
     if any(attempt.log != attempts[0].log for attempt in attempts):
-        jobs = [{**own, "log": quote_path(attempt.log)} for own, attempt in zip(jobs, attempts)]
-    return render({**first, **tag_commands(attempts[0].tag, owner, attempts[0].log)}, jobs)
+        jobs = [{**own, log_command: quote_path(attempt.log)} for own, attempt in zip(jobs, attempts)]
+    return render({**first, **tag_commands(attempts[0].tag, owner, attempts[0].log, log_command)}, jobs)

@@ -86,10 +86,10 @@ def with_barrier(commands: Mapping[str, str], spool: bool = False) -> dict[str, 
     return {**commands, **ours}
 
 
-def tag_commands(tag: str, owner: str, log: str | None) -> dict[str, str]:
+def tag_commands(tag: str, owner: str, log: str | None, log_command: str = "log") -> dict[str, str]:
     """The commands by which a cluster is found again, in the queue and in its event log."""
     commands = {f"My.{TAG_ATTRIBUTE}": f'"{tag}"', f"My.{OWNER_ATTRIBUTE}": f'"{owner}"'}
     if log:
         # Which of the two notes reaches the log depends on the version and on batch_name.
-        commands.update(log=quote_path(log), submit_event_notes=tag, submit_event_user_notes=tag)
+        commands.update({log_command: quote_path(log)}, submit_event_notes=tag, submit_event_user_notes=tag)
     return commands

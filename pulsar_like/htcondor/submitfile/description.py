@@ -16,6 +16,7 @@ from .expressions import policy_commands
 from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_environment
 from .paths import tidy
 from .transfers import Transfers, check_fetch
+from .verbatim import verbatim_commands
 
 #: Separates the fields of item data, so a job that holds it cannot be part of a batch.
 SEPARATOR = "\x1f"
@@ -56,6 +57,8 @@ class Describer:
 
     def shared_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that depend on the program alone. Jobs that get the same object can share a cluster."""
+        if spec.submit_commands:
+            return self.base
         program, launched = self._layouts.program(spec), self._has_launcher(spec)
         # Without the ./ HTCondor would take that input for the executable, and move it to the top after all.
         path, copied = f"./{program.name}" if program.way == AS_INPUT else program.path, program.way == COPIED
@@ -69,6 +72,8 @@ class Describer:
 
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that can differ between the jobs of a cluster."""
+        if spec.submit_commands:
+            return verbatim_commands(spec)
         commands = {"initialdir": quote_path(spec.cwd or "")}
         spooled, may_transfer = self.destination["spool"], self._layouts.may_transfer
         if spec.stdout:
@@ -96,7 +101,8 @@ class Describer:
 
     def terms(self, own_commands: Mapping[str, str]) -> str:
         """Return the destination's terms, which also say if the job counts on running in its own directory."""
-        return self._terms if "should_transfer_files" in own_commands else self._terms_in_place
+        runs_in_place = "My.Arguments" in own_commands and "should_transfer_files" not in own_commands
+        return self._terms_in_place if runs_in_place else self._terms
 
     def _warn_of_separation(self, given: str, program: Program) -> None:
         """Tell the user of a program in a subdirectory that will be without the files around it."""
