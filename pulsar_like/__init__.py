@@ -15,8 +15,8 @@ from .htcondor import (
 )
 
 if TYPE_CHECKING:
-    from .functions import Executor, JobFailed
-    from .jobs import Client, Job, JobExists, JobNotFinished, NoSuchJob, Report, Result
+    from .functions import Client, Executor, JobFailed
+    from .jobs import Job, JobExists, JobNotFinished, NoSuchJob, Report, Result
     from .managers import ManagerInterface, build_managers
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "explain",
 ]
 _PACKAGES = {
+    "Client": ".functions",
     "Executor": ".functions",
     "JobFailed": ".functions",
     "ManagerInterface": ".managers",

@@ -1,47 +1,68 @@
-"""Writes calls to files, describes the jobs that make them, and reads their results back."""
+"""Writes calls to files, and describes the jobs that make them."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import os
 import pickle
+import re
 import shlex
 import sys
 import tempfile
+import threading
+import weakref
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..htcondor import (
-    COMPLETE,
-    FAILED,
-    FAILURE_EXIT_CODE,
-    FAILURE_FILES,
-    ConfigurationError,
-    JobSpec,
-    JobStatus,
-    StoreError,
-)
+from ..htcondor import ConfigurationError, JobSpec, StoreError
 from . import worker
-from .errors import JobFailed, RemoteTraceback
 
+#: A piece of a pickle that is larger than this has a file of its own, which all the calls that hold it share.
+LARGE_BYTES = 32 * 1024
 _WORKER = "pulsar-like-worker"
 # The files are in the job's scratch directory if they were transferred, and otherwise where they were written.
 # This line is part of a stored map's work, so after a change to it the same map would no longer find its job.
 _START = f'[ -e {_WORKER} ] && exec /bin/sh "$PWD/{_WORKER}" "$@"; exec /bin/sh "$0" "$@"'
 # The worker file is this script followed by a zip, and Python skips whatever comes before a zip.
+# A Python that is started by a bare name, in a job that has no PATH, would not know its own path.
 _FIND_PYTHON = """\
 for python in {candidates}; do
     version=$("$python" -S -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null) || continue
-    [ "$version" = {version} ] && exec "$python" "$0" "$@"
+    [ "$version" = {version} ] && exec "$(command -v "$python")" "$0" "$@"
     others="$others $python is Python $version."
 done
 echo "The call needs Python {version}, the caller's version, which $(uname -n) does not have.$others" \\
     "Name one with python=, or choose other machines with requirements or container_image." >&2
 exit 127
 """
-_STDERR_TAIL_BYTES = 2000
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_ENTRY_POINTS = {
+    "__main__.py": "__import__('pulsar_like_worker').main()",
+    f"{worker.SCRIPT}.py": "globals().update(__import__('pulsar_like_worker').script_definitions())",
+}
+
+
+class Stored:
+    """A piece of a pickle that is in a file."""
+
+    def __init__(self, name: str, digest: bytes, size: int) -> None:
+        self.name, self.digest, self._size = name, digest, size
+
+    def __len__(self) -> int:
+        return self._size
+
+
+Piece = bytes | Stored
+
+
+class Call(NamedTuple):
+    cwd: str
+    pieces: tuple[Piece, ...]
+    #: Its place among the calls in those pieces.
+    position: int
 
 
 @contextlib.contextmanager
@@ -52,116 +73,96 @@ def writing(directory: str) -> Iterator[None]:
         raise StoreError(f"The files of the calls cannot be written in {directory}: {error}") from None
 
 
-class CallFiles:
-    """Keeps the files of calls in `directory`, for jobs that start in the directory that is current now."""
+def current_directory() -> tuple[str, int]:
+    """Return the current directory's path and its inode."""
+    try:
+        return os.getcwd(), os.stat(".").st_ino
+    except OSError as error:
+        raise ConfigurationError(f"The current directory cannot be used: {error.strerror}") from None
 
-    def __init__(self, directory: str) -> None:
+
+class CallFiles:
+    """Keeps the files of calls in `directory`. If they are `temporary`, a piece's file goes with its last call."""
+
+    def __init__(self, directory: str, temporary: bool = False, large_bytes: float = LARGE_BYTES) -> None:
         self.directory = directory
-        try:
-            self._cwd = os.getcwd()
-            self._inode = os.stat(self._cwd).st_ino
-        except OSError as error:
-            raise ConfigurationError(f"The current directory cannot be used: {error.strerror}") from None
+        self._temporary, self._large_bytes, self._process = temporary, large_bytes, os.getpid()
+        self._stored = weakref.WeakValueDictionary[bytes, Stored]() if temporary else dict[bytes, Stored]()
+        self._numbers, self._lock = itertools.count(), threading.RLock()
 
     def path(self, name: str) -> str:
         return f"{self.directory}/{name}"
 
+    def delete(self, *names: str) -> None:
+        if os.getpid() == self._process:
+            for name in names:
+                with contextlib.suppress(OSError):
+                    os.unlink(self.path(name))
+
+    def create(self, name: str, *blocks: Any) -> None:
+        """Make a file appear whole, for its owner alone to read."""
+        with writing(self.directory):
+            descriptor, draft = tempfile.mkstemp(dir=self.directory)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.writelines(blocks)
+                os.replace(draft, self.path(name))
+            except BaseException:
+                self.delete(os.path.basename(draft))
+                raise
+
     def write_worker(self, python: str | os.PathLike[str] | None) -> None:
         from .pickling import cloudpickle
 
-        version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        candidates = [os.fspath(python)] if python else [sys.executable, f"python{version}", "python3"]
-        with writing(self.directory):
-            descriptor, draft = tempfile.mkstemp(dir=self.directory)
-            with open(descriptor, "wb") as file:
-                file.write(os.fsencode(_FIND_PYTHON.format(candidates=shlex.join(candidates), version=version)))
-                with zipfile.ZipFile(file, "w") as archive:
-                    archive.writestr(zipfile.ZipInfo("__main__.py"), Path(worker.__file__).read_bytes())
-                    for source in sorted(Path(cloudpickle.__file__).parent.glob("*.py")):
-                        archive.writestr(zipfile.ZipInfo(f"cloudpickle/{source.name}"), source.read_bytes())
-            os.replace(draft, self.path(_WORKER))
+        candidates = [os.fspath(python)] if python else [sys.executable, f"python{PYTHON_VERSION}", "python3"]
+        script = _FIND_PYTHON.format(candidates=shlex.join(candidates), version=PYTHON_VERSION)
+        sources = {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
+        sources["pulsar_like_worker.py"] = Path(worker.__file__)
+        zipped = io.BytesIO()
+        with zipfile.ZipFile(zipped, "w") as archive:
+            for name, text in _ENTRY_POINTS.items():
+                archive.writestr(zipfile.ZipInfo(name), text)
+            for name, path in sorted(sources.items()):
+                archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
+        self.create(_WORKER, os.fsencode(script), zipped.getvalue())
 
-    def write(self, name: str, *objects: object) -> None:
-        """Write a file of a call. Together, a job's files hold the function, the arguments and the keywords."""
-        from .pickling import dumps
+    def python_version(self) -> str | None:
+        """Return the version of Python that wrote the calls, or None if they are gone."""
+        with contextlib.suppress(OSError):
+            if found := re.search(rb'"\$version" = (\S+)', Path(self.path(_WORKER)).read_bytes()):
+                return found[1].decode()
+        return None
 
-        path = [entry or self._cwd for entry in sys.path if isinstance(entry, str)]
-        body = pickle.dumps((self._cwd, self._inode, path)) + dumps(objects)
-        with writing(self.directory):
-            with open(os.open(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(worker.frame(worker.CALL, body))
+    def piece(self, blocks: Sequence[Any]) -> Piece:
+        """Join blocks of bytes. If they are large, they go into a file, unless one has the same bytes already."""
+        size, checksum = sum(map(len, blocks)), hashlib.sha256()
+        if size <= self._large_bytes:
+            return b"".join(blocks)
+        for block in blocks:
+            checksum.update(block)
+        with self._lock:
+            stored = self._stored.get(checksum.digest())
+            if stored is None:
+                stored = Stored(f"pulsar-like-piece-{next(self._numbers)}", checksum.digest(), size)
+                self.create(stored.name, *blocks)
+                self._stored[stored.digest] = stored
+                if self._temporary:
+                    weakref.finalize(stored, self.delete, stored.name).atexit = False
+            return stored
+
+    def write(self, name: str, calls: Sequence[Call], **options: object) -> list[str]:
+        """Write the file of one job's calls, and return the names of all the files that the job needs, with it last."""
+        pickles = {id(call.pieces): call.pieces for call in calls}
+        plain = {
+            key: [piece if isinstance(piece, bytes) else (piece.name, piece.digest) for piece in pieces]
+            for key, pieces in pickles.items()
+        }
+        body = pickle.dumps((options, [(plain[id(call.pieces)], call.position) for call in calls]))
+        self.create(name, worker.frame(worker.CALL, body))
+        stored = (piece.name for pieces in pickles.values() for piece in pieces if isinstance(piece, Stored))
+        return [*dict.fromkeys(stored), name]
 
     def spec(self, *names: str, **fields: Any) -> JobSpec:
-        """Describe the job that makes the call in these files."""
+        """Describe the job that makes the calls in these files."""
         inputs = [self.path(name) for name in (_WORKER, *names)]
-        return JobSpec(["/bin/sh", "-c", _START, *inputs], cwd=self._cwd, inputs=inputs, **fields)
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise StoreError(f"The output of a call cannot be read: {error}") from None
-
-
-def _failure(status: JobStatus, stdout: bytes, stderr: bytes) -> JobFailed:
-    if status.state == COMPLETE and worker.RESULT in stdout:
-        message = "The result is cut short or damaged. A disk or a quota may be full."
-        status = status._replace(state=FAILED, failure=FAILURE_FILES, message=message)
-    elif status.state == COMPLETE:
-        message = "The job exited with code 0 but left no result: the function ended its process, or the file is gone."
-        status = status._replace(state=FAILED, failure=FAILURE_FILES, message=message)
-    if tail := stderr[-_STDERR_TAIL_BYTES:].decode(errors="replace").strip():
-        tail = "".join(character if character.isprintable() or character == "\n" else " " for character in tail)
-        status = status._replace(message=f"{status.message} Its standard error ends with:\n{tail}")
-    return JobFailed(status)
-
-
-def read_result(status: JobStatus, stdout: str, stderr: str, echo: bool = False) -> tuple[Any, BaseException | None]:
-    """Return the value of a call whose job has ended, or the exception. `echo` prints here what the call printed."""
-    try:
-        output, errors = _read(stdout), _read(stderr)
-    except StoreError as error:
-        return None, error
-    printed, body = worker.unframe(worker.RESULT, output)
-    for stream, data in ((sys.stdout, printed), (sys.stderr, errors)):
-        if echo and data:
-            with contextlib.suppress(AttributeError, OSError, ValueError):  # The stream may be absent or closed.
-                stream.write(data.decode(errors="replace"))
-    if body is None or not (status.state == COMPLETE or status.failure == FAILURE_EXIT_CODE):
-        return None, _failure(status, output, errors)
-    pickles = io.BytesIO(body)
-    remote = pickle.load(pickles)
-    try:
-        value = pickle.load(pickles)
-        if remote and not isinstance(value, BaseException):
-            raise TypeError(f"it came back as a {type(value).__name__}")
-    except BaseException as error:
-        what = "exception" if remote else "value"
-        value = pickle.UnpicklingError(f"The function's {what} cannot be unpickled here: {worker.describe(error)}")
-        value.__cause__ = error
-        if not remote:
-            return None, value
-    if not remote:
-        return value, None
-    # A frozen dataclass refuses a plain assignment.
-    BaseException.__setattr__(value, "__cause__", RemoteTraceback(remote))
-    return None, value
-
-
-def in_chunks(
-    function: Callable[..., Any], iterables: Iterable[Iterable[Any]], chunksize: int
-) -> tuple[Callable[[Any], list[Any]], Iterator[list[tuple[Any, ...]]]]:
-    """Return a function that maps `function` over one chunk of arguments, and the chunks."""
-    if not isinstance(chunksize, int) or chunksize < 1:
-        raise ConfigurationError(f"chunksize = {chunksize!r}: expected a whole number above zero")
-
-    # A nested function is pickled with its code, so the job does not have to import this module.
-    def call_each(chunk: list[tuple[Any, ...]]) -> list[Any]:
-        return [function(*arguments) for arguments in chunk]
-
-    rows = zip(*iterables, strict=False)
-    return call_each, iter(lambda: list(itertools.islice(rows, chunksize)), [])
+        return JobSpec(["/bin/sh", "-c", _START, *inputs], inputs=inputs, **fields)

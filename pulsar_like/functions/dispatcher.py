@@ -5,12 +5,14 @@ is in `_open` until its future is settled, and whoever takes it out of `_open` i
 """
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,12 +22,15 @@ from ..htcondor import (
     FAILURE_SUBMIT,
     FAILURE_UNKNOWN,
     RUNNING,
+    JobSpec,
     JobStatus,
     PulsarLikeError,
     ScheddFull,
 )
-from .calls import CallFiles, read_result
+from .calls import Call, CallFiles, Stored
+from .chunks import MOST_BYTES, MOST_FILES, SLOW_JOB_SECONDS, Chunking
 from .errors import JobFailed
+from .results import Results
 from .workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -46,10 +51,12 @@ def report_idle(why_idle: Callable[[], Iterable[str]]) -> None:
             log.warning("Calls are waiting. %s", reason)
 
 
-class _Call(Future[Any]):
-    def __init__(self, dispatcher: "Dispatcher", job_id: str) -> None:
+class _Future(Future[Any]):
+    """The future of one call. In a map its result is the Outcome, from which the map's iterator takes the value."""
+
+    def __init__(self, dispatcher: "Dispatcher", in_map: bool) -> None:
         super().__init__()
-        self.job_id = job_id
+        self.in_map = in_map
         self._dispatcher = dispatcher
 
     def cancel(self) -> bool:
@@ -57,23 +64,54 @@ class _Call(Future[Any]):
         return self.cancelled()
 
 
+@dataclasses.dataclass(eq=False)
+class Backlog:
+    """Calls that wait to be sent. They make one job, unless they have a `chunking`. Some may have been cancelled."""
+
+    chunking: Chunking | None = None
+    futures: deque[_Future] = dataclasses.field(default_factory=deque)
+    jobs_in_queue: int = 0
+
+    @property
+    def may_send(self) -> bool:
+        return not self.chunking or self.jobs_in_queue < self.chunking.most_jobs
+
+
+@dataclasses.dataclass(eq=False)
+class _Job:
+    id: str
+    backlog: Backlog
+    futures: list[_Future]
+    calls: list[Call]
+    #: How many of its calls are open.
+    open: int
+    started_at: float | None = None
+    #: Whether its backlog's chunking has counted it.
+    seen: bool = False
+
+
 class Dispatcher:
-    """Runs the calls of one executor, with at most `limit` of them in the queue."""
+    """Runs the calls of one executor, with at most `limit` jobs in the queue."""
 
     def __init__(self, workspace: Workspace, files: CallFiles, limit: int) -> None:
         self._workspace, self._manager, self._files, self._limit = workspace, workspace.manager, files, limit
         self._process = os.getpid()
         self._numbers = itertools.count()
         self._changed = threading.Condition()
-        self._open: dict[str, _Call] = {}
-        #: The open calls that the sender has not taken yet, and those that it has.
-        self._unsent: dict[str, _Call] = {}
-        self._sent: dict[str, _Call] = {}
+        self._open: dict[_Future, Call] = {}
+        self._unsent: dict[Backlog, None] = {}
+        #: The jobs that the sender has taken and that have open calls, by their ids and by those calls.
+        self._sent: dict[str, _Job] = {}
+        self._job_of: dict[_Future, _Job] = {}
         #: The batch that is being launched, and since when.
-        self._launching: dict[str, _Call] = {}
+        self._launching: dict[str, _Job] = {}
         self._launch_began = 0.0
         self._to_remove: list[str] = []
+        #: The jobs whose records are no longer needed, once nothing is left of them in the queue.
+        self._ended: list[str] = []
         self._last_submit = 0.0
+        #: Whether the sender is waiting for more calls to join a batch.
+        self._gathering = False
         self._closing = False
         self._closed = threading.Event()
         self._sender = threading.Thread(target=self._send_all, name="pulsar_like executor sender", daemon=True)
@@ -87,77 +125,99 @@ class Dispatcher:
         """Whether this is a copy in a forked process, which has none of the threads."""
         return os.getpid() != self._process
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._inherited:
             raise RuntimeError("An executor cannot be used after a fork: create another in this process")
         if self._closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def submit(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Future[Any]:
-        self._check_open()
-        call = _Call(self, f"call-{next(self._numbers)}")
+    def submit(
+        self, pickle: Callable[[], list[Call]], count: int, in_map: bool, backlog: Backlog | None = None
+    ) -> Sequence[Future[Any]]:
+        """Pickle `count` calls now, and return their futures. They make one job, unless they join a map's `backlog`."""
+        self.check_open()
+        futures, backlog = [_Future(self, in_map) for _ in range(count)], backlog or Backlog()
         try:
-            self._files.write(call.job_id, function, arguments, keywords)
+            calls = pickle()
         except Exception as error:
-            self._check_open()
-            self._delete(call.job_id)
-            call.set_exception(error)
-            return call
+            self.check_open()
+            for future in futures:
+                future.set_exception(error)
+            return futures
         with self._changed:
-            self._check_open()
-            self._open[call.job_id] = self._unsent[call.job_id] = call
+            self.check_open()
+            self._open.update(zip(futures, calls, strict=True))
+            backlog.futures.extend(futures)
+            if backlog.chunking:
+                backlog.chunking.calls += count
+            is_new, self._unsent[backlog] = backlog not in self._unsent, None
             self._last_submit = time.monotonic()
-            if len(self._unsent) in (1, BATCH_SIZE):
+            if is_new and (not self._gathering or len(self._unsent) >= BATCH_SIZE):
                 self._changed.notify_all()
-        return call
+        return futures
 
-    def _delete(self, *names: str) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):
-                os.unlink(self._files.path(name))
-
-    def _take(self, call: _Call, remove_job: bool) -> bool:
-        """Take a call out of the tables, and return whether it was still open."""
+    def _take(self, future: _Future) -> bool:
+        """Take a call out of the tables, and return whether it was still open. A job with none left is removed."""
         with self._changed:
-            if not self._open.pop(call.job_id, None):
+            if not self._open.pop(future, None):
                 return False
-            self._sent.pop(call.job_id, None)
-            if not self._unsent.pop(call.job_id, None) and remove_job:
-                self._to_remove.append(call.job_id)
-            self._changed.notify_all()
+            if job := self._job_of.pop(future, None):
+                job.open -= 1
+                if not job.open and self._drop(job):
+                    self._to_remove.append(job.id)
+                    self._files.delete(job.id)  # A job that starts before it is removed finds no call to make.
+            if not self._open:
+                self._changed.notify_all()
             return True
 
-    def _mark_started(self, statuses: dict[str, JobStatus]) -> None:
-        with self._changed:
-            for job_id, status in statuses.items():
-                if status.state == RUNNING or status.final:
-                    call = self._open.get(job_id)
-                    if call and not call.running():
-                        call.set_running_or_notify_cancel()
+    def _drop(self, job: _Job) -> bool:
+        """Take a job out of the tables, and return whether it was still there."""
+        if not self._sent.pop(job.id, None):
+            return False
+        job.backlog.jobs_in_queue -= 1
+        job.calls = []
+        self._changed.notify_all()
+        return True
 
-    def cancel(self, calls: Iterable[_Call] | None = None) -> None:
+    def _note_progress(self, statuses: dict[str, JobStatus]) -> None:
+        with self._changed:
+            now = time.monotonic()
+            for job_id, status in statuses.items():
+                job = self._sent.get(job_id)
+                if not job or not (status.state == RUNNING or status.final):
+                    continue
+                if job.started_at is None:
+                    job.started_at = now
+                    # The job may hand back its later calls, and then they can still be cancelled.
+                    for future in job.futures[:1] if job.backlog.chunking else job.futures:
+                        if future in self._open and not future.running():
+                            future.set_running_or_notify_cancel()
+                if job.backlog.chunking and not job.seen and (status.final or now - job.started_at > SLOW_JOB_SECONDS):
+                    job.seen = True
+                    job.backlog.chunking.jobs_seen += 1
+                    if not status.final:
+                        self._changed.notify_all()
+
+    def cancel(self, futures: Iterable[_Future] | None = None) -> None:
         """Cancel those of the calls that have not started. The default is all calls."""
         if self._inherited:
             return
         with self._changed:
-            waiting = [call for call in (self._open.values() if calls is None else calls) if not call.running()]
-            launched = [call.job_id for call in waiting if call.job_id in self._sent]
+            waiting = [future for future in (self._open if futures is None else futures) if not future.running()]
+            launched = {job.id for job in map(self._job_of.get, waiting) if job and job.started_at is None}
         if launched:
             with contextlib.suppress(PulsarLikeError):
-                self._mark_started(self._manager.status(launched))
+                self._note_progress(self._manager.status(list(launched)))
         with self._changed:
-            taken = [call for call in waiting if not call.running() and self._take(call, remove_job=True)]
-        # A job that starts before it is removed finds no call to make.
-        self._delete(*(call.job_id for call in taken))
-        for call in taken:
-            Future.cancel(call)
-            call.set_running_or_notify_cancel()
+            taken = [future for future in waiting if not future.running() and self._take(future)]
+        for future in taken:
+            Future.cancel(future)
+            future.set_running_or_notify_cancel()
 
-    def _fail(self, calls: Iterable[_Call], status: JobStatus) -> None:
-        for call in calls:
-            if self._take(call, remove_job=True):
-                self._delete(call.job_id)
-                call.set_exception(JobFailed(status))
+    def _fail(self, futures: Iterable[_Future], status: JobStatus) -> None:
+        for future in futures:
+            if self._take(future):
+                future.set_exception(JobFailed(status))
 
     def close(self) -> None:
         """Take no more calls. The threads end when the open ones have."""
@@ -171,8 +231,8 @@ class Dispatcher:
         if not self._inherited:
             self.close()
             with self._changed:
-                calls = list(self._open.values())
-            self._fail(calls, status)
+                futures = list(self._open)
+            self._fail(futures, status)
 
     def join(self) -> None:
         """Wait until the threads have ended. On one of them, as in a future's callback, that could never be."""
@@ -182,19 +242,46 @@ class Dispatcher:
     def _room(self) -> int:
         return min(BATCH_SIZE, self._limit - len(self._sent))
 
-    def _next_batch(self) -> dict[str, _Call] | None:
+    def _next_job(self, backlog: Backlog) -> _Job | None:
+        """Take the open calls of one job from a backlog."""
+        futures, pieces, files, size = list[_Future](), set[int](), 0, 0
+        most = backlog.chunking.size if backlog.chunking else len(backlog.futures)
+        while backlog.futures and len(futures) < most:
+            if backlog.chunking and (files >= MOST_FILES or size >= MOST_BYTES):
+                break
+            if call := self._open.get(future := backlog.futures.popleft()):
+                new = [piece for piece in call.pieces if id(piece) not in pieces]
+                pieces.update(map(id, new))
+                if futures:  # What the first call needs is sent in any case, and the others may share it.
+                    files, size = files + sum(isinstance(piece, Stored) for piece in new), size + sum(map(len, new))
+                futures.append(future)
+        if not backlog.futures:
+            del self._unsent[backlog]
+        if not futures:
+            return None
+        job = _Job(f"call-{next(self._numbers)}", backlog, futures, [self._open[f] for f in futures], len(futures))
+        backlog.jobs_in_queue += 1
+        self._job_of.update(dict.fromkeys(futures, job))
+        return job
+
+    def _sendable(self) -> Backlog | None:
+        return next((backlog for backlog in self._unsent if backlog.may_send), None) if self._room() > 0 else None
+
+    def _next_batch(self) -> dict[str, _Job] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._room() > 0 if self._unsent else self._closing)
-            if not self._unsent:
+            self._changed.wait_for(lambda: self._sendable() or (self._closing and not self._open))
+            if self._closing and not self._open:
                 return None
-            deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+            deadline, self._gathering = time.monotonic() + _LONGEST_WAIT_SECONDS, True
             while len(self._unsent) < self._room() and not self._closing:
                 pause = min(deadline, self._last_submit + _QUIET_SECONDS) - time.monotonic()
                 if pause <= 0:
                     break
                 self._changed.wait(pause)
-            batch = {job_id: self._unsent.pop(job_id) for job_id in list(itertools.islice(self._unsent, self._room()))}
-            self._sent.update(batch)
+            batch, self._gathering = dict[str, _Job](), False
+            while len(batch) < BATCH_SIZE and (backlog := self._sendable()):
+                if job := self._next_job(backlog):
+                    batch[job.id] = self._sent[job.id] = job
             self._launching, self._launch_began = batch, time.monotonic()
             self._changed.notify_all()
             return batch
@@ -206,42 +293,66 @@ class Dispatcher:
         with self._failing_all_on_error():
             while (batch := self._next_batch()) is not None:
                 self._send(batch)
-                self._launching = {}
+                batch = self._launching = {}
 
-    def _send(self, batch: dict[str, _Call]) -> None:
-        while job_ids := [job_id for job_id in batch if job_id in self._open]:
-            try:
-                self._manager.launch({job_id: self._files.spec(job_id, **self._streams(job_id)) for job_id in job_ids})
-                return
-            except ScheddFull as error:
-                log.warning("Calls are waiting. %s", error)
-            except PulsarLikeError as error:
-                message = f"The call could not be submitted: {error}"
-                self._fail(batch.values(), JobStatus(FAILED, FAILURE_SUBMIT, message=message))
+    def _spec(self, job: _Job, calls: list[Call]) -> JobSpec:
+        limits = job.backlog.chunking.limits if job.backlog.chunking else {}
+        return self._files.spec(*self._files.write(job.id, calls, **limits), cwd=calls[0].cwd, **self._streams(job.id))
+
+    def _send(self, batch: dict[str, _Job]) -> None:
+        try:
+            specs = {job.id: self._spec(job, calls) for job in batch.values() if (calls := job.calls)}
+            while specs := {job_id: spec for job_id, spec in specs.items() if job_id in self._sent}:
+                try:
+                    self._manager.launch(specs)
+                    return
+                except ScheddFull as error:
+                    log.warning("Calls are waiting. %s", error)
+        except PulsarLikeError as error:
+            status = JobStatus(FAILED, FAILURE_SUBMIT, message=f"The call could not be submitted: {error}")
+            self._fail([future for job in batch.values() for future in job.futures], status)
 
     def _remove_jobs(self) -> None:
         job_ids = self._to_remove[:]
         if job_ids:
             self._manager.kill(job_ids)
             del self._to_remove[: len(job_ids)]
+            self._ended += job_ids
+
+    def _settle(self, job: _Job, status: JobStatus) -> None:
+        """Give the calls of a job that has ended their outcomes. Those that it has not begun are sent again."""
+        outcomes = list(Results(status, **self._streams(job.id), count=len(job.futures), echo=True))
+        self._files.delete(job.id, f"{job.id}.out", f"{job.id}.err")
+        self._ended.append(job.id)
+        with self._changed:
+            self._drop(job)
+            if job.backlog.chunking:
+                job.backlog.chunking.measured([each.seconds for each in outcomes if each.seconds is not None])
+            pairs = list(zip(job.futures, outcomes, strict=True))
+            for future, outcome in reversed(pairs):
+                if not outcome.begun and future in self._job_of:
+                    del self._job_of[future]
+                    job.backlog.futures.appendleft(future)
+                    self._unsent[job.backlog] = None
+        for future, outcome in pairs:
+            if outcome.begun and self._take(future):
+                if outcome.error is not None:
+                    future.set_exception(outcome.error)
+                else:
+                    future.set_result(outcome if future.in_map else outcome.value)
 
     def _collect(self) -> bool:
         """Settle the calls that have ended, and return whether any call has ended or is running."""
         with self._changed:
             skipped = self._launching if time.monotonic() - self._launch_began < _SLOW_LAUNCH_SECONDS else {}
-            sent = {job_id: call for job_id, call in self._sent.items() if job_id not in skipped}
-        statuses = self._manager.status(list(sent))
-        self._mark_started(statuses)
+            sent = [job_id for job_id in self._sent if job_id not in skipped]
+        statuses = self._manager.status(sent)
+        self._note_progress(statuses)
         for job_id, status in statuses.items():
-            if status.final:
-                value, error = read_result(status, **self._streams(job_id), echo=True)
-                self._delete(job_id, f"{job_id}.out", f"{job_id}.err")
-                if not self._take(sent[job_id], remove_job=False):
-                    continue
-                if error is None:
-                    sent[job_id].set_result(value)
-                else:
-                    sent[job_id].set_exception(error)
+            if status.final and (job := self._sent.get(job_id)):
+                self._settle(job, status)
+        if not self._launching:  # Only its record keeps a job that was cancelled meanwhile from being launched.
+            self._ended = self._workspace.ledger.forget(self._ended)
         return not sent or any(status.final or status.state == RUNNING for status in statuses.values())
 
     def _watch(self) -> None:

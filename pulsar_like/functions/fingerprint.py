@@ -7,12 +7,14 @@ that cloudpickle gives classes, and in the file and line of each function. The f
 import contextlib
 import dis
 import hashlib
+import pickle
 import types
 from typing import Any, TypeVar
 
-from .pickling import cloudpickle, unpicklable
+from .pickling import Pickler, unpicklable
 
 _METHOD_TYPES = (types.FunctionType, staticmethod, classmethod, property)
+_SMALL, _LONG = (int, float, bool, type(None), pickle.PickleBuffer), 1000
 
 
 def _global_names(code: types.CodeType) -> set[str]:
@@ -40,52 +42,82 @@ def _class_parts(cls: type) -> object:
     return cls.__qualname__, cls.__bases__, members
 
 
-class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, definitions: dict[int, tuple[object, str]], fast: bool) -> None:
+class _Hasher(Pickler):
+    def __init__(self, digests: "_Digests", fast: bool) -> None:
         self.digest = hashlib.sha256()
         super().__init__(types.SimpleNamespace(write=self.digest.update))
         #: Without the memo, equal objects give equal bytes whether or not they are one object.
         self.fast = fast
-        self._definitions = definitions
-
-    def _hash(self, value: object) -> str:
-        return _hash(value, self._definitions)
+        self._digests, self._has_begun = digests, False
 
     def persistent_id(self, obj: Any) -> str | None:
+        is_whole, self._has_begun = not self._has_begun, True
+        if type(obj) in _SMALL or (type(obj) in (str, bytes) and len(obj) < _LONG):
+            return None
+        digests = self._digests
         if type(obj) in (set, frozenset):
-            return self._hash(sorted(map(self._hash, obj)))
+            if digests.by_parts and not is_whole:
+                return digests.of(obj)
+            return digests.of(sorted(map(digests.of, obj)))
         if isinstance(obj, types.CodeType):
             arguments = (obj.co_argcount, obj.co_kwonlyargcount, obj.co_varnames)
-            return self._hash((obj.co_code, obj.co_consts, obj.co_names, arguments))
+            return digests.of((obj.co_code, obj.co_consts, obj.co_names, arguments))
         if isinstance(obj, TypeVar):
             return obj.__name__
-        if isinstance(obj, type | types.FunctionType) and id(obj) not in self._definitions:
-            if super().reducer_override(obj) is NotImplemented:  # The job imports it by name.
-                return None
+        if isinstance(obj, type | types.FunctionType):
+            if id(obj) not in digests.definitions and super().reducer_override(obj) is NotImplemented:
+                return None  # The job imports it by name.
+            return digests.of_definition(obj)
+        return digests.of_part(obj) if digests.by_parts and self.fast and not is_whole else None
+
+
+class _Digests:
+    """With `by_parts`, each object is hashed once, however often it is held, and its digest stands for it."""
+
+    def __init__(self, by_parts: bool) -> None:
+        self.by_parts = by_parts
+        #: These hold on to each object, so that no other gets its id. A part that is being hashed has no digest yet.
+        self.definitions: dict[int, tuple[object, str]] = {}
+        self._parts: dict[int, tuple[object, str | None]] = {}
+
+    def _hash(self, value: object, fast: bool) -> str:
+        hasher = _Hasher(self, fast)
+        hasher.dump(value)
+        return hasher.digest.hexdigest()
+
+    def of(self, value: object) -> str:
+        try:
+            return self.of_part(value) if self.by_parts else self._hash(value, fast=True)
+        except Exception:  # Data that contains itself needs the memo. Any other error comes again.
+            return self._hash(value, fast=False)
+
+    def of_part(self, value: object) -> str:
+        if id(value) not in self._parts:
+            self._parts[id(value)] = value, None
+            self._parts[id(value)] = value, self._hash(value, fast=True)
+        if digest := self._parts[id(value)][1]:
+            return digest
+        raise RecursionError("The object contains itself")
+
+    def of_definition(self, obj: type | types.FunctionType) -> str:
+        if id(obj) not in self.definitions:
             # The name stands in for a definition that refers to itself.
-            self._definitions[id(obj)] = (obj, obj.__qualname__)
+            self.definitions[id(obj)] = (obj, obj.__qualname__)
             try:
-                digest = self._hash(_class_parts(obj) if isinstance(obj, type) else _function_parts(obj))
+                digest = self.of(_class_parts(obj) if isinstance(obj, type) else _function_parts(obj))
             finally:
-                del self._definitions[id(obj)]
-            self._definitions[id(obj)] = (obj, digest)
-        return self._definitions[id(obj)][1] if id(obj) in self._definitions else None
+                del self.definitions[id(obj)]
+            self.definitions[id(obj)] = (obj, digest)
+        return self.definitions[id(obj)][1]
 
 
-def _hash(value: object, definitions: dict[int, tuple[object, str]]) -> str:
-    hasher = _Hasher(definitions, fast=True)
+def fingerprint(*values: object, by_parts: bool = True) -> str:
+    """Return a digest of functions and data that is the same in every process. Raises PicklingError.
+
+    The maps of earlier releases were stored under the digest without `by_parts`.
+    """
+    digests = _Digests(by_parts)
     try:
-        hasher.dump(value)
-    except Exception:  # Data that contains itself needs the memo. Any other error comes again.
-        hasher = _Hasher(definitions, fast=False)
-        hasher.dump(value)
-    return hasher.digest.hexdigest()
-
-
-def fingerprint(*values: object) -> str:
-    """Return a digest of functions and data that is the same in every process. Raises PicklingError."""
-    definitions: dict[int, tuple[object, str]] = {}
-    try:
-        return _hash([_hash(value, definitions) for value in values], definitions)
+        return digests.of([digests.of(value) for value in values])
     except Exception as error:
         raise unpicklable(error) from error

@@ -20,9 +20,8 @@ log = logging.getLogger(__name__)
 _LOCK, _MANAGER = "lock", "manager.json"
 
 
-def _build(config: ManagerConfig, directory: str) -> ManagerInterface:
+def _build(config: ManagerConfig, directory: str, ledger: MemoryLedger) -> ManagerInterface:
     """Futures end with their process, so the ledger may too. The directory's name is the mark on its jobs."""
-    ledger = MemoryLedger()
     ledger.owner = directory.rpartition("-")[2]
     return config.build(ledger, directory)
 
@@ -36,7 +35,8 @@ class Workspace:
         self._prefix = os.path.join(make_home(), "functions", f"executor-{machine}-")
         self.directory = self._prefix + uuid.uuid4().hex
         config = config.resolved()
-        self.manager = _build(config, self.directory)
+        self.ledger = MemoryLedger()
+        self.manager = _build(config, self.directory, self.ledger)
         with writing(self.directory), contextlib.ExitStack() as undo:
             undo.callback(self.manager.shutdown)
             os.makedirs(self.directory, 0o700)
@@ -68,7 +68,8 @@ class Workspace:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     # With such an error the executor died while it was starting, or its pool is no more.
                     with contextlib.suppress(json.JSONDecodeError, ConfigurationError), open(described) as file:
-                        with _build(ManagerConfig(*json.load(file)).already_accepted(), directory) as manager:
+                        config = ManagerConfig(*json.load(file)).already_accepted()
+                        with _build(config, directory, MemoryLedger()) as manager:
                             if removed := manager.sweep():
                                 log.warning("Removed %d job(s) that a killed executor had left.", len(removed))
                                 continue  # HTCondor has yet to log their end, so the files wait for the next executor.

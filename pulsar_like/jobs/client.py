@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..home import make_home
 from ..htcondor import ConfigurationError
@@ -21,7 +21,7 @@ from .callbacks import Callbacks
 from .driver_job import DriverJob
 from .environment import environment_to_keep
 from .errors import NoSuchJob
-from .forgetting import remove_directory
+from .forgetting import remove_files
 from .job import Job
 from .leases import change_record
 from .listing import JobListing, list_jobs
@@ -35,7 +35,6 @@ from .specs import Request, Work
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_T = TypeVar("_T")
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 
@@ -196,18 +195,6 @@ class Client:
         resubmitting.check_update(session, record, self._new_record(name, described, request), request)
         return updates.dry_run(session, reports.look(session, record), request)
 
-    def map(
-        self, function: Callable[..., _T], *iterables: Iterable[Any], name: str | None = None, **options: Any
-    ) -> Iterator[_T]:
-        """Call `function` on each item in a job, and yield the values in order. It needs the extra `functions`.
-
-        The same call under the same `name` runs only what has no value yet. The options are `manager`, `chunksize`,
-        `max_in_flight`, `python` and `settings`.
-        """
-        from ..functions.durable_map import durable_map
-
-        return durable_map(self, self._session.home, function, iterables, name=name, **options)
-
     def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
         """Check `after`, and return its names."""
         if after is None:
@@ -271,7 +258,7 @@ class Client:
                 raise
             uid = self._session.store.uid_of(name)
             if uid and uid.isalnum():
-                remove_directory(os.path.join(self._session.home, "jobs", uid))
+                remove_files(self._session.home, os.path.join(self._session.home, "jobs", uid))
             self._session.store.delete_job(name, uid or "")
         else:
             job.forget(force)

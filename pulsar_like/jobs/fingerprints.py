@@ -36,7 +36,7 @@ class Fingerprints:
 
     def __init__(self, home: str) -> None:
         self._home = home
-        #: The pickled calls of a map are here. They are written anew when it is resumed.
+        #: The pickled calls of a map are here. A map keeps its own record of what they depend on.
         self._calls = os.path.join(home, "functions", "")
         self._known: dict[str, str | None] = {}
         self._programs: dict[str, str | None] = {}
@@ -55,10 +55,11 @@ class Fingerprints:
         named = [word for word in words if os.path.isfile(os.path.join(row["cwd"], word))]
         image = row.get("settings", {}).get("container_image")
         outputs, found = declared_outputs(row), {}
-        for path in filter(None, (program, image, *row.get("inputs", ()), *named)):
+        inputs = row.get("inputs", ())
+        is_of_map = bool(inputs) and inputs[0].startswith(self._calls)
+        for path in filter(None, (image,) if is_of_map else (program, image, *inputs, *named)):
             full = full_path(row, str(path))
-            is_ours = full.startswith(self._calls)
-            if full not in outputs and not is_ours and (fingerprint := self.of(full)):
+            if full not in outputs and (fingerprint := self.of(full)):
                 found[path] = fingerprint
         return json.dumps(found, separators=(",", ":"), sort_keys=True)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 from ..htcondor import StoreError
 from ..htcondor.core.status import FINAL_STATES
@@ -37,7 +38,7 @@ def forget_job(session: Session, record: JobRecord, force: bool) -> None:
             raise JobNotFinished(f"Another process is still at work on the job {record.name!r}")
         with contextlib.suppress(*([DamagedRecord] if force else [])):
             _tell_dependents(session, _finished(session, reports.look(session, record)))
-        remove_directory(record.directory)
+        remove_files(session.home, record.directory)
         store.delete_job(record.name, record.uid)
     delete_ended_runs(session.home, 0)
 
@@ -66,7 +67,11 @@ def _tell_dependents(session: Session, job: Overview) -> None:
                 change_record(session.store, record, change)
 
 
-def remove_directory(directory: str) -> None:
+def remove_files(home: str, directory: str) -> None:
+    """Remove a job's directory and, if it is a map, the directory of its calls, which has a link to that."""
+    for claims in Path(home).glob("functions/map-*/jobs"):
+        if (claims / Path(directory).name).is_symlink():
+            shutil.rmtree(claims.parent, ignore_errors=True)
     try:
         shutil.rmtree(directory)
     except FileNotFoundError:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 #: No more than this is fetched from a running subjob.
 MAX_FETCHED_BYTES = 32 * 1024 * 1024
 _PIECE_BYTES = 1024 * 1024
+#: The pickled results of a map's subjob begin with this. They follow what it has printed, and are no part of that.
+_RESULTS = b"\0pulsar_like result "
 _LAST_LINE_BYTES = 8192
 _FAILURES_BEFORE_THE_START = (FAILURE_SUBMIT, FAILURE_FILES, FAILURE_EXECUTABLE)
 _POLL_SECONDS = 0.5
@@ -121,6 +123,7 @@ class _Position:
     #: When condor_tail may next be asked, on the monotonic clock, and how often it has failed.
     next_fetch: float = 0
     failures: int = 0
+    at_results: bool = False
 
 
 class _Reader:
@@ -139,7 +142,12 @@ class _Reader:
                 position = self._positions.setdefault((subjob.label or subjob.index, subjob.attempt), position)
             for data in filter(None, self._new_pieces(subjob, attempt, position)):
                 position.offset += len(data)
-                yield Output(subjob, data)
+                if position.at_results:
+                    break
+                is_of_map = any(path.endswith("/pulsar-like-worker") for path in subjob.inputs[:1])
+                position.at_results = is_of_map and _RESULTS in data
+                if printed := data.partition(_RESULTS)[0] if position.at_results else data:
+                    yield Output(subjob, printed)
 
     def _new_pieces(self, subjob: Result, attempt: Attempt | None, position: _Position) -> Iterator[bytes]:
         path = subjob.stderr if self._stderr else subjob.stdout

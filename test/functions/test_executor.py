@@ -18,7 +18,8 @@ import pytest
 from support import commands, functions, pools, pythons, wait_for
 
 from pulsar_like import ConfigurationError, Executor, JobFailed, JobStatus
-from pulsar_like.functions import calls, dispatcher, worker
+from pulsar_like.functions import dispatcher, worker
+from pulsar_like.functions.results import Results
 from pulsar_like.managers import LocalManager
 from pulsar_like.sandbox import Sandbox
 from pulsar_like.sandbox.pytest_plugin import unavailable
@@ -30,9 +31,10 @@ def workspaces(home):
     return list(home.glob("functions/executor-*"))
 
 
-def module_here(name, monkeypatch):
-    Path(f"{name}.py").write_text("def double(x):\n    return 2 * x\n")
-    monkeypatch.syspath_prepend(os.getcwd())
+def module_in(directory, name, monkeypatch):
+    directory.mkdir(exist_ok=True)
+    (directory / f"{name}.py").write_text("def double(x):\n    return 2 * x\n")
+    monkeypatch.syspath_prepend(directory)
     monkeypatch.delitem(sys.modules, name, raising=False)
     return importlib.import_module(name)
 
@@ -59,7 +61,7 @@ def test_closures_and_awkward_exceptions(executor):
         raise make()
 
     def leave_a_thread_and_close_stdout():
-        threading.Thread(target=time.sleep, args=(600,)).start()
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
         sys.stdout.close()
         os.close(1)
         return "back"
@@ -128,13 +130,38 @@ def test_another_python_version_is_named(tmp_path):
     assert f"{python} is Python 3.7" in str(caught.value)
 
 
+def test_another_environment_has_its_own_packages_and_the_users_modules(tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
+    [packages] = tmp_path.glob("other/lib/*/site-packages")
+    (packages / "pytest.py").write_text("__version__ = 'its own'")
+    own = module_in(tmp_path / "code", "own_module", monkeypatch)
+    with Executor(type="local", python=tmp_path / "other/bin/python") as executor:
+        assert executor.submit(lambda: (pytest.__version__, own.double(1))).result() == ("its own", 2)
+
+
+def test_a_result_too_large_for_the_callers_memory_fails_its_own_future_alone():
+    script = """
+import resource, pulsar_like
+def large():
+    resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))
+    return bytes(150_000_000)
+with pulsar_like.Executor(type="local", num_concurrent_jobs=1) as executor:
+    executor.submit(abs, 1).result()
+    used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 100_000_000, -1))
+    print(type(executor.submit(large).exception()).__name__, executor.submit(abs, -1).result())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "MemoryError 1\n"
+
+
 def test_a_result_that_is_cut_or_changed_anywhere_is_no_value(tmp_path):
-    inner = worker.frame(worker.RESULT, pickle.dumps("") + pickle.dumps("another value"))
-    whole = worker.frame(worker.RESULT, pickle.dumps("") + pickle.dumps(inner))
+    inner = worker.result(worker.VALUE, data=pickle.dumps("another value"))
+    whole = worker.result(worker.VALUE, data=pickle.dumps(inner))
 
     def read(data):
         (tmp_path / "out").write_bytes(data)
-        return calls.read_result(JobStatus("complete", exit_code=0), tmp_path / "out", tmp_path / "err")
+        [outcome] = Results(JobStatus("complete", exit_code=0), tmp_path / "out", tmp_path / "err", 1)
+        return outcome.value, outcome.error
 
     assert read(b"a site's banner\n" + whole + b"and its farewell\n") == (inner, None)
     for end in range(len(whole)):
@@ -148,9 +175,12 @@ def test_files_are_private_and_go_with_the_executor(config, home, tmp_path, monk
         beside = Path(sys.argv[0]).parent
         return [stat.S_IMODE(os.stat(file).st_mode) for file in (beside / Path(sys.argv[1]).name, 1)]
 
+    def noting(status, stdout, **others):
+        seen.append(stat.S_IMODE(os.stat(stdout).st_mode))
+        return Results(status, stdout, **others)
+
     seen = []
-    read = calls._read
-    monkeypatch.setattr(calls, "_read", lambda path: seen.append(stat.S_IMODE(os.stat(path).st_mode)) or read(path))
+    monkeypatch.setattr(dispatcher, "Results", noting)
     umask = os.umask(0)
     try:
         with Executor(config) as executor:
@@ -347,9 +377,10 @@ def test_machines_that_share_no_files(tmp_path_factory, tmp_path, monkeypatch):
         "STARTD.FILESYSTEM_DOMAIN = far",
         "STARTER.FILESYSTEM_DOMAIN = far",
     ]
-    absent, sent = module_here("absent_there", monkeypatch), module_here("sent_along", monkeypatch)
+    absent = module_in(tmp_path / "site-packages", "absent_there", monkeypatch)
+    sent = module_in(tmp_path, "sent_along", monkeypatch)
     with Sandbox(config=lines) as pool:
-        settings = {"htcondor_config": pool.config_file, "transfer_input_files": "sent_along.py", "query_interval": 0.5}
+        settings = {"htcondor_config": pool.config_file, "query_interval": 0.5}
         with Executor(**settings) as plain, Executor(spool=True, **settings) as spooled:
             both = [
                 (

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures as futures
 import functools
+import json
 import multiprocessing
 import operator
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import dask
 import pytest
-from support import functions, wait_for
+from support import functions, scripts, wait_for
 
 from pulsar_like import Executor, JobFailed
 
@@ -161,6 +162,11 @@ def test_asyncio_and_dask(new):
 
     total, power, error = asyncio.run(main())
     assert (total, power, type(error)) == (14, 32, functions.Refusal)
+
+
+def test_a_script_with_modules_threads_caches_and_pools_of_its_own(kind, tmp_path):
+    command = scripts.write(tmp_path, None if kind == CPYTHON else {"manager": {"type": kind}})
+    assert json.loads(subprocess.check_output(command, timeout=120)) == scripts.EXPECTED
 
 
 def test_a_script_that_ends_without_shutdown_waits_for_its_calls(kind, tmp_path):

@@ -13,9 +13,8 @@ def test_the_examples(pool):
     def run(block):
         return subprocess.check_output([sys.executable, "-c", block], text=True).splitlines()
 
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(run, re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text()))) == [
             ["42", "[0, 1, 4, 9, 16, 25]", "ValueError(\"invalid literal for int() with base 10: 'seven'\")"],
-            ["6", "3"],
             ["0", "1", "4", "9"],
         ]

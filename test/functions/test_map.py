@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import pty
+import signal
 import stat
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import time
 from pathlib import Path
 
 import pytest
-from support import commands, wait_for
+from support import commands, pools, releases, wait_for
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobFailed
+from pulsar_like.functions import calls, durable_map
 from pulsar_like.functions.fingerprint import fingerprint
 
 LOCAL = {"manager": {"type": "local"}}
@@ -124,17 +126,118 @@ def test_other_calls_under_the_name_are_refused_until_it_is_forgotten(home):
         client.job("n").forget()
         with pytest.raises(ZeroDivisionError):
             list(client.map(lambda x: x / 0, [1], name="n"))
-        [left] = home.glob("functions/*")
+        assert len(list(home.glob("functions/*"))) == 1
         client.job("n").forget()
-        assert list(client.map(abs, [-1])) == [1] and not left.exists()
+        assert not list(home.glob("functions/*")) and not list(home.glob("jobs/*"))
 
 
-def test_a_stored_result_that_is_torn_is_no_value():
+def test_an_item_whose_stored_result_is_torn_runs_again():
     with Client(LOCAL) as client:
-        assert list(client.map(bytes, [1000], name="torn")) == [bytes(1000)]
-        os.truncate(client.job("torn").status().subjobs[0].stdout, 900)
-        with pytest.raises(JobFailed, match="cut short"):
-            list(client.map(bytes, [1000], name="torn"))
+        assert list(client.map(bytes, [1000, 1], name="torn")) == [bytes(1000), bytes(1)]
+        os.truncate(client.job("torn")[0].stdout, 900)
+        assert list(client.map(bytes, [1000, 1], name="torn")) == [bytes(1000), bytes(1)]
+        assert [len(result.earlier) for result in client.job("torn")] == [1, 0]
+
+
+def test_an_exception_or_a_death_in_a_chunk_fails_its_own_item():
+    def fussy(item):
+        print("item", item)
+        if item == 1:
+            os._exit(7)
+        return {0: "a", 2: "c", 4: "e", 5: "f"}[item]
+
+    with Client(LOCAL) as client:
+        values = client.map(fussy, range(2, 6), name="raises", chunksize=6)
+        assert next(values) == "c"
+        with pytest.raises(KeyError):
+            next(values)
+        a, died, c, raised, *rest = client.map(fussy, range(6), chunksize=6, return_exceptions=True)
+        assert (a, died.status.exit_code, c, type(raised), rest) == ("a", 7, "c", KeyError, ["e", "f"])
+
+    def cli(*arguments):
+        return commands.finish(commands.start(*arguments))[0]
+
+    assert "KeyError: 3" in cli("status", "raises") and "KeyError: 3" in cli("logs", "raises", "--stderr")
+    assert cli("logs", "raises") == "item 2\nitem 3\nitem 4\nitem 5\n"
+
+
+def test_after_an_edit_of_a_module_that_it_reaches_a_map_is_refused_or_updated(home):
+    def run(update=False):
+        script = f"""
+import first, unrelated, pulsar_like
+with pulsar_like.Client({LOCAL}) as client:
+    print(*client.map(first.scale, [1, 2], name="m", update={update}))
+"""
+        return "".join(commands.start("-Bc", script, program=[sys.executable]).communicate(timeout=60))
+
+    first = "def scale(x):\n    import second\n    print(x, file=open('runs', 'a'))\n    return second.K * x\n"
+    for name, text in {"first": first, "second": "K = 2", "unrelated": ""}.items():
+        Path(f"{name}.py").write_text(text)
+    assert run() == "2 4\n"
+    Path("unrelated.py").write_text("K = 1")
+    assert run(update=True) == "2 4\n" and runs() == ["1", "2"]
+    Path("second.py").write_text("K = 3")
+    assert f"{Path('second.py').absolute()} has changed" in run()
+    assert run(update=True) == run() == "3 6\n" and runs() == ["1", "1", "2", "2"]
+    assert not list(home.glob("functions/*"))
+
+
+def test_a_large_argument_is_stored_once_and_another_python_is_refused(home, monkeypatch):
+    large = os.urandom(2_000_000)
+    with Client(LOCAL) as client:
+        with pytest.raises(TypeError):
+            list(client.map(divmod, [large] * 4, range(4), name="m"))
+        client.job("m").wait()
+        assert len(large) < sum(path.stat().st_size for path in home.glob("functions/*/*")) < 1.25 * len(large)
+        monkeypatch.setattr(durable_map, "PYTHON_VERSION", "3.99")
+        with pytest.raises(JobExists, match=f"pickled by Python {calls.PYTHON_VERSION}, and 3.99 cannot"):
+            client.map(divmod, [large] * 4, range(4), name="m")
+
+
+def test_a_map_of_the_last_release_goes_on_and_nothing_runs_twice(tmp_path, home):
+    Path("helper.py").write_text("K = 2")
+    script = f"""
+import os, helper, pulsar_like
+def scale(item, large):
+    print(item, file=open("runs", "a"))
+    assert item < 2 or os.path.exists("mended")
+    return helper.K * item
+with pulsar_like.Client({LOCAL}) as client:
+    try:
+        print(*client.map(scale, range(3), [({{1, 2}}, bytes(10**6))] * 3, name="m", chunksize=2))
+    except AssertionError:
+        print("failed")
+"""
+
+    def run(**variables):
+        return subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **variables}, text=True)
+
+    assert run(PYTHONPATH=str(releases.checkout("b3841f6", tmp_path / "old"))) == "failed\n"
+    Path("mended").touch()
+    assert run() == run() == "0 2 4\n" and runs() == ["0", "1", "2", "2"]
+    with Client(LOCAL) as client:
+        os.truncate(client.job("m")[1].stdout, 30)
+    assert run() == "0 2 4\n" and runs() == ["0", "1", "2", "2", "2"] and not list(home.glob("functions/*"))
+
+
+def test_many_short_calls_are_told_a_chunksize(caplog):
+    with Client(LOCAL) as client:
+        assert next(client.map(abs, range(40), max_in_flight=1, name="short")) == 0
+        client.job("short").cancel()
+    assert "chunksize=20" in caplog.text
+
+
+def test_ctrl_c_says_how_to_go_on_or_cancel(pool):
+    script = """
+import pulsar_like
+with pulsar_like.Client() as client:
+    list(client.map(abs, [1, 2], name="my map", settings={"requirements": "false"}))
+"""
+    process = commands.start("-c", script, program=[sys.executable])
+    wait_for(lambda: len(pools.queue(pool)) == 2 and not pools.closed(pool))
+    process.send_signal(signal.SIGINT)
+    errors = process.communicate(timeout=60)[1]
+    assert "the same call with name='my map'" in errors and "pulsar-like cancel 'my map'" in errors
 
 
 def test_a_terminal_gets_a_bar_and_stdout_stays_the_programs():
@@ -173,6 +276,9 @@ def test_a_fingerprint_changes_with_whatever_can_change_a_value():
         *(f"import enum\nclass A(enum.Enum):\n B = {k}\nx = lambda: A.B" for k in (1, 2)),
         *(f"import functools\nx = functools.partial(pow, {k})" for k in (1, 2)),
         *(f"import functools\n@functools.wraps(abs)\ndef x(): return {k}" for k in (1, 2)),
+        *(f"import functools\n@functools.cache\ndef x(): return x() + {k}" for k in (1, 2)),
+        *(f"x = [{k}]\nfor _ in range(40): x = [x, x]" for k in (1, 2)),
+        *(f"x = frozenset([{k}])\nfor _ in range(40): x = frozenset([(x, 1), (x, 2)])" for k in (1, 2)),
         *(f"class S(set): pass\nx = S()\nx.k = {k}" for k in (1, 2)),
     ]
     assert len(set(map(defined, sources))) == len(sources)

@@ -146,3 +146,12 @@ class MemoryLedger(Ledger):
     def unsettled(self) -> list[str]:
         with self._lock:
             return [job_id for job_id, attempt in self._attempts.items() if not attempt.settled]
+
+    def forget(self, job_ids: Iterable[str]) -> list[str]:
+        """Drop the records of those of the jobs that are settled, and return the ids of the others."""
+        with self._lock:
+            known = self._attempts.keys() & set(job_ids)
+            for job_id in known:
+                if self._attempts[job_id].settled:
+                    del self._attempts[job_id]
+            return [job_id for job_id in known if job_id in self._attempts]
