@@ -29,7 +29,7 @@ OUTPUTS = {
 }
 STREAMS = ["out", "stdout", "results/out", "logs/of/out", "@/away/stdout", "results/f"]
 #: HTCondor cannot carry these, so only a local job runs with them.
-LOCAL_ONLY = [("inputs", "../away/k"), ("inputs", "alias"), ("inputs", "data/n"), ("outputs", "@/away/k")]
+LOCAL_ONLY = [("inputs", "../away/k"), ("inputs", "alias"), ("inputs", "data/n"), ("outputs", "@/away/made")]
 
 
 class Case(NamedTuple):
