@@ -43,6 +43,7 @@ from ..htcondor import (
     overlaid,
 )
 from ..managers import ManagerConfig, ManagerInterface, load_config
+from . import snakemake_files
 
 __all__ = ["Executor", "ExecutorSettings", "common_settings"]
 
@@ -55,7 +56,7 @@ _RESOURCES = {
     "gpus": ("request_gpus", ""),
 }
 _POLL_SECONDS, _IDLE_SECONDS, _REMOVAL_SECONDS, _LOG_TAIL_BYTES = 0.25, 30.0, 120.0, 20_000
-_NEEDS_SHARING = "The executor pulsar-like needs a filesystem that this machine and the execute machines share"
+_NEEDS_SHARING = "If the execute machines share no filesystem with this one, give --shared-fs-usage none"
 # The arguments are the job script, the file of variables, and the seconds for which a new file may be out of sight.
 _START = """waited=0; until [ -e "$0" ]; do [ $waited -lt "$2" ] || { echo "$0 is not on $(uname -n)"; exit 78; }; \
 waited=$((waited + 1)); sleep 1; done; . "$1"; exec "$0" """
@@ -77,12 +78,18 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
         metadata={"help": "Settings and submit commands that beat the manager's.", "nargs": "+", "metavar": "KEY=VALUE"}
         | {"parse_func": list, "unparse_func": list},
     )
+    sources: list[str] | None = field(
+        default=None,
+        metadata={"help": "More files to send with every job if no disk is shared.", "nargs": "+", "metavar": "PATH"}
+        | {"parse_func": list, "unparse_func": list},
+    )
 
 
 common_settings = CommonSettings(
     non_local_exec=True,
     implies_no_shared_fs=False,
     job_deploy_sources=False,
+    can_transfer_local_files=True,
     pass_envvar_declarations_to_cmd=False,
     auto_deploy_default_storage_provider=False,
 )
@@ -113,7 +120,9 @@ def _exports(variables: dict[str, str]) -> str:
     """Return a script that sets the variables which the job has not been given by the pool or the destination."""
     names = filter(re.compile(r"(?!PATH$)[A-Za-z_][A-Za-z0-9_]*").fullmatch, variables)
     lines = [f'[ "${{{name}+set}}" ] || export {name}={shlex.quote(variables[name])}\n' for name in names]
-    return "".join(lines) + f'export PATH={shlex.quote(variables.get("PATH", os.defpath))}:"$PATH"\n'
+    if "PATH" in variables:
+        lines.append(f'export PATH={shlex.quote(variables["PATH"])}:"$PATH"\n')
+    return "".join(lines)
 
 
 def _shell_functions(variables: dict[str, str]) -> str:
@@ -126,6 +135,16 @@ def _shell_functions(variables: dict[str, str]) -> str:
     if earlier := variables.get("BASH_ENV"):
         lines.append(f"if [ -r {shlex.quote(earlier)} ]; then . {shlex.quote(earlier)}; fi\n")
     return "".join(lines)
+
+
+def _title(job: Any) -> str:
+    """Name a job by its rule and its wildcards."""
+    wildcards = {} if job.is_group() else job.wildcards_dict or {}
+    return " ".join([job.name, *(f"{name}={value}" for name, value in wildcards.items())])
+
+
+def _own_name(manager: ManagerInterface) -> dict[str, Any]:
+    return {key: value for key, value in manager.settings.items() if key == "batch_name"}
 
 
 def _version_numbers(release: str) -> list[int]:
@@ -143,7 +162,7 @@ def _cause(status: JobStatus, log: str) -> str:
     except OSError:
         text = ""
     if status.exit_code == _NOT_SHARED_EXIT_CODE:
-        return f"{_NEEDS_SHARING}: {text.strip()}."
+        return f"{text.strip()}. {_NEEDS_SHARING}."
     if codes := re.findall(r"returned non-zero exit status (\d+)", text):
         return f"The rule's command exited with code {codes[0]}."
     raised = re.findall(r"(?m)^(?!RuleException:)\w+(?:Error|Exception)\b.*\n.*", text)
@@ -162,8 +181,11 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         if self.workflow.remote_execution_settings.immediate_submit:
             raise WorkflowError("The executor pulsar-like cannot honour --immediate-submit: it has to watch its jobs.")
         needed = {SharedFSUsage.INPUT_OUTPUT, SharedFSUsage.PERSISTENCE, SharedFSUsage.SOURCES}
-        if not needed <= set(self.workflow.storage_settings.shared_fs_usage):
-            raise WorkflowError(f"{_NEEDS_SHARING}: --shared-fs-usage must have input-output, persistence and sources.")
+        shared = needed & set(self.workflow.storage_settings.shared_fs_usage)
+        if shared and shared != needed:
+            raise WorkflowError("--shared-fs-usage must have all or none of input-output, persistence and sources.")
+        self._carries_files = not shared
+        self._sources: list[str] | None = None
         options = self.executor_settings
         for item in options.set or ():
             if "=" not in item:
@@ -191,11 +213,12 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             undo.pop_all()
 
     def _write_environment(self) -> None:
-        variables = {**os.environ, **self.envvars()}
+        # This machine's variables mean nothing on one that has none of its files.
+        variables = dict(self.envvars()) if self._carries_files else {**os.environ, **self.envvars()}
         functions = _shell_functions(variables)
         if DeploymentMethod.ENV_MODULES in self.workflow.deployment_settings.deployment_method:
             functions += _REQUIRE_MODULE
-        if functions:
+        if functions and not self._carries_files:
             (self._run / "functions").write_bytes(os.fsencode(functions))
             variables["BASH_ENV"] = re.sub(r"([$`\\])", r"\\\1", str(self._run / "functions"))  # Bash expands it.
         (self._run / "variables").write_bytes(os.fsencode(_exports(variables)))
@@ -227,18 +250,39 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         return self._managers[config.name]
 
     def get_job_exec_prefix(self, job: Any) -> str:
-        return f"cd {shlex.quote(self.workflow.workdir_init)}"
+        return "" if self._carries_files else f"cd {shlex.quote(self.workflow.workdir_init)}"
 
-    def _spec(self, job: Any, job_id: str) -> JobSpec:
+    def get_python_executable(self) -> str:
+        program: str = super().get_python_executable()
+        return "python3" if program == "python" else program  # Many systems have no `python`.
+
+    def _spec(self, job: Any, job_id: str, manager: ManagerInterface) -> JobSpec:
         resources = dict(job.resources.items())
         settings = {"request_cpus": max(1, job.threads)}
         settings |= {key: f"{resources[name]}{unit}" for name, (key, unit) in _RESOURCES.items() if resources.get(name)}
         settings |= {name: value for name, value in resources.items() if name.startswith("submit_")}
+        # HTCondor would read some characters as a macro or an escape.
+        settings = overlaid(
+            overlaid({"batch_name": re.sub(r"[^\w.,= /-]", "_", _title(job))}, _own_name(manager)), settings
+        )
         script, log = self.get_jobscript(job), str(self._logs / f"{job_id}.log")
         self.write_jobscript(job, script)
+        if self._carries_files:
+            return self._with_files(job, script, JobSpec([], settings=settings, stdout=log, stderr=log))
         patience = str(int(self.workflow.execution_settings.latency_wait))
         command = ["/bin/sh", "-c", _START, script, str(self._run / "variables"), patience]
         return JobSpec(command, settings=settings, stdout=log, stderr=log)
+
+    def _with_files(self, job: Any, script: str, spec: JobSpec) -> JobSpec:
+        dag, variables, logs = self.workflow.dag, str(self._run / "variables"), snakemake_files.logs(job)
+        if self._sources is None:
+            self._sources = snakemake_files.sources(dag, self.executor_settings.sources or ())
+        inputs = [script, variables, *self._sources, *snakemake_files.inputs(job)]
+        outputs = [*logs, *snakemake_files.outputs(job, dag)] or [os.devnull]
+        # A job does this where it runs. Here it keeps what comes back from being mixed with an old directory's files.
+        self.workflow.async_run(job.remove_existing_output())
+        command = ["/bin/sh", "-c", snakemake_files.script(script, variables, logs)]
+        return spec._replace(command=command, inputs=inputs, outputs=outputs)
 
     def run_job(self, job: Any) -> None:
         self.run_jobs([job])
@@ -247,10 +291,12 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         batches: dict[ManagerInterface, dict[str, SubmittedJobInfo]] = {}
         for job in jobs:
             self.run_job_pre(job)
-            job_id = f"{re.sub(r'[^A-Za-z0-9_]', '_', job.name)[:100]}-{next(self._numbers)}"
+            job_id = f"{re.sub(r'[^A-Za-z0-9_]+', '_', _title(job))[:150]}-{next(self._numbers)}"
             with _as_workflow_error(f"{job.name}: "):
                 manager = self._manager(job.resources.get("pulsar_like_manager") or self.executor_settings.manager)
-            info = SubmittedJobInfo(job, aux={"manager": manager, "id": job_id, "spec": self._spec(job, job_id)})
+            info = SubmittedJobInfo(
+                job, aux={"manager": manager, "id": job_id, "spec": self._spec(job, job_id, manager)}
+            )
             batches.setdefault(manager, {})[job_id] = info
             # This marks the outputs as incomplete, which has to come before a job can write to them.
             self.report_job_submission(info)

@@ -182,7 +182,7 @@ def test_a_machine_that_lacks_the_files_says_so(htcondor_pool, tmp_path):
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        (["--shared-fs-usage", "input-output"], "needs a filesystem that this machine and the execute machines share"),
+        (["--shared-fs-usage", "input-output"], "all or none of input-output, persistence and sources"),
         (["--immediate-submit", "--notemp"], "cannot honour --immediate-submit"),
         (["--pulsar-like-set", "request_walltime=soon"], "request_walltime = 'soon'"),
         (["--pulsar-like-set", "htcondor_config=down.conf", "outage_grace=0.1"], "message: The job could not be sub"),
