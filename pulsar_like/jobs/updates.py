@@ -119,8 +119,10 @@ def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Ro
     for subjob in reports.subjobs(session.store, record):
         if stages.STATE_OF[subjob.stage] in _SENT:
             row, reason = subjob.fields(), stale.get(subjob.position, "")
-            if not reason and ("inputs" not in row or not subjob.files or subjob.stage in stages.ANY_REFUSED):
-                reason = "a job before it runs again, and nothing says that it has no effect on this subjob"
+            if not reason and "inputs" not in row:
+                reason = "a job before it runs again, and it declares no inputs"
+            elif not reason and (not subjob.files or subjob.stage in stages.ANY_REFUSED):
+                reason = "a job before it runs again, and its inputs have no fingerprint"
             yield subjob, row, reason
 
 

@@ -45,7 +45,7 @@ def test_the_tutorial(pool, tmp_path, monkeypatch):
     pools.assert_empty(pool)
     ran = pools.history(pool, f'Iwd == "{here}" && JobBatchName == "count"', "Out")
     runs = Counter(Path(ad["Out"]).stem for ad in ran)
-    assert runs == {f"s{n:02}": 2 if n in (8, 20, 33) else 1 for n in range(1, 41)}
+    assert runs == {f"s{n:02}": 2 if n in (5, 8, 20, 33) else 1 for n in range(1, 41)}
     rows = list(csv.DictReader((here / "count.csv").read_text().splitlines()))
     assert [(row["label"], row["state"], row["requested_memory_mib"]) for row in rows] == [
         (label, "complete", "128") for label in sorted(runs)

@@ -176,7 +176,7 @@ def test_a_machine_that_lacks_the_files_says_so(htcondor_pool, tmp_path):
         next(tmp_path.glob(".snakemake/tmp.*/*.sh")).unlink()
         htcondor_pool.run("condor_qedit", job, "Go", "true")
         assert process.wait(120) == 1
-    assert "needs a filesystem that this machine and the execute machines share" in workflow.told("far").message
+    assert "share no filesystem with this one, give --shared-fs-usage none" in workflow.told("far").message
 
 
 @pytest.mark.parametrize(
