@@ -1,7 +1,7 @@
 """One process of the soak. It sees the jobs of a series through with one Client, until the file `stop` appears.
 
 Two threads each submit jobs of up to ten subjobs, one after the other. Eight more submit a job of one subjob each, all
-at the same moment, so that these can share a cluster and a write to the store.
+at the same moment, so that these can share a write to the store.
 """
 
 import itertools

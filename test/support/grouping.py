@@ -9,7 +9,7 @@ from pulsar_like.htcondor.core.group_commit import GroupCommit
 from . import wait_for
 
 
-def together(commits: GroupCommit, calls, before_the_work=lambda: None):
+def together(commits: GroupCommit, calls):
     """Make the calls at once, and return their futures when all have ended.
 
     No group of `commits` begins until each call has joined one or has ended. The calls join in the order given.
@@ -30,18 +30,6 @@ def together(commits: GroupCommit, calls, before_the_work=lambda: None):
                 before = members()
                 joined.append(threads.submit(call))
                 wait_for(lambda before=before: members() > before or joined[-1].done())
-            before_the_work()
         finally:
             go.set()
     return joined
-
-
-def launch_together(engine, jobs, **options):
-    """Launch each job in a call of its own, and return its status or the error that the call raised."""
-    calls = [lambda job=job: engine.launch(dict([job]))[job[0]] for job in jobs.items()]
-    futures = together(engine._around.shared_sends, calls, **options)
-    return {job_id: future.exception() or future.result() for job_id, future in zip(jobs, futures, strict=True)}
-
-
-def cluster_of(status):
-    return status.external_id.partition(".")[0]

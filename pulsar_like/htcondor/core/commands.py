@@ -45,6 +45,7 @@ _UNSAFE = (
         r"materializemaxidle|\+?jobmaterialize\w*|factory\..*",
         "it makes a job factory, whose jobs could start before their ids are recorded. Use max_in_flight",
     ),
+    (r"shareclusters", "jobs that are submitted apart no longer share a cluster. Delete this setting"),
     (r"shell", "it would replace the job's command. Give `sh -c LINE` as the command"),
     (r"\+(out|err|args)|arguments2", "it would replace what comes from the job"),
     (r"\+?userlogusexml", "the event log is how the job is followed"),

@@ -232,4 +232,4 @@ def terms_on(terms: str, pool: Pool) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def from_terms(terms: str) -> Destination:
-    return Destination(json.loads(terms or "{}"))
+    return Destination(already_accepted(json.loads(terms or "{}")))

@@ -90,7 +90,6 @@ SETTINGS: Dict[str, Tuple[Callable[[Any], Any], Any]] = {
     "hold_grace": (_grace, None),
     "hold_rules": (parse_rules, ()),
     "spool": (parse_boolean, False),
-    "share_clusters": (parse_boolean, True),
     "shared_paths": (_directories, ()),
     "missing_log_grace": (parse_duration, 60.0),
     "status_error_grace": (parse_duration, 30.0),

@@ -23,8 +23,6 @@ _PER_CLUSTER = BOOLEAN_COMMANDS | set(
     grid_resource machine_count accounting_group accounting_group_user use_oauth_services x509userproxy scitokens_file
     transfer_plugins""".split()
 )
-# A command that uses the job's numbers may count on the cluster being its launch's alone, as `out.$(Cluster)` does.
-_USES_JOB_NUMBERS = re.compile(r"(?i)\$\w*\((cluster|process|step|row|itemindex)\b|\b(ClusterId|ProcId)\b")
 # The procs of a parallel cluster are the nodes of one job.
 _PARALLEL_UNIVERSES = ("parallel", "11")
 
@@ -42,8 +40,6 @@ class Member(NamedTuple):
     log: str
     #: Jobs with the same key can share a cluster.
     key: Hashable
-    #: Whether the jobs of other launches may be in that cluster.
-    joins_others: bool
 
 
 class _Commands(NamedTuple):
@@ -53,7 +49,6 @@ class _Commands(NamedTuple):
     plain: Mapping[str, str]
     with_barrier: Mapping[str, str]
     key: Hashable
-    joins_others: bool
 
 
 class Batcher:
@@ -83,7 +78,7 @@ class Batcher:
         parallel = common.plain.get("universe", "").strip().lower() in _PARALLEL_UNIVERSES
         alone = job_id if unsendable or parallel or SEPARATOR in "".join((*own.values(), log)) else None
         key = (common.key, tuple(own), _inherited(spec), alone)
-        return Member(destination, describer.terms(own), common.with_barrier, own, log, key, common.joins_others)
+        return Member(destination, describer.terms(own), common.with_barrier, own, log, key)
 
     def _common(self, commands: Mapping[str, str], destination: Destination) -> _Commands:
         if id(commands) not in self._commands:
@@ -91,11 +86,8 @@ class Batcher:
             shared = with_barrier(commands, spool)
             per_proc = _per_proc_keys(shared)
             fixed = ((key, None if key in per_proc else value) for key, value in shared.items())
-            numbered = _USES_JOB_NUMBERS.search(" ".join(commands.values()) + (destination["environment"] or ""))
-            # The files of a spooled cluster are sent in one call, which one launch's large or bad file would hold up.
-            joins_others = destination["share_clusters"] and not spool and not numbered
             key = frozenset((destination.pools, spool, *fixed))
-            self._commands[id(commands)] = _Commands(commands, shared, key, joins_others)
+            self._commands[id(commands)] = _Commands(commands, shared, key)
         return self._commands[id(commands)]
 
 

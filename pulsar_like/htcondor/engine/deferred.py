@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from typing import Callable, Container, Iterable, Mapping, Tuple
+from typing import Callable, Container, Dict, Iterable, Mapping, Tuple
 
 from ..core.destination import Pool
-from ..core.errors import PulsarLikeError
 from ..core.retrying import Timer
 from ..core.spec import JobSpec
 from .poller import Backlog
@@ -17,11 +16,12 @@ WAIT_SECONDS = 1.0
 _Pools = Tuple[Pool, ...]
 
 
-class DeferredLaunches(Backlog[_Pools, str, JobSpec]):
+class DeferredLaunches(Backlog[_Pools, int, Dict[str, JobSpec]]):
     """Keeps the specs of recorded jobs that are not in the queue yet, and tries again and again to `send` them.
 
     `send` makes one try, and raises if a schedd was needed and gave no answer. It returns the jobs that it has left for
-    another try. The specs are kept in memory only, so after a restart the host has to hand them over again.
+    another try. The jobs of each `add` are one item, and are sent apart from the others. The specs are kept in memory
+    only, so after a restart the host has to hand them over again.
     """
 
     def __init__(
@@ -33,17 +33,31 @@ class DeferredLaunches(Backlog[_Pools, str, JobSpec]):
     ) -> None:
         super().__init__(clock, timer)
         self._send, self._about = send, about
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return sum(len(self._job_ids(pools)) for pools in list(self._waiting))
+
+    def _job_ids(self, pools: _Pools) -> list[str]:
+        with self._lock:
+            return [job_id for jobs in self._waiting[pools].values() for job_id in jobs]
 
     def add(self, pools: _Pools, jobs: Mapping[str, JobSpec]) -> None:
+        self.discard(jobs)
         with self._lock:
-            self._items_of(pools).update(jobs)
+            self._items_of(pools)[next(self._numbers)] = dict(jobs)
         poller = self._pollers[pools]
         poller.wait(poller.request(), WAIT_SECONDS)
 
     def discard(self, job_ids: Iterable[str]) -> None:
+        unwanted = set(job_ids)
         with self._lock:
-            for waiting, job_id in itertools.product(filter(None, self._waiting.values()), job_ids):
-                waiting.pop(job_id, None)
+            for waiting in self._waiting.values():
+                for number, jobs in list(waiting.items()):
+                    for job_id in unwanted & jobs.keys():
+                        del jobs[job_id]
+                    if not jobs:
+                        del waiting[number]
 
     def resume(self) -> None:
         """Have a round run wherever jobs wait and one is due. A poller that has a thread needs no such reminder."""
@@ -52,20 +66,21 @@ class DeferredLaunches(Backlog[_Pools, str, JobSpec]):
                 poller.request()
 
     def _describe(self, place: _Pools) -> str:
-        return f"{self._about(place[0], list(self._waiting[place]))} cannot be submitted yet"
+        return f"{self._about(place[0], self._job_ids(place))} cannot be submitted yet"
 
     def _round(self, place: _Pools) -> None:
         waiting = self._waiting[place]
         with self._lock:
-            jobs = dict(waiting)
-        try:
+            numbers = list(waiting)
+        for number in numbers:
+            with self._lock:
+                if number not in waiting:
+                    continue
+                # These jobs go last next time, so that trouble of their own holds up no others.
+                waiting[number] = waiting.pop(number)
+                jobs = dict(waiting[number])
             left = self._send(jobs)
-        except PulsarLikeError:
-            with self._lock:  # The first job goes last next time, so that trouble of its own holds up no other.
-                for first in list(waiting)[:1]:
-                    waiting[first] = waiting.pop(first)
-            raise
-        with self._lock:
-            for job_id in (job_id for job_id, spec in jobs.items() if waiting.get(job_id) is spec):
-                if job_id not in left:
-                    del waiting[job_id]
+            with self._lock:
+                waiting[number] = {job_id: spec for job_id, spec in waiting.get(number, {}).items() if job_id in left}
+                if not waiting[number]:
+                    del waiting[number]

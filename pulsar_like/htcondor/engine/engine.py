@@ -13,7 +13,6 @@ from typing import Any, Callable, Container, Iterable, Mapping, NamedTuple, Sequ
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, ScheddError
-from ..core.group_commit import GroupCommit, GroupFailed
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
@@ -25,7 +24,7 @@ from ..schedd.lookup import Lookup
 from ..submitfile.checks import check_streams
 from .deferred import DeferredLaunches
 from .detached_removals import DetachedRemovals
-from .launch import Launch, Surroundings
+from .launch import Launch, LaunchServices
 from .monitor import Monitor, unreadable
 from .observer import ObservedClient, ObservedLedger, Observer, notify
 from .placement import Placement
@@ -84,7 +83,7 @@ class Engine:
         self._strays = RemovalQueue(self._lookup, self._about, self._clock, timer)
         self._monitor = Monitor(self._ledger, self._steps, self._removals, self._about, self._clock, timer)
         self._deferred = DeferredLaunches(self._send_deferred, self._about, self._clock, timer)
-        self._around = Surroundings(
+        self._services = LaunchServices(
             ledger=self._ledger,
             steps=self._steps,
             destination_for=self.destination_for,
@@ -93,7 +92,6 @@ class Engine:
             remove_strays=self._remove_strays,
             about=self._about,
             new_backoff=lambda patience: Backoff(patience, self._stop, timer),
-            shared_sends=GroupCommit(Launch.send_together, timer),
         )
         self._detached = DetachedRemovals(removal_directory, self._removals) if removal_directory else None
 
@@ -121,7 +119,7 @@ class Engine:
 
     def _about(self, pool: Pool, job_ids: Sequence[str]) -> str:
         more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
-        jobs = f"job{'s' * (len(job_ids) > 1)} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
+        jobs = f"{'jobs' if len(job_ids) > 1 else 'job'} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
         text = f"{self._name and self._name + ': '}{jobs}{pool.label}"
         return text if self._name else text[0].upper() + text[1:]
 
@@ -154,23 +152,15 @@ class Engine:
         schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
         launch them again, or `abandon` them.
 
-        The jobs of concurrent calls share a cluster where they can, unless `share_clusters` is off.
+        Similar jobs of one call share a cluster. The jobs of different calls never do.
         """
-        job_ids, statuses = _ids_of(jobs, JobSpec), None
+        job_ids = _ids_of(jobs, JobSpec)
         self._await_removal(self._earlier_runs(jobs))
-        with contextlib.suppress(GroupFailed):
-            statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf, may_share=True)
-        if statuses is None:  # This goes on from what the ledger has, as it would after a crash.
-            statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf)
+        statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf)
         return statuses if len(statuses) == len(jobs) else self.status(jobs)
 
     def _launch(
-        self,
-        jobs: Mapping[str, JobSpec],
-        attempts: Sequence[Attempt],
-        keep_going: bool,
-        most_patience: float,
-        may_share: bool = False,
+        self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
     ) -> dict[str, JobStatus]:
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
             steps = self._steps(pool, min(from_terms(group[0].terms).patience, most_patience))
@@ -178,7 +168,7 @@ class Engine:
                 steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
             else:
                 self._try_step_4(pool, group)
-        launch = Launch(self._around, self._clock(), keep_going, most_patience, may_share)
+        launch = Launch(self._services, self._clock(), keep_going, most_patience)
         try:
             launch.run(jobs, attempts)
         finally:
@@ -377,7 +367,7 @@ class Engine:
             return
         with contextlib.ExitStack() as closing:
             closing.callback(self._clients.close)
-            for part in (self._removals, self._strays, self._monitor, self._deferred, self._around.placement):
+            for part in (self._removals, self._strays, self._monitor, self._deferred, self._services.placement):
                 closing.callback(part.stop)
             self._stop.set()
             try:

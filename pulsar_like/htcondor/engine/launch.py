@@ -18,7 +18,6 @@ from ..core.errors import (
     ScheddUnreachable,
     SubmitRejected,
 )
-from ..core.group_commit import GroupCommit
 from ..core.retrying import Backoff
 from ..core.spec import JobSpec, current_directory, normalized
 from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
@@ -33,13 +32,11 @@ log = logging.getLogger(__name__)
 
 #: Larger clusters save nothing more, and hold the schedd up for longer.
 BATCH_SIZE = 1000
-#: A batch of more jobs than this gains little from sharing a cluster, and would delay the launches that joined it.
-LARGEST_SHARED_BATCH = 100
 # Where other schedds wait for their batches, a recorded cluster's schedd gets only this many seconds to come back.
 _OPENING_PATIENCE = 5.0
 
 
-class Surroundings(NamedTuple):
+class LaunchServices(NamedTuple):
     """What every launch of one engine works with."""
 
     ledger: Ledger
@@ -52,31 +49,23 @@ class Surroundings(NamedTuple):
     remove_strays: Callable[[Sequence[Attempt]], None]
     about: About
     new_backoff: Callable[[float], Backoff]
-    #: Runs `Launch.send_together` for the batches of concurrent launches.
-    shared_sends: GroupCommit[tuple[Launch, Sequence[Attempt]], None]
 
 
 class Launch:
     """Takes the jobs of one call from their specs to recorded clusters. `attempts` always has their latest state.
 
     Without `keep_going`, the jobs after the first one that is refused fail as not submitted. An outage is waited out
-    for the destination's `outage_grace`, but no longer than `most_patience` seconds. With `may_share`, small batches
-    share their clusters with other launches, and GroupFailed says that the jobs have to be read and launched again.
+    for the destination's `outage_grace`, but no longer than `most_patience` seconds.
     """
 
-    def __init__(
-        self, around: Surroundings, now: float, keep_going: bool, most_patience: float, may_share: bool = False
-    ) -> None:
+    def __init__(self, services: LaunchServices, now: float, keep_going: bool, most_patience: float) -> None:
         self.attempts: dict[str, Attempt] = {}
         #: The tags of the clusters that this launch has taken through all four steps.
         self.opened: list[str] = []
-        self._around, self._ledger, self._now = around, around.ledger, now
-        self._batcher = Batcher(around.destination_for, around.log_directory)
+        self._services, self._ledger, self._now = services, services.ledger, now
+        self._batcher = Batcher(services.destination_for, services.log_directory)
         self._members: dict[str, Member] = {}
         self._keep_going, self._most_patience = keep_going, most_patience
-        self._may_share = may_share
-        #: The jobs come from several callers, so no job may fail for a refusal that was not about that job alone.
-        self._has_several_callers = False
         self._refused_tags: set[str] = set()
         self._stopped = False
 
@@ -102,47 +91,18 @@ class Launch:
             # Stopping at the first failure means that no job may overtake another.
             previous, run = key, run + (not self._keep_going and key != previous)
             batches.setdefault((key, run), []).append(attempt)
-        may_share = self._may_share and (self._keep_going or len(unsent) == 1)
         for batch in batches.values():
-            member = self._members[batch[0].job_id]
-            if may_share and member.joins_others and not batch[0].tag and len(batch) <= LARGEST_SHARED_BATCH:
-                # condor_q lists a whole cluster under its first job's name, so only single jobs give up their own row.
-                name = member.shared.get("batch_name") if len(batch) > 1 else None
-                self._around.shared_sends.run((self, batch), (member.key, name))
-            else:
-                self._send_in_clusters(batch)
+            for start in range(0, len(batch), BATCH_SIZE):
+                self._send(batch[start : start + BATCH_SIZE])
         for outcome, group in refused.items():
             self._fail(group, outcome)
         if self._stopped:
             self._fail([self.attempts[attempt.job_id] for attempt in unsent], NOT_SUBMITTED)
 
-    @staticmethod
-    def send_together(batches: Sequence[tuple[Launch, Sequence[Attempt]]]) -> list[None]:
-        """Send the batches of several launches as one. It gets one try, since each caller has its own patience."""
-        first, own = batches[0]
-        if len(batches) == 1:
-            first._send_in_clusters(own)
-            return [None]
-        together = Launch(first._around, min(launch._now for launch, _ in batches), keep_going=True, most_patience=0)
-        together._has_several_callers = True
-        for launch, batch in batches:
-            for attempt in batch:  # Two callers may be launching the same job.
-                together.attempts.setdefault(attempt.job_id, attempt)
-                together._members.setdefault(attempt.job_id, launch._members[attempt.job_id])
-        together._send_in_clusters(list(together.attempts.values()))
-        for launch, batch in batches:
-            launch._keep(together._latest(batch))
-            launch.opened += together.opened
-        return [None] * len(batches)
-
-    def _send_in_clusters(self, batch: Sequence[Attempt]) -> None:
-        for start in range(0, len(batch), BATCH_SIZE):
-            self._send(batch[start : start + BATCH_SIZE])
-
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
         for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            steps = self._around.steps(pool, min(from_terms(group[0].terms).patience, self._most_patience))
+            steps = self._services.steps(pool, min(from_terms(group[0].terms).patience, self._most_patience))
             self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
         self._give_up([self.attempts[attempt.job_id] for attempt in attempts], outcome)
 
@@ -154,7 +114,7 @@ class Launch:
         """Send a batch, in halves if it is refused, and to another schedd if its own fails to take it."""
         destination = self._members[batch[0].job_id].destination
         patience, several = min(destination.patience, self._most_patience), len(destination.pools) > 1
-        backoff = self._around.new_backoff(patience)
+        backoff = self._services.new_backoff(patience)
         # A batch that is intended for a schedd which has since been taken off the list goes to one that is on it.
         drained = bool(batch[0].schedd) and not any(map(pool_of(batch[0]).is_reached_like, destination.pools))
         if drained:
@@ -194,7 +154,7 @@ class Launch:
 
     def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._keep(self._around.steps(pool_of(batch[0]), 0).resolve(batch))
+            self._keep(self._services.steps(pool_of(batch[0]), 0).resolve(batch))
         return [attempt for attempt in self._latest(batch) if attempt.unrecorded]
 
     def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
@@ -202,7 +162,7 @@ class Launch:
 
     def _choose(self, destination: Destination, part: Sequence[Attempt]) -> Pool:
         try:
-            return self._around.placement.choose(destination.pools, len(part))
+            return self._services.placement.choose(destination.pools, len(part))
         except ScheddError as error:
             # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
             self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.pool, "")
@@ -221,25 +181,25 @@ class Launch:
 
         After `all_tried`, every try costs patience. One schedd's rest can be over by the time the next has timed out.
         """
-        around = self._around
+        services = self._services
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
         for recorded_on, group in by_pool(attempt for attempt in stored if attempt.phase == LIVE).items():
-            steps = around.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
+            steps = services.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
             with contextlib.suppress(ScheddError, ConfigurationError):
                 steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
         left = [attempt for attempt in stored if attempt.unrecorded]
         if isinstance(error, _NoSchedd):
             another = False
         else:
-            another = around.placement.pass_over(destination.pools, pool) and not all_tried
+            another = services.placement.pass_over(destination.pools, pool) and not all_tried
             if another and left:
-                about = around.about(pool, [attempt.job_id for attempt in left])
+                about = services.about(pool, [attempt.job_id for attempt in left])
                 log.warning("%s will go to another schedd. %s", about, error)
         if left and not another:
             with contextlib.suppress(ScheddError):
                 if isinstance(error, ScheddFull) and self._most_patience:
-                    backoff.renew_while(around.steps(pool, 0).is_draining())
+                    backoff.renew_while(services.steps(pool, 0).is_draining())
             if not backoff.pause():
                 raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
         return left
@@ -251,7 +211,7 @@ class Launch:
             schedd = ""
             # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
             with contextlib.suppress(ScheddError, ConfigurationError):
-                schedd = self._around.steps(pool, 0).lookup.client.name()
+                schedd = self._services.steps(pool, 0).lookup.client.name()
             self._intend(part, tag, pool, schedd)
         # Another submitter may replace an intent meanwhile with one that names no schedd either.
         while any(map(_names_no_schedd, self._latest(part))):
@@ -278,11 +238,11 @@ class Launch:
             return attempt.intended(tag, schedd, terms_on(member.terms, pool), log, self._now)
 
         moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
-        self._around.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
+        self._services.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
 
     def _log_path(self, log: str, tag: str, pool_index: int) -> str:
         """Two schedds never write to one file, because their ids can be the same and only submit events have a tag."""
-        directory = self._around.log_directory
+        directory = self._services.log_directory
         if log == directory:
             with contextlib.suppress(OSError):  # HTCondor then says why. Schedds before 25 do not make the directory.
                 os.makedirs(log, exist_ok=True)
@@ -293,7 +253,7 @@ class Launch:
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
         for pool, group in by_pool(filter(_names_no_schedd, attempts)).items():
-            steps = self._around.steps(pool, patience)
+            steps = self._services.steps(pool, patience)
             name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
@@ -301,12 +261,12 @@ class Launch:
         describe = functools.partial(describe_batch, members=self._members, owner=self._ledger.owner)
         spool, held = from_terms(batch[0].terms)["spool"], needs_hold(self._members[batch[0].job_id].shared)
         try:
-            steps = self._around.steps(pool_of(batch[0]), patience)
+            steps = self._services.steps(pool_of(batch[0]), patience)
             self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
-            self.opened += [batch[0].tag] * fresh
+            if fresh:
+                self.opened.append(batch[0].tag)
         except SubmitRejected as error:
-            about_all = isinstance(error, DescriptionRejected) and not self._has_several_callers
-            if len(batch) > 1 and not about_all:  # HTCondor does not say which job it was.
+            if len(batch) > 1 and not isinstance(error, DescriptionRejected):  # HTCondor does not say which job it was.
                 self._refused_tags.add(batch[0].tag)
                 return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             self._give_up(batch, JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}"))

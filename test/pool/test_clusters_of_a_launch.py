@@ -1,13 +1,13 @@
-"""The jobs of concurrent callers share a real cluster, and each keeps its own files, requests and fate."""
+"""The jobs of one launch share a real cluster and keep their own files, requests and fate. No other job is in it."""
 
-import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pools, until_file, wait_for
 from support.driving import NEVER_STARTS, Tap, engine_in, finish, noting, outcomes, shell, starts
-from support.grouping import cluster_of, launch_together, together
 
 from pulsar_like import Client, JobSpec
+from pulsar_like.htcondor import cluster_id
 
 pytestmark = pytest.mark.core
 
@@ -32,8 +32,8 @@ def test_each_job_of_a_shared_cluster_has_its_own_outcome(engine, pool, tmp_path
     go = until_file(tmp_path / "go")
     endings = {"cancelled": go, "good": go, "bad": "exit 3", "killed": "kill -9 $$"}
     jobs = {name: job_in_own_directory(tmp_path, name, then) for name, then in endings.items()}
-    statuses = launch_together(engine, jobs)
-    assert len(set(map(cluster_of, statuses.values()))) == 1
+    statuses = engine.launch(jobs)
+    assert len(set(map(cluster_id, statuses.values()))) == 1
     assert (engine.tap.count()["submit"], engine.tap.count()["edit"]) == (1, 1)
     wait_for(lambda: starts(tmp_path)["cancelled"])
     engine.kill(["cancelled"])
@@ -50,7 +50,7 @@ def test_each_job_of_a_shared_cluster_has_its_own_outcome(engine, pool, tmp_path
 def test_a_job_that_htcondor_refuses_fails_alone(engine, tmp_path):
     jobs = {name: job_in_own_directory(tmp_path, name) for name in "abc"}
     jobs["b"] = jobs["b"]._replace(settings={"batch_name": "b", "request_cpus": "1 +* 2"})
-    ended = finish(engine, launch_together(engine, jobs))
+    ended = finish(engine, engine.launch(jobs))
     assert outcomes(ended) == {"a": "complete", "b": "submit", "c": "complete"}
     assert "refused" in ended["b"].message and starts(tmp_path) == {"a": 1, "c": 1}
 
@@ -63,7 +63,7 @@ def test_a_cancel_that_overtakes_the_submit_removes_only_its_own_proc(engine, po
 
     engine.tap.hooks["submit"] = cancelling_the_first
     jobs = {name: job_in_own_directory(tmp_path, name) for name in "abc"}
-    ended = finish(engine, launch_together(engine, jobs))
+    ended = finish(engine, engine.launch(jobs))
     assert outcomes(ended) == {
         "a": "cancelled",
         "b": "complete",
@@ -73,26 +73,21 @@ def test_a_cancel_that_overtakes_the_submit_removes_only_its_own_proc(engine, po
     assert starts(tmp_path) == {"b": 1, "c": 1}
 
 
-def test_the_jobs_of_a_client_share_a_cluster_and_keep_their_names(pool, store):
+def test_jobs_that_are_submitted_apart_never_share_a_cluster(pool, store):
     with Client({"manager": {"type": "queued_htcondor", **NEVER_STARTS}}, store=store) as client:
 
-        def submit(name, memory):
-            spec = JobSpec(["/bin/echo", name], settings={"request_memory": memory})
-            return client.submit(spec, name=name).wait_submitted()
+        def submit(name):
+            return client.submit(JobSpec(["/bin/echo", name]), name=name).wait_submitted()
 
-        sizes = {"first": 128, "second": 256, "third": 128}
-        calls = [functools.partial(submit, *item) for item in sizes.items()]
-        reports = [future.result() for future in together(client.manager().engine._around.shared_sends, calls)]
-        assert len({cluster_of(report.subjobs[0]) for report in reports}) == 1
-        client.job("first").cancel()
-        left = pools.queue(pool, "true", "JobBatchName", "RequestMemory")
-        assert {ad["JobBatchName"]: ad["RequestMemory"] for ad in left} == {"second": 256, "third": 128}
-        client.job("first").forget()
-        assert client.job("second").status().state == "queued"
+        names = [f"job{number}" for number in range(12)]
+        with ThreadPoolExecutor(len(names)) as threads:
+            list(threads.map(submit, names))
+        ads = pools.queue(pool, "true", "ClusterId", "JobBatchName")
+        assert sorted(ad["JobBatchName"] for ad in ads) == sorted(names)
+        assert len({ad["ClusterId"] for ad in ads}) == len(names)
 
 
-@pytest.mark.parametrize("launches", ["one", "concurrent"])
-def test_a_job_inherits_nothing_from_the_first_of_its_cluster(engine, pool, tmp_path, launches):
+def test_a_job_inherits_nothing_from_the_first_of_its_cluster(engine, pool, tmp_path):
     (tmp_path / "in").touch()
     plain = shell("true", tmp_path, env={"WHO": "me"}, inputs=["in"], stdout="out", stderr="err", settings=NEVER_STARTS)
     changes = {
@@ -104,7 +99,7 @@ def test_a_job_inherits_nothing_from_the_first_of_its_cluster(engine, pool, tmp_
     engine.launch({"alone": plain})
     for attribute, change in changes.items():
         jobs = {f"first.{attribute}": plain._replace(**change), f"second.{attribute}": plain}
-        engine.launch(jobs) if launches == "one" else launch_together(engine, jobs)
+        engine.launch(jobs)
     ads = {ad["PulsarLikeJob"]: ad for ad in pools.queue(pool, "true", "PulsarLikeJob", *changes)}
     alone = {attribute: ads["alone"].get(attribute) for attribute in changes}
     assert {attribute: ads[f"second.{attribute}"].get(attribute) for attribute in changes} == alone
@@ -117,7 +112,7 @@ def test_each_job_of_a_shared_cluster_is_told_its_own_reason_to_wait(engine, tmp
         name: shell("true", tmp_path, settings={"request_cpus": cpus, "request_memory": memory})
         for name, (cpus, memory) in requests.items()
     }
-    assert len(set(map(cluster_of, launch_together(engine, jobs).values()))) == 1
+    assert len(set(map(cluster_id, engine.launch(jobs).values()))) == 1
     reasons = engine.why_idle(jobs)
     assert "request_cpus is 999" in reasons["wide"] and "request_memory" not in reasons["wide"]
     assert "request_memory is" in reasons["large"] and "request_cpus" not in reasons["large"]
