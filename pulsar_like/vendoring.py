@@ -1,12 +1,13 @@
 """Mirrors the shared module into another project, and compares such a copy with it."""
 
+import fnmatch
 import glob
 import hashlib
 import json
 import keyword
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,11 +20,38 @@ __all__ = ["compare", "mirror"]
 RECORD = "VENDORED.json"
 FORMAT_VERSION = 1
 _SOURCE = Path(htcondor.__file__).parent
+#: The parts that a copy can do without, and their files.
+PARTS = {
+    "bindings": ("schedd/bindings*", "schedd/helper*", "schedd/child_process.py"),
+    "scripts": ("embed/scripts.py",),
+    "clusters": ("embed/cluster*", "embed/procs.py", "embed/reporting.py"),
+    "explain": ("policy/explain.py",),
+    "fake": ("testing/*",),
+}
+_PARTS_OF_A_NEW_COPY = ("bindings", "scripts")
 
 
-def _originals() -> dict[str, bytes]:
-    paths = (*_SOURCE.rglob("*.py"), _SOURCE / "LICENSE")
-    return {path.relative_to(_SOURCE).as_posix(): path.read_bytes() for path in paths}
+def _originals(parts: Collection[str]) -> dict[str, bytes]:
+    left_out = [pattern for part in PARTS if part not in parts for pattern in PARTS[part]]
+    names = (path.relative_to(_SOURCE).as_posix() for path in (*_SOURCE.rglob("*.py"), _SOURCE / "LICENSE"))
+    kept = (name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in left_out))
+    return {name: (_SOURCE / name).read_bytes() for name in kept}
+
+
+def _parts(directory: Path, add: Collection[str], omit: Collection[str]) -> list[str]:
+    """Return the parts that a copy is to have. It keeps those that its record names, or all if that names none."""
+    for part in (*add, *omit):
+        if part not in PARTS:
+            raise ConfigurationError(f"{part!r} is no part of the shared module. Choose from {', '.join(PARTS)}.")
+        if part in add and part in omit:
+            raise ConfigurationError(f"A copy cannot be both with and without {part}.")
+    try:
+        had = list(json.loads((directory / RECORD).read_bytes())["parts"])
+    except FileNotFoundError:
+        had = list(_PARTS_OF_A_NEW_COPY)
+    except (ValueError, KeyError, TypeError):
+        had = list(PARTS)
+    return [part for part in PARTS if part in (*had, *add) and part not in omit]
 
 
 def _digest(content: bytes) -> str:
@@ -88,19 +116,25 @@ def _differences(directory: Path, originals: dict[str, bytes]) -> dict[str, str]
     return dict(sorted(found.items()))
 
 
-def compare(directory: str | os.PathLike[str]) -> dict[str, str]:
+def compare(
+    directory: str | os.PathLike[str], *, add: Collection[str] = (), omit: Collection[str] = ()
+) -> dict[str, str]:
     """Return the files by which a copy differs from the shared module: each is missing, outdated, edited or extra."""
     with _package(directory) as path:
-        return _differences(path, _originals())
+        return _differences(path, _originals(_parts(path, add, omit)))
 
 
-def mirror(directory: str | os.PathLike[str], force: bool = False) -> dict[str, str]:
+def mirror(
+    directory: str | os.PathLike[str], force: bool = False, *, add: Collection[str] = (), omit: Collection[str] = ()
+) -> dict[str, str]:
     """Make `directory` a copy of the shared module, and return how it differed. Extra files are never touched.
 
+    `add` and `omit` name PARTS, and the copy remembers the choice.
     Without `force` it raises ConfigurationError, having changed nothing, where that would lose somebody's work.
     """
     with _package(directory) as path:
-        originals = _originals()
+        parts = _parts(path, add, omit)
+        originals = _originals(parts)
         differences = _differences(path, originals)
         if not force and (objection := _objection(path, differences)):
             raise ConfigurationError(f"{path} {objection}. Nothing was changed; --force overrides this.")
@@ -111,7 +145,7 @@ def mirror(directory: str | os.PathLike[str], force: bool = False) -> dict[str, 
         for name in differences.keys() & originals.keys():
             _replace(path / name, originals[name])
         digests = {name: _digest(content) for name, content in sorted(originals.items())}
-        record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "sha256": digests}
+        record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "parts": parts, "sha256": digests}
         # Last, so that after an interruption each file matches either the old record or its original.
         _replace(path / RECORD, json.dumps(record, indent=1).encode() + b"\n")
         return differences
@@ -129,7 +163,7 @@ def _objection(directory: Path, differences: dict[str, str]) -> str | None:
 
 
 def _remove(directory: Path, name: str) -> None:
-    """Delete a file that the shared module no longer has, its bytecode, and the directories that this empties."""
+    """Delete a file that the copy is no longer to have, its bytecode, and the directories that this empties."""
     path = directory / name
     for file in (*path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc"), path):
         file.unlink()

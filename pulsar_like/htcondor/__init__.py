@@ -6,6 +6,8 @@ Applications may keep a copy of this package under any name. MIT licence: see LI
 2. Change it upstream, in pulsar_like, then mirror it byte for byte with `pulsar-like vendor`. Never edit a copy.
 """
 
+from contextlib import suppress as _suppress
+
 from .core.attempt import Attempt
 from .core.destination import Destination
 from .core.errors import (
@@ -58,15 +60,20 @@ from .core.status import (
     Usage,
 )
 from .core.values import parse_duration
-from .embed.clusters import Clusters, FoundProcs
-from .embed.procs import NO_RECORD, Proc
-from .embed.scripts import Script, ScriptEngine, cluster_id
 from .engine.engine import Census, Engine
 from .engine.observer import Observer
 from .eventlog.summary import EventLogSummary
 from .ledger.base import Change, Ledger, MemoryLedger
 from .ledger.files import FileLedger
-from .policy.explain import explain, summarize
+
+# A copy may leave out each of these parts, and then lacks its names.
+with _suppress(ModuleNotFoundError):
+    from .embed.scripts import Script, ScriptEngine, cluster_id
+with _suppress(ModuleNotFoundError):
+    from .embed.clusters import Clusters, FoundProcs
+    from .embed.procs import NO_RECORD, Proc
+with _suppress(ModuleNotFoundError):
+    from .policy.explain import explain, summarize
 
 __version__ = "0.1.0"
 
@@ -138,3 +145,4 @@ __all__ = [
     "summarize",
     "with_absolute_paths",
 ]
+__all__[:] = [name for name in __all__ if name in globals()]

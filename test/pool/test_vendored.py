@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import pools, pythons, wait_for
 
-from pulsar_like.vendoring import mirror
+from pulsar_like.vendoring import PARTS, mirror
 
 PAGE = Path(__file__).parents[2] / "docs/vendoring.md"
 NAMES = ["batch", "myhost.vendor.condor"]
@@ -49,9 +49,9 @@ def python37(tmp_path_factory):
     return pythons.environment("3.7", tmp_path_factory.mktemp("python37"))
 
 
-def vendored(directory, name):
+def vendored(directory, name, **parts):
     package = directory.joinpath(*name.split("."))
-    mirror(package)
+    mirror(package, **parts)
     for parent in package.relative_to(directory).parents[:-1]:
         # Every import of the host leaves a mark, and the helper process is not to make one.
         (directory / parent / "__init__.py").write_text(f"open({str(directory / 'imports')!r}, 'a').write('x')\n")
@@ -77,7 +77,7 @@ def test_a_copy_runs_a_job_through_its_helper_on_python_38(python38, pool, tmp_p
 
 
 def test_a_copy_runs_a_job_through_the_tools_on_python_37(python37, pool, tmp_path):
-    vendored(tmp_path, NAMES[1])
+    vendored(tmp_path, NAMES[1], omit=PARTS)
     code = RUN_A_JOB.format(name=NAMES[1], settings={"htcondor_client": "tools"})
     status, _ = json.loads(run(python37, tmp_path, code))
     assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 3)
@@ -90,7 +90,7 @@ def test_a_copy_imports_and_reads_a_log_on_python_37(python37, pool, tmp_path):
     pool.run("condor_submit", tmp_path / "job.sub")
     wait_for(lambda: not pools.queue(pool))
     for name in NAMES:
-        package = vendored(tmp_path, name)
+        package = vendored(tmp_path, name, add=PARTS)
         [status], imported = json.loads(run(python37, tmp_path, READ_A_LOG.format(name=name)))
         assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 1)
         assert len(imported) + 1 == len(list(package.rglob("*.py")))

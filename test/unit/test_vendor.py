@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from pulsar_like import htcondor, vendoring
 from pulsar_like.cli import main
 
 SOURCE = Path(htcondor.__file__).parent
+ALL_PARTS = [f"--with={part}" for part in vendoring.PARTS]
 
 
 def vendor(*arguments):
@@ -25,8 +27,8 @@ def contents(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in files}
 
 
-def listed(directory):
-    result = vendor(directory, "--check")
+def listed(directory, *options):
+    result = vendor(directory, *options, "--check")
     lines = [line.split() for line in result.stdout.splitlines()]
     assert result.exit_code == bool(lines)
     return {name: how for how, name in lines}
@@ -34,7 +36,7 @@ def listed(directory):
 
 @pytest.fixture
 def copy(tmp_path):
-    assert vendor(tmp_path / "host/condor").exit_code == 0
+    assert vendor(tmp_path / "host/condor", *ALL_PARTS).exit_code == 0
     return tmp_path / "host/condor"
 
 
@@ -63,6 +65,35 @@ def test_the_copy_is_the_module_byte_for_byte(copy):
     assert all(words in files["__init__.py"] for words in (b"__version__ = ", b"Python 3.7", b"upstream"))
 
 
+def run_beside(copy, code):
+    command = [sys.executable, "-S", "-c", code]
+    done = subprocess.run(command, cwd=copy.parent, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_new_copy_has_only_what_a_host_needs_to_run(tmp_path):
+    assert vendor(tmp_path / "condor").exit_code == 0
+    names = run_beside(tmp_path / "condor", "from condor import *; print(*dir())").split()
+    assert set(htcondor.__all__) - set(names) == {"Clusters", "FoundProcs", "Proc", "NO_RECORD", "explain", "summarize"}
+    assert not (tmp_path / "condor/testing").exists()
+
+
+@pytest.mark.parametrize("part", vendoring.PARTS)
+def test_each_part_works_without_the_others_and_the_copy_remembers_it(copy, part):
+    assert vendor(copy, *(f"--without={other}" for other in vendoring.PARTS if other != part)).exit_code == 0
+    chosen = contents(copy)
+    assert listed(copy) == {} and vendor(copy).exit_code == 0 and contents(copy) == chosen
+    modules = ["condor." + name.removesuffix(".py").replace("/", ".") for name in chosen if name.endswith(".py")]
+    run_beside(copy, f"import {', '.join(modules)}")
+
+
+def test_a_copy_without_the_bindings_says_which_client_to_use(copy):
+    assert vendor(copy, "--without=bindings").exit_code == 0
+    code = "import condor\ntry: condor.Engine(condor.MemoryLedger()).sweep()\n"
+    assert "htcondor_client: tools" in run_beside(copy, code + "except condor.ConfigurationError as e: print(e)")
+
+
 def test_repeating_it_changes_nothing(copy):
     before = contents(copy)
     (copy / "__pycache__").mkdir()
@@ -81,7 +112,7 @@ def test_check_lists_each_difference_and_changes_nothing(copy):
 
 
 def test_check_of_no_copy_fails_and_makes_none(tmp_path):
-    assert listed(tmp_path / "absent") == dict.fromkeys(contents(SOURCE), "missing")
+    assert listed(tmp_path / "absent", *ALL_PARTS) == dict.fromkeys(contents(SOURCE), "missing")
     assert not (tmp_path / "absent").exists()
 
 
@@ -150,6 +181,8 @@ def test_force_does_not_write_through_a_link(copy, tmp_path):
         (["file/condor"], "Not a directory"),
         ([SOURCE, "--check"], "the shared module itself"),
         (["condor", "--check", "--force"], "takes no --force"),
+        (["condor", "--with=fake", "--without=fake"], "both with and without fake"),
+        (["condor", "--with=all"], "clusters"),
     ],
 )
 def test_bad_usage_names_the_cause(tmp_path, monkeypatch, arguments, named):

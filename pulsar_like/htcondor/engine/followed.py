@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from typing import Iterable, Iterator
 
 from ..core.attempt import LIVE, Attempt
 from ..core.destination import Pool, from_terms
 from ..core.status import LOST, JobStatus
-from ..eventlog.events import read_text
+from ..eventlog.events import Reader, read_text
 from ..eventlog.log_file import EventLog
-from ..schedd.bindings_reader import read_with_bindings
 from .submit_once import is_ours, pool_of
 from .watch import LONG_AGO, Watch
 
@@ -22,6 +22,16 @@ _MOST_OPENED_TAGS = 10_000
 def _state(attempt: Attempt) -> Attempt:
     """Return the attempt without the fields that say nothing about the job's state in the pool."""
     return attempt._replace(revision=0, doubted_since=None, notes=None)
+
+
+def _reader(attempt: Attempt) -> Reader:
+    """Both readers give the same events, so a copy without the bindings uses the other."""
+    if from_terms(attempt.terms)["event_log_reader"] == "bindings":
+        with contextlib.suppress(ModuleNotFoundError):
+            from ..schedd.bindings_reader import read_with_bindings
+
+            return read_with_bindings
+    return read_text
 
 
 class Followed:
@@ -64,8 +74,7 @@ class Followed:
         watch.opened = attempt.tag in self._opened_tags
         if attempt.log:
             if attempt.log not in self._logs:
-                with_bindings = from_terms(attempt.terms)["event_log_reader"] == "bindings"
-                self._logs[attempt.log] = EventLog(attempt.log, read_with_bindings if with_bindings else read_text)
+                self._logs[attempt.log] = EventLog(attempt.log, _reader(attempt))
             watch.log = self._logs[attempt.log]
             self._readers_of_log[attempt.log] += 1
         self._watches[attempt.job_id] = watch

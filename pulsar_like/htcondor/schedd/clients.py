@@ -6,10 +6,8 @@ import contextlib
 import threading
 
 from ..core.destination import Pool
-from ..core.errors import ScheddUnreachable
+from ..core.errors import ConfigurationError, ScheddUnreachable
 from .base import ScheddClient
-from .bindings import BindingsClient
-from .helper import HelperClient, bindings_config, import_bindings
 from .tools import ToolsClient
 
 
@@ -17,6 +15,13 @@ def connect(pool: Pool) -> ScheddClient:
     """Return a new client for a destination's pool. Nothing is sent until it is first used."""
     if pool.client == "tools":
         return ToolsClient(pool)
+    try:
+        from .bindings import BindingsClient
+        from .helper import HelperClient, bindings_config, import_bindings
+    except ModuleNotFoundError:
+        raise ConfigurationError(
+            "This copy was vendored without the bindings. Set `htcondor_client: tools`, or vendor it `--with bindings`."
+        ) from None
     # The bindings read their configuration once for the whole process, so any other one needs a helper.
     if pool.client == "in_process" and pool.config == bindings_config():
         return BindingsClient(import_bindings(), pool)
