@@ -1,6 +1,7 @@
 """The long form of the simulation: python -m benchmarks.simulation [SCHEDULES] [--first SEED] [--kind K] [--trace]"""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -21,6 +22,8 @@ def main() -> None:
     runs: Counter[str] = Counter()
     cpu_seconds = dict.fromkeys(simulation.KINDS, 0.0)
     broken: dict[tuple[str, str], list[int]] = {}
+    gc.freeze()
+    gc.set_threshold(50_000)
     began = time.monotonic()
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as directory:
         for seed in range(options.first, options.first + options.schedules):

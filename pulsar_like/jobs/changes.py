@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from ..htcondor import CANCELLED, SUBMITTING, Attempt
 from ..htcondor.core.attempt import cancelled
-from ..stores import NO_POSITION, PAGE, Damaged, JobRecord, Store, Subjob, pages, stages
+from ..stores import NO_POSITION, Damaged, JobRecord, Store, Subjob, pages, stages
 from .leases import change_record, replace_record, reread, with_work_to_do
 from .session import Session
 
@@ -68,10 +68,9 @@ def _staged(group: str, order: int, change: Change, now: float) -> Subjob:
 
 
 def _changes_in(store: Store, group: str) -> Iterator[list[Change]]:
-    start = 0
-    while rows := store.subjobs(group, range(start, start + PAGE)):
+    for positions in pages(entry.position for entry in store.each(group, ("", SUBMITTING))):
+        rows = store.subjobs(group, positions)
         yield [Change(row.number, row.version, row.label, row.spec, bool(row.stage)) for row in rows]
-        start += PAGE
 
 
 def settled(store: Store, record: JobRecord) -> JobRecord:

@@ -35,7 +35,8 @@ def update(
             new = _with_pools(amend(stored), request.pools)
             new = new._replace(size=len(request.rows), digest=request.digest, numbers_used=found.numbers_used)
             if found.counts.to_run:  # The jobs before it may be running again too.
-                new = new._replace(waiting_for=tuple(n for n in new.after if n in new.waiting_for or store.uid_of(n)))
+                present = [name for name in new.after if name not in new.waiting_for and store.uid_of(name)]
+                new = new._replace(waiting_for=(*new.waiting_for, *present))
             return _claimed(session, new)
 
         if changes.commit(store, record, found.changes, with_new_work):

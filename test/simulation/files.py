@@ -184,9 +184,8 @@ class FilesSchedule(ClientsSchedule):
     def update(self, client, stages):
         for stage in stages:
             after = STAGES[: STAGES.index(stage)][-1:] or None
-            self.world.note(
-                "UPDATES", stage, self.submit(client, stage, self.work(stage), update=True, after=after).changes
-            )
+            job = self.submit(client, stage, self.work(stage), update=True, after=after)
+            self.world.note("UPDATES", stage, job.changes)
 
     def program(self, process):
         def use_client():

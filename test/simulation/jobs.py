@@ -10,6 +10,7 @@ from pulsar_like.htcondor import COMPLETE, ConfigurationError, ScheddError, Stor
 from pulsar_like.jobs import closing, leases
 from pulsar_like.jobs.followed import Followed
 from pulsar_like.managers.config import load_config
+from pulsar_like.stores import JobRecord
 
 from .checks import Violation, require
 from .job_checks import JobChecks
@@ -17,20 +18,10 @@ from .schedule import ENDINGS, PAUSES, Schedule
 from .store import FaultyStore, empty_database
 from .world import current_caller
 
-OPERATIONS = (
-    "submit",
-    "update",
-    "update",
-    "update",
-    "wait",
-    "results",
-    "look",
-    "retry",
-    "cancel",
-    "forget",
-    "reconcile",
-)
+OPERATIONS = ("submit", "update", "update", "wait", "results", "look", "retry", "cancel", "forget", "reconcile")
 OUTAGES = (ScheddError, StoreUnavailable, TimeoutError)
+#: This only saves time.
+_decode_once = functools.lru_cache(100)(JobRecord.decode)
 _REFUSALS = (JobExists, JobNotFinished, NoSuchJob)
 
 
@@ -59,6 +50,7 @@ class ClientsSchedule(Schedule):
             *super().replacements(),
             (leases, "this_process", lambda: getattr(current_caller(), "name", "last")),
             (leases, "is_alive", self.is_alive),
+            (JobRecord, "decode", _decode_once),
             (closing, "close_at_exit", lambda loop: None),
             # The loop has sets of these, whose order must not depend on addresses in memory.
             (Followed, "__hash__", lambda job: int(job.record.uid, 16)),
@@ -188,9 +180,8 @@ class JobsSchedule(ClientsSchedule):
                 return self.checked(job.cancel(indices, timeout=1).subjobs)
             if operation == "results":
                 return self.checked(list(job.results(indices, timeout=0.5)))
-            return self.checked(
-                (job.wait(indices, timeout=0.5) if operation == "wait" else job.status(indices)).subjobs
-            )
+            report = job.wait(indices, timeout=0.5) if operation == "wait" else job.status(indices)
+            return self.checked(report.subjobs)
         except ConfigurationError as error:
             if indices is None or not str(error).startswith((f"{name!r} has no subjob", "No subjob was picked")):
                 raise

@@ -28,6 +28,13 @@ def empty_database():
     return db
 
 
+class _Rows(list):
+    """The trace shows only how many there are."""
+
+    def __str__(self):
+        return f"{len(self)} rows"
+
+
 class FaultyStore(SQLiteStore):
     """`checks.stored` is called after each write."""
 
@@ -37,11 +44,7 @@ class FaultyStore(SQLiteStore):
         self._world, self._db, self._checks, self.patience = world, db, checks, patience
 
     def _rows(self, query, *values):
-        rows = []
-        self._world.read(
-            ("  read", _in_short(query)), lambda: rows.extend(self._db.execute(query, values)) or len(rows)
-        )
-        return rows
+        return self._world.read(("  read", _in_short(query)), lambda: _Rows(self._db.execute(query, values)))
 
     def _change(self, statement, rows):
         def write(batch):

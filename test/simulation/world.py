@@ -207,17 +207,16 @@ def _shown(value):
     if isinstance(value, dict):
         items = (_shown(item) if hasattr(item, "job_id") else f"{key}={_shown(item)}" for key, item in value.items())
         return "{" + ", ".join(items) + "}"
-    if isinstance(value, list):
+    if type(value) is list:
         return "[" + ", ".join(map(_shown, value)) + "]"
     if hasattr(value, "removal_owed"):
         owed = " removal owed" if value.removal_owed else ""
-        return f"{value.job_id} r{value.revision} {_shown(value.tag)} {value.schedd} {_shown(value.status)}{owed}"
+        return (
+            f"{_shown(value.job_id)} r{value.revision} {_shown(value.tag)} {value.schedd} {_shown(value.status)}{owed}"
+        )
     if hasattr(value, "subjobs"):
         return _shown(value.subjobs)
     if hasattr(value, "external_id") and hasattr(value, "attempt"):
         return "/".join(filter(None, (f"#{value.attempt}", value.state, value.failure, value.external_id)))
-    return (
-        re.sub(r"\b0{6,}", "", str(value).replace("pl-" + "0" * 18, "t"))
-        .replace("PulsarLike", "")
-        .replace(OWNER, "simulation")
-    )
+    text = str(value).replace("PulsarLike", "").replace("pl-" + "0" * 18, "t").replace(OWNER, "simulation")
+    return re.sub(r"\b0{6,}", "", text)

@@ -119,17 +119,21 @@ class Clusters:
         self._routes[name] = pool
         return pool._replace(name=name)
 
-    def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
-        """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
+    def _learn_routes(self, attempts: Sequence[Attempt]) -> None:
         pools, names = self._destination.pools, {attempt.schedd for attempt in attempts} - {""}
         for pool in pools:
             if len(pools) > 1 and names - self._routes.keys():
                 with contextlib.suppress(ScheddError):
                     self._named(pool)
-        routes = {**dict.fromkeys(names, pools[0]), **self._routes}
+
+    def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
+        """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
+        self._learn_routes(attempts)
+        pools = self._destination.pools
         groups: dict[Pool, list[Attempt]] = {}
         for attempt in attempts:
-            for pool in [routes[attempt.schedd]._replace(name=attempt.schedd)] if attempt.schedd else pools:
+            name = attempt.schedd
+            for pool in [self._routes.get(name, pools[0])._replace(name=name)] if name else pools:
                 groups.setdefault(pool, []).append(attempt)
         return groups
 
@@ -191,7 +195,7 @@ class Clusters:
                 steps.open_barriers(wanted, seen)
             except ScheddError as error:
                 log.warning("A recorded cluster cannot start until the next look at its procs. %s", error)
-            _discard(steps, [at(a, ad) for a in wanted for ad in seen.get(a.job_id, ()) if _is_unwanted(a, ad)])
+            _discard(steps, self._strays([(a, ad) for a in wanted for ad in seen.get(a.job_id, ())], pool))
         if errors and any(map(self.wants_id, current.values())):
             raise errors[0]
         return list(current.values())
@@ -206,7 +210,8 @@ class Clusters:
             schedd = question.answer()
         steps = self._steps(pools[0]._replace(name=schedd or None))
         [stored] = steps.record([attempt], {attempt.job_id: (cluster, None)})
-        if stored.tag and _is_unwanted(stored, {"ClusterId": cluster}):
+        is_elsewhere = len(pools) > 1 and bool(schedd) and stored.schedd not in ("", schedd)
+        if stored.tag and _is_unwanted(stored, {"ClusterId": cluster}, is_elsewhere):
             for pool, losers in self._by_schedd([stored._replace(cluster=cluster, schedd=schedd or "")]).items():
                 _discard(self._steps(pool), losers)
         return stored
@@ -285,20 +290,25 @@ class Clusters:
         removed, errors = [], []
         for pool in self._destination.pools:
             try:
-                removed += self._sweep(self._steps(pool, by_tag_alone=True))
+                removed += self._sweep(pool)
             except ScheddError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
         return removed
 
-    def _sweep(self, steps: SubmitOnce) -> list[str]:
-        tag = self._tag
+    def _strays(self, procs: Sequence[tuple[Attempt, Ad]], pool: Pool) -> list[Attempt]:
+        """Pick the unwanted among a pool's procs. A recorded name that leads to no pool may be this one's old name."""
+        self._learn_routes([job for job, _ in procs])
+        return [at(job, ad) for job, ad in procs if _is_unwanted(job, ad, self._routes.get(job.schedd, pool) != pool)]
+
+    def _sweep(self, pool: Pool) -> list[str]:
+        tag, steps = self._tag, self._steps(pool, by_tag_alone=True)
         live = f"isString({tag}) && ({steps.lookup.tagging.scope}) && JobStatus != 3 && JobStatus != 4"
         ads = steps.lookup.client.query(live, ["ClusterId", "ProcId", "JobStatus", tag])
         ads = [ad for ad in ads if isinstance(ad.get(tag), str)]
         jobs = {job.tag: job for job in load(self._ledger, sorted({ad[tag] for ad in ads})) if job.tag}
-        strays = [at(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs and _is_unwanted(jobs[ad[tag]], ad)]
+        strays = self._strays([(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs], pool)
         steps.lookup.act(REMOVE, strays)
         return [f"{stray.cluster}.{stray.proc}" for stray in strays]
 
@@ -325,9 +335,13 @@ def _discard(steps: SubmitOnce, losers: Sequence[Attempt]) -> None:
         log.warning("An unwanted cluster is still in the queue, until the next sweep. %s", error)
 
 
-def _is_unwanted(attempt: Attempt, ad: Ad) -> bool:
-    """Say whether nobody can want a proc. An application may rerun a failed job by releasing its held procs."""
+def _is_unwanted(attempt: Attempt, ad: Ad, is_elsewhere: bool) -> bool:
+    """Say whether nobody can want a proc. An application may rerun a failed job by releasing its held procs.
+
+    `is_elsewhere` says that the proc is on another schedd than the recorded one, which can give out the same ids.
+    """
     if ad.get("JobStatus") in (3, 4):
         return False
     given_up = attempt.settled and attempt.status.state != COMPLETE
-    return given_up or attempt.status.state == CANCELLED or attempt.cluster not in (None, ad["ClusterId"])
+    is_duplicate = attempt.cluster is not None and (is_elsewhere or attempt.cluster != ad["ClusterId"])
+    return given_up or attempt.status.state == CANCELLED or is_duplicate

@@ -198,7 +198,8 @@ class ScriptEngine(Engine):
     def cancel(self, script: Script) -> None:
         """Cancel the job, whether or not it has been started. A later `start` in that directory does nothing."""
         job = self._job(script)
-        if not self.knows(script):
+        was_known = job.attempt is not None  # One that another thread is starting just now has not lost its ledger.
+        if not self.knows(script) and was_known:
             self._remove_without_ledger(job, JobStatus(FAILED, FAILURE_UNKNOWN))
         if os.path.isdir(script.directory):
             self.kill([script.job_id])
