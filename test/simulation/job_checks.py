@@ -61,6 +61,8 @@ class JobChecks(Checks):
         attempt, key = new.attempt(), new.key
         if new.tag and not (old and old.tag and old.id == new.id):
             require(new.id in self._free_ids, "stage started early", "{} is sent while its job waits", new.id)
+        if new.stage in stages.LIVE:
+            require(new.files, "stale result", "{} is in the queue, and has no fingerprint", new.id)
         # An attempt that was cancelled before it was sent leaves no trace, and its number is used again.
         if old and old.id != new.id and not old.tag and old.attempt().status.state == CANCELLED:
             self.outcomes.pop((key, old.attempt_number()), None)

@@ -9,6 +9,7 @@ from pulsar_like import Client, JobExists, JobNotFinished, JobSpec, NoSuchJob
 from pulsar_like.htcondor import COMPLETE, ConfigurationError, ScheddError, StoreUnavailable
 from pulsar_like.jobs import closing, leases
 from pulsar_like.jobs.followed import Followed
+from pulsar_like.jobs.loop import Loop
 from pulsar_like.managers.config import load_config
 from pulsar_like.stores import JobRecord
 
@@ -16,9 +17,21 @@ from .checks import Violation, require
 from .job_checks import JobChecks
 from .schedule import ENDINGS, PAUSES, Schedule
 from .store import FaultyStore, empty_database
-from .world import current_caller
+from .world import Caller, current_caller
 
-OPERATIONS = ("submit", "update", "update", "wait", "results", "look", "retry", "cancel", "forget", "reconcile")
+OPERATIONS = (
+    "submit",
+    "update",
+    "update",
+    "wait",
+    "results",
+    "retry",
+    "retry",
+    "cancel",
+    "cancel",
+    "forget",
+    "reconcile",
+)
 OUTAGES = (ScheddError, StoreUnavailable, TimeoutError)
 #: This only saves time.
 _decode_once = functools.lru_cache(100)(JobRecord.decode)
@@ -33,13 +46,14 @@ class ClientsSchedule(Schedule):
     """Each process has one caller, which opens a Client with the real manager on the real store."""
 
     checks_class = JobChecks
-    most_schedds, most_spawned = 2, 4
+    most_schedds, most_spawned, most_at_once = 2, 3, 4
 
     def __init__(self, seed, directory):
         super().__init__(seed, directory)
         self.db, self.thread_share = empty_database(), 0
-        # A client makes many more calls than an engine does.
-        self.world.fault_rate /= 3
+        self.world.read_share = 0.2  # A client reads far more often than an engine does.
+        #: The chance that a step of a client's loop runs beside it, as it does with real threads.
+        self.worker_share = self.random.choice((0, 0.5, 1))
         self.events += ["pass_moment"] * len(self.events)
         #: Whether the processes are on different machines, so that only its silence tells that one has died.
         self.are_apart = self.random.random() < 0.3
@@ -51,6 +65,7 @@ class ClientsSchedule(Schedule):
             (leases, "this_process", lambda: getattr(current_caller(), "name", "last")),
             (leases, "is_alive", self.is_alive),
             (JobRecord, "decode", _decode_once),
+            (Loop, "_on_worker", self.on_worker),
             (closing, "close_at_exit", lambda loop: None),
             # The loop has sets of these, whose order must not depend on addresses in memory.
             (Followed, "__hash__", lambda job: int(job.record.uid, 16)),
@@ -59,7 +74,16 @@ class ClientsSchedule(Schedule):
     def is_alive(self, name):
         if self.are_apart:
             return None
-        return name == "last" or any(caller.name == name and not caller.dead for caller in self.callers)
+        return name == "last" or any(c.name.partition(".")[0] == name and not c.dead for c in self.callers)
+
+    def on_worker(self, _, call):
+        caller = current_caller()
+        if caller and not caller.killed and self.random.random() < self.worker_share:
+            worker = Caller(f"{caller.name}.w", caller.process, lambda _: call())
+            worker.parent = caller.parent
+            self.callers.append(worker)
+        else:
+            call()
 
     def pass_moment(self):
         """Nothing happens, so that the other events are as rare in one operation as they are for an engine."""
@@ -108,6 +132,21 @@ class JobsSchedule(ClientsSchedule):
         self.delivered = set()
         self.world.note("settings", self.settings, self.options, "apart" if self.are_apart else "")
 
+    def play(self):
+        """Most schedules begin with the jobs on record, and some of those with a stage that has run."""
+        if self.random.random() < 0.7:
+            fault_rate, self.world.fault_rate = self.world.fault_rate, 0
+            client = self.open_client(on_outcome=self.on_outcome if self.calls_back else None, recover=False)
+            for name in self.names:
+                self.operate(client, "submit", name)
+            for name in self.names[: self.random.randint(0, 2)]:
+                with contextlib.suppress(TimeoutError):
+                    client.job(name).wait_submitted(timeout=0.01)
+                self.run_queue()
+            client.close(wait=False)
+            self.world.fault_rate = fault_rate
+        super().play()
+
     def end_program(self, proc):
         return ENDINGS[0] if self.random.random() < 0.6 else super().end_program(proc)
 
@@ -137,13 +176,9 @@ class JobsSchedule(ClientsSchedule):
             if rng.random() < 0.3:
                 self.attempt("wait", name, functools.partial(self.operate, client, "wait", name), OUTAGES + _REFUSALS)
             self.world.timer.sleep(rng.choice((0, 0, 6, 200)))
-        # Closing waits for as long as a job before ours is held, or has to wait for a full queue.
-        may_wait = not any(record.waiting_for or record.max_in_flight for record in self.checks.records.values())
-        client.close(wait=may_wait and self.events_allow_waiting and rng.random() < 0.5)
-
-    @property
-    def events_allow_waiting(self):
-        return {"fill_queue", "hold", "freeze"}.isdisjoint(self.events) and len(self.callers) == 1
+        # Closing polls for as long as a job is held, a queue is full or the submitter is frozen.
+        may_wait = {"fill_queue", "hold", "freeze"}.isdisjoint(self.events) and len(self.callers) == 1
+        client.close(wait=may_wait and rng.random() < 0.5)
 
     def edit(self, sheet):
         label = self.random.choice("xyz")
@@ -180,7 +215,7 @@ class JobsSchedule(ClientsSchedule):
                 return self.checked(job.cancel(indices, timeout=1).subjobs)
             if operation == "results":
                 return self.checked(list(job.results(indices, timeout=0.5)))
-            report = job.wait(indices, timeout=0.5) if operation == "wait" else job.status(indices)
+            report = job.wait(indices, timeout=0.5) if rng.random() < 0.7 else job.status(indices)
             return self.checked(report.subjobs)
         except ConfigurationError as error:
             if indices is None or not str(error).startswith((f"{name!r} has no subjob", "No subjob was picked")):

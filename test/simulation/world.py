@@ -84,6 +84,8 @@ class World:
         self.schedds = {}
         #: The chance that a call fails, and the ways in which it can.
         self.fault_rate, self.schedd_faults, self.store_faults = 0.0, (), ()
+        #: The share of that chance which a read has.
+        self.read_share = 1.0
         #: The chance that a caller lets something else happen before the effect of a call, and again after it.
         self.yield_rate = 1.0
         #: The writes that are still on their way. Each is made by calling it.
@@ -101,9 +103,9 @@ class World:
             f"{now - EPOCH:9.1f} {who:4} {' '.join(map(_shown, words))}" for now, who, words in self._trace
         )
 
-    def fault(self, kinds):
+    def fault(self, kinds, share=1.0):
         """Choose how the next call fails, if it does."""
-        if not kinds or self.random.random() >= self.fault_rate:
+        if not kinds or self.random.random() >= self.fault_rate * share:
             return None
         self.happened.append(self.random.choice(kinds))
         return self.happened[-1]
@@ -127,7 +129,7 @@ class World:
         """Read from a ledger or a store, which may not answer."""
 
         def read():
-            if self.fault(("not read",) if self.store_faults else ()):
+            if self.fault(("not read",) if self.store_faults else (), self.read_share):
                 raise error("The read was not answered")
             return request()
 
