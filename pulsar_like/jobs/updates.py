@@ -122,7 +122,9 @@ def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Ro
             row, reason = subjob.fields(), stale.get(subjob.position, "")
             if not reason and "inputs" not in row:
                 reason = "a job before it runs again, and it declares no inputs"
-            elif not reason and (not subjob.files or subjob.stage in stages.ANY_REFUSED):
+            elif not reason and stages.STATE_OF[subjob.stage] == FAILED:  # Its input may have been set aside just then.
+                reason = "a job before it runs again, and it has failed"
+            elif not reason and not subjob.files:
                 reason = "a job before it runs again, and its inputs have no fingerprint"
             yield subjob, row, reason
 

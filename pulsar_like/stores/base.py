@@ -174,7 +174,7 @@ class Store(Ledger):
 
     @abstractmethod
     def replace_subjobs(self, changes: Sequence[tuple[Subjob, Subjob]]) -> bool:
-        """Replace each row that still has its old id, revision and version. Return True if all were replaced."""
+        """Replace each row that still has its old id, revision, version and files. Return True if all were."""
 
     @abstractmethod
     def delete_subjobs(self, uid: str) -> None: ...

@@ -203,11 +203,11 @@ class MongoStore(Store):
         alike: dict[tuple[Any, ...], list[Subjob]] = {}
         for old, new in changes:
             fields = ((name, value) for name, was, value in zip(Subjob._fields, old, new, strict=True) if value != was)
-            alike.setdefault((old.revision, old.version, *fields), []).append(old)
+            alike.setdefault((old.revision, old.version, old.files, *fields), []).append(old)
         writes: list[Conditional] = []
-        for (revision, version, *changed), rows in alike.items():
+        for (revision, version, files, *changed), rows in alike.items():
             same = {"_id": {"$in": [row.key for row in rows]}, "id": {"$in": [row.id for row in rows]}}
-            writes.append(({**same, "revision": revision, "version": version}, {"$set": dict(changed)}))
+            writes.append(({**same, "revision": revision, "version": version, "files": files}, {"$set": dict(changed)}))
         return write_all_if(self._subjobs, writes) == len(changes)
 
     def delete_subjobs(self, uid: str) -> None:

@@ -46,7 +46,7 @@ _WRITE_ATTEMPT = (
 )
 _REPLACE_SUBJOB = (
     f"UPDATE subjobs SET {', '.join(f'{name} = ?' for name in Subjob._fields[2:])}"
-    " WHERE key = ? AND id = ? AND revision = ? AND version = ?"
+    " WHERE key = ? AND id = ? AND revision = ? AND version = ? AND files = ?"
 )
 #: A list of any length is passed as one JSON value.
 _IN_LIST = "IN (SELECT value FROM json_each(?))"
@@ -135,7 +135,7 @@ class SQLiteStore(Store):
         self._change(_INSERT_SUBJOB, subjobs)
 
     def replace_subjobs(self, changes: Sequence[tuple[Subjob, Subjob]]) -> bool:
-        rows = [(*new[2:], old.key, old.id, old.revision, old.version) for old, new in changes]
+        rows = [(*new[2:], old.key, old.id, old.revision, old.version, old.files) for old, new in changes]
         return not rows or self._change(_REPLACE_SUBJOB, rows) == len(rows)
 
     def delete_subjobs(self, uid: str) -> None:

@@ -21,7 +21,7 @@ KINDS = {
     "files": FilesSchedule,
 }
 #: The kinds take turns by seed, and the costly ones have fewer.
-_TURNS = ["engine"] * 7 + ["scripts"] * 4 + ["clusters"] * 4 + ["jobs"] * 5 + ["files"]
+_TURNS = ["engine"] * 19 + ["scripts"] * 10 + ["clusters"] * 14 + ["jobs"] * 7 + ["files"]
 
 
 def kind_of(seed):

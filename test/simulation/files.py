@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from pulsar_like import JobSpec
-from pulsar_like.htcondor import COMPLETE, FAILURE_EXIT_CODE, FAILURE_FILES, FAILURE_SUBMIT
+from pulsar_like.htcondor import COMPLETE, FAILURE_FILES, FAILURE_SUBMIT
 from pulsar_like.jobs import leases, staleness
 
 from .checks import Violation, require
@@ -165,7 +165,7 @@ class FilesSchedule(ClientsSchedule):
             self.world.fault_rate, self.most_spawned = fault_rate, self.spawned + 3
             self.interleave()
             if day == days - 1 or rng.random() < 0.6:
-                self.recover(may_miss_inputs=not was_complete)
+                self.recover()
                 if was_complete:
                     self.check_runs(named, before, [proc for proc in self.results if proc not in earlier])
             else:
@@ -197,15 +197,13 @@ class FilesSchedule(ClientsSchedule):
 
         self.attempt("update", self.due(), use_client, OUTAGES)
 
-    def recover(self, may_miss_inputs=False):
+    def recover(self):
         """The same update is made once more, with no faults, and then the files have to be right."""
         self.stop_faults()
         self.land_all()
         self.world.timer.sleep(leases.SILENCE_SECONDS + 1)
         client = self.open_client()
-        # A row can fail because the schedd has rejected it, or because its input was away. Another update mends that.
-        excused = (FAILURE_SUBMIT, FAILURE_FILES, FAILURE_EXIT_CODE) if may_miss_inputs else (FAILURE_SUBMIT,)
-        for stages in (self.due(), STAGES, STAGES):
+        for stages in (self.due(), STAGES):  # The second is only for rows that the schedd has rejected.
             self.update(client, stages)
             reports = self.wait_for_all(client, ["merge"])
             require(reports, "job lost", "the pipeline never ends")
@@ -213,7 +211,7 @@ class FilesSchedule(ClientsSchedule):
                 break
             self.event("second update")
             failures = {result.failure for stage in STAGES for result in client.job(stage)} - {None}
-            require(failures and failures.issubset(excused), "job lost", "the pipeline stops with {}", failures)
+            require(failures == {FAILURE_SUBMIT}, "job lost", "the pipeline stops with {}", failures)
         else:
             raise Violation("job lost", "updates do not mend the pipeline")
         client.close()

@@ -82,6 +82,8 @@ class ScriptsSchedule(Schedule):
             script = self.random.choice(self.scripts)
             if script.job_id not in self.started:
                 operation = "start script"
+            elif script.job_id in self.ended and self.random.random() < 0.5:
+                operation = "rerun"
             self.in_use.append(script.job_id)
             try:
                 call = functools.partial(self.operate, engine, operation, script)
@@ -94,7 +96,8 @@ class ScriptsSchedule(Schedule):
         job_id = script.job_id
         if operation == "cancel script":
             self.checks.cancelling([job_id])
-            engine.cancel(script)
+            with self.short_outage() if self.random.random() < 0.3 else contextlib.nullcontext():
+                engine.cancel(script)
             return self.has_ended(job_id)
         if operation == "rerun" and job_id in self.ended and self.in_use.count(job_id) == 1:
             self.event("delete directory", job_id)
@@ -110,6 +113,16 @@ class ScriptsSchedule(Schedule):
             self.started.add(job_id)
             return engine.start(script, {})
         return self.poll(engine, script)
+
+    @contextlib.contextmanager
+    def short_outage(self):
+        schedd = self.random.choice(list(self.world.schedds.values()))
+        self.event("short outage")
+        schedd.down = True
+        try:
+            yield
+        finally:
+            schedd.down = False
 
     def has_ended(self, job_id):
         """A host takes an end for the last word only if it has no other call on that job under way."""
