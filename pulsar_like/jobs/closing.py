@@ -13,6 +13,7 @@ from .loop import Loop
 
 log = logging.getLogger(__name__)
 
+_KEEPER_SECONDS = 0.1
 _open: "weakref.WeakKeyDictionary[Loop, threading.Thread | None]" = weakref.WeakKeyDictionary()
 
 
@@ -24,10 +25,11 @@ def keep_process_until_sent(loop: Loop) -> None:
     """Start a thread for which Python waits at the end of a script, and which ends once the jobs are sent."""
 
     def keep() -> None:
-        with loop.changed:
-            while not loop.session.closed.is_set() and _is_sending(loop):
-                loop.wait_for_news()
-            _open[loop] = None
+        while not loop.session.closed.wait(_KEEPER_SECONDS):
+            with loop.changed:
+                if not _is_sending(loop):
+                    _open[loop] = None
+                    return
 
     with loop.changed:
         if _open.get(loop) is None and loop.session.timer.threads:

@@ -7,18 +7,19 @@ the steps itself, and whoever waits for a job calls it.
 """
 
 import functools
+import itertools
 import logging
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.errors import ScheddFull
 from ..htcondor.core.log_once import LogOnce
 from ..managers import ManagerInterface
 from ..managers.workers import Workers
-from ..stores import Damaged, JobRecord, Subjob, stages
+from ..stores import Damaged, Entry, JobRecord, Subjob, stages
 from . import reports, sending, steps
 from .callbacks import Callbacks, stages_to_deliver
 from .errors import NoSuchJob
@@ -114,6 +115,8 @@ class Loop:
 
     def error_of(self, job: Followed) -> Exception | None:
         """Return what keeps a job, or one for which it waits, from being sent or followed. It needs the lock."""
+        if job.error or not (job.view and job.view.facts.job.upstream.unfinished):
+            return job.error
         by_name, jobs = {other.record.name: other for other in self.jobs.values() if other.view}, [job]
         for other in jobs:
             if other.error:
@@ -283,14 +286,9 @@ class Loop:
         self._poll_at[manager] = began + self._ask(manager, jobs) / _MOST_POLLED_PER_SECOND
 
     def _ask(self, manager: ManagerInterface, jobs: list[Followed]) -> int:
-        """Return about how many subjobs the manager was asked. If it fails, it is asked about each job alone."""
-        store = self.session.store
+        """Return the number of subjobs asked about. If the manager fails, it is asked about each job alone."""
         try:
-            large = [job for job in jobs if Lane.SEND in job.busy and job.record.size > _MOST_POLLED_WHILE_SENDING]
-            entries = store.find([job.record.uid for job in jobs if job not in large], stages.IN_FLIGHT)
-            for job in large:
-                entries += store.find([job.record.uid], stages.IN_FLIGHT, limit=_MOST_POLLED_WHILE_SENDING)
-            news = reports.ask(manager, entries)
+            asked, news = reports.ask(manager, self._in_flight(jobs))
         except BaseException as error:
             if len(jobs) > 1 and not self.session.closed.is_set():
                 return sum(self._ask(manager, [job]) for job in jobs)
@@ -301,7 +299,18 @@ class Loop:
                 job.errors.pop(Lane.POLL, None)
             if news:
                 self.look_again(job for job in jobs if job.record.uid in news)
-        return len(entries)
+        return asked
+
+    def _in_flight(self, jobs: list[Followed]) -> Iterator[Entry]:
+        """Yield the subjobs to ask about. Those of all small jobs are read together, and a large job's in pages."""
+        store, small = self.session.store, []
+        for job in jobs:
+            if job.record.size <= _MOST_POLLED_WHILE_SENDING:
+                small.append(job.record.uid)
+            else:
+                most = _MOST_POLLED_WHILE_SENDING if Lane.SEND in job.busy else None
+                yield from itertools.islice(store.each(job.record.uid, stages.IN_FLIGHT), most)
+        yield from store.find(small, stages.IN_FLIGHT)
 
     def _keep_leases(self, views: dict[Followed, View]) -> None:
         if any(Lease.OURS in (view.facts.submitter, view.facts.listener) for view in views.values()):

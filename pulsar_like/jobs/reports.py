@@ -19,13 +19,14 @@ from .session import Session
 _MOST_LISTED_WHOLE = 1000
 _MOST_TROUBLED, _MOST_OTHERS = 2000, 20
 _TROUBLED = {stages.NOTED, *stages.stages_of(FAILED, HELD)} - {*stages.ANY_INTERRUPTED}
-_IDS_PER_QUESTION = 50_000
+_IDS_PER_QUESTION = 20_000
 
 
-def ask(manager: ManagerInterface, entries: Iterable[Entry]) -> set[str]:
-    """Have a manager record the present state of subjobs in flight. Return the uids of the jobs that have news."""
-    changed = set()
+def ask(manager: ManagerInterface, entries: Iterable[Entry]) -> tuple[int, set[str]]:
+    """Have a manager record the state of subjobs in flight. Return their number, and the uids of the jobs with news."""
+    asked, changed = 0, set()
     for page in pages(entries, _IDS_PER_QUESTION):
+        asked += len(page)
         statuses = manager.status([entry.id for entry in page])
         for entry in page:
             status = statuses[entry.id]
@@ -33,7 +34,7 @@ def ask(manager: ManagerInterface, entries: Iterable[Entry]) -> set[str]:
                 raise DamagedRecord(status.message)
             if status.state != stages.STATE_OF[entry.stage]:
                 changed.add(entry.job)
-    return changed
+    return asked, changed
 
 
 def overview(store: Store, record: JobRecord, upstream: bool = True) -> Overview:
@@ -53,8 +54,8 @@ def look(session: Session, record: JobRecord) -> JobRecord:
     """Bring a job up to date, and the jobs for which it waits. Return its record. Only its own errors are raised."""
     store = session.store
     record = changes.settled(store, reread(store, record))
-    if in_flight := store.find([record.uid], stages.IN_FLIGHT):
-        ask(session.manager(record.manager), in_flight)
+    if store.find([record.uid], stages.IN_FLIGHT, limit=1):
+        ask(session.manager(record.manager), store.each(record.uid, stages.IN_FLIGHT))
     if record.waiting_for:
         for before in read_overviews(store, record.after).values():
             if isinstance(before, Overview) and before.count(stages.IN_FLIGHT):
