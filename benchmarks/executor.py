@@ -122,7 +122,7 @@ def long(repeat: int) -> None:
 def shared(repeat: int) -> None:
     """Sample the size of the home directory while 50 calls, submitted one by one, share an array."""
     data, sizes = array.array("d", os.urandom(200_000_000)), []
-    with own_pool("NUM_CPUS = 2") as home, Executor(type="queued_htcondor") as executor:
+    with own_pool("NUM_CPUS = 2") as home, Executor(type="queued_htcondor", request_memory="1G") as executor:
         futures = [executor.submit(lambda n, data: n + len(data), n, data) for n in range(50)]
         while wait(futures, timeout=0.2).not_done:
             sizes.append(int(subprocess.run(["du", "-sb", home], capture_output=True).stdout.split()[0]) / 1e6)

@@ -9,7 +9,6 @@ import pickle
 import re
 import shlex
 import sys
-import tempfile
 import threading
 import weakref
 import zipfile
@@ -100,16 +99,10 @@ class CallFiles:
                     os.unlink(self.path(name))
 
     def create(self, name: str, *blocks: Any) -> None:
-        """Make a file appear whole, for its owner alone to read."""
+        """Write a file for its owner alone to read."""
         with writing(self.directory):
-            descriptor, draft = tempfile.mkstemp(dir=self.directory)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.writelines(blocks)
-                os.replace(draft, self.path(name))
-            except BaseException:
-                self.delete(os.path.basename(draft))
-                raise
+            with open(os.open(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.writelines(blocks)
 
     def write_worker(self, python: str | os.PathLike[str] | None) -> None:
         from .pickling import cloudpickle
@@ -124,7 +117,10 @@ class CallFiles:
                 archive.writestr(zipfile.ZipInfo(name), text)
             for name, path in sorted(sources.items()):
                 archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
-        self.create(_WORKER, os.fsencode(script), zipped.getvalue())
+        draft = f"draft-{os.urandom(8).hex()}"  # A job of a map may be reading the worker that is there.
+        self.create(draft, os.fsencode(script), zipped.getvalue())
+        with writing(self.directory):
+            os.replace(self.path(draft), self.path(_WORKER))
 
     def python_version(self) -> str | None:
         """Return the version of Python that wrote the calls, or None if they are gone."""
@@ -144,10 +140,10 @@ class CallFiles:
             stored = self._stored.get(checksum.digest())
             if stored is None:
                 stored = Stored(f"pulsar-like-piece-{next(self._numbers)}", checksum.digest(), size)
-                self.create(stored.name, *blocks)
-                self._stored[stored.digest] = stored
                 if self._temporary:
                     weakref.finalize(stored, self.delete, stored.name).atexit = False
+                self.create(stored.name, *blocks)
+                self._stored[stored.digest] = stored
             return stored
 
     def write(self, name: str, calls: Sequence[Call], **options: object) -> list[str]:

@@ -69,7 +69,7 @@ def _read(name: str, directories: list[str] | None) -> Module | None:
 def own_modules(names: Iterable[str]) -> dict[str, Module]:
     """Return the user's modules among these, and those that they import in turn, by name."""
     found: dict[str, Module | None] = {"__main__": None, "pulsar_like": None, "cloudpickle": None}
-    waiting = list(names)
+    waiting = list(filter(None, names))
 
     def find(name: str) -> Module | None:
         if name not in found:

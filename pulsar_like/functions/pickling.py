@@ -80,8 +80,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (dict(obj),)
         elif kind in _LOCKS and any(obj is value for value in list(vars(sys.modules["__main__"]).values())):
             return _LOCKS[kind], ()
-        elif issubclass(kind, types.ModuleType):
-            self.modules.add(obj.__name__)
+        self.modules.add(obj.__name__ if issubclass(kind, types.ModuleType) else kind.__module__)
         if not issubclass(kind, type | types.FunctionType | _CACHED_FUNCTION):
             return reduced
         if reduced is NotImplemented:
@@ -181,6 +180,6 @@ class CallPickler:
             pickler, pieces = self._dump([whole], LARGE_BYTES)
         except _TooLargeError:
             pickler, pieces = self._dump([*_large_parts(whole), whole])
-        cwd, context = self._context(frozenset(filter(None, pickler.modules)))
+        cwd, context = self._context(frozenset(pickler.modules))
         all_pieces = (context, *pieces)
         return [Call(cwd, all_pieces, position) for position in range(len(rows))]
