@@ -1,6 +1,7 @@
 """Every format that has been released still opens whole. The samples were written by the release, and never change."""
 
 import json
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,6 +11,7 @@ import pytest
 
 from pulsar_like import Client, JobSpec
 from pulsar_like.htcondor import Engine, FileLedger
+from pulsar_like.htcondor.testing import FakeSchedd
 
 HERE = Path(__file__).parent
 WORK = [
@@ -19,6 +21,16 @@ WORK = [
     JobSpec(["/bin/true"], cwd="/absent"),
 ]
 WORK_2 = [spec._replace(label=label) for spec, label in zip(WORK, "abcd", strict=True)]
+SAMPLE_DIRECTORY = "/srv/sample"
+SCRIPT = '#!/bin/sh\ncp in out\nexit "$1"\n'
+
+
+def work_3(directory):
+    return [
+        JobSpec(["./run.sh", "0"], str(directory), {"A": "café"}, inputs=["in"], outputs=["out"], label="a"),
+        JobSpec(["/bin/false"], "/", label="b"),
+        JobSpec(["/bin/true"], "/", settings={"requirements": "false"}, label="c"),
+    ]
 
 
 def within(expected, found):
@@ -32,17 +44,21 @@ def within(expected, found):
     )
 
 
-def load_sqlite(path, sample):
+def text_of(name, directory):
+    return (HERE / name).read_text().replace(SAMPLE_DIRECTORY, str(directory))
+
+
+def load_sqlite(path, sample, directory=SAMPLE_DIRECTORY):
     with closing(sqlite3.connect(path)) as db:
-        db.executescript((HERE / f"{sample}.sql").read_text())
+        db.executescript(text_of(f"{sample}.sql", directory))
 
 
-def load_mongo(url, sample):
+def load_mongo(url, sample, directory=SAMPLE_DIRECTORY):
     from bson import json_util
     from pymongo import MongoClient
 
     with MongoClient(url) as mongo:
-        for name, documents in json_util.loads((HERE / f"{sample}.json").read_text()).items():
+        for name, documents in json_util.loads(text_of(f"{sample}.json", directory)).items():
             for document in documents:
                 mongo.get_default_database()[name].insert_one(document)
 
@@ -74,6 +90,30 @@ def test_mongo(mongo_url, version, work):
     check_store(mongo_url, f"mongo-{version}", work)
     with MongoClient(mongo_url) as mongo:
         assert mongo.get_default_database().pulsar_like_store.find_one()["version"] == 3
+
+
+def test_format_3(store, tmp_path):
+    """Its job `sample` has been updated: a row has run again, one was dropped, and two are new."""
+    sample, load = ("mongo-3", load_mongo) if "://" in store else ("sqlite-3", load_sqlite)
+    load(store, sample, tmp_path)
+    (tmp_path / "run.sh").write_text(SCRIPT)
+    for name in ("in", "out"):
+        (tmp_path / name).write_text("reads")
+    config, delivered = {"manager": {"type": "queued_htcondor", "htcondor_config": os.devnull}}, []
+
+    def due():
+        return [row.label for row in client.dry_run(work_3(tmp_path), name="sample")]
+
+    with FakeSchedd(), Client(config, store=store, on_outcome=delivered.append) as client:
+        expected = json.loads(text_of(f"{sample}.expected.json", tmp_path))
+        os.makedirs(expected["subjobs"][0]["set_aside"])
+        assert within(expected, client.job("sample").wait().as_dict())
+        assert client.submit(JobSpec(["/bin/false"], "/"), name="plain").ran_nothing
+        assert client.job("next").wait().state == "waiting"
+        assert due() == ["b"]
+        (tmp_path / "in").write_text("other reads")
+        assert due() == ["a", "b"]
+    assert delivered == []
 
 
 def test_a_large_job_of_format_2(store):

@@ -1,4 +1,4 @@
-"""The first release's own code leaves jobs in every state, on a real pool. This release then ends each of them once."""
+"""An earlier release's own code leaves jobs in every state, on a real pool. This one then ends each of them once."""
 
 import json
 import os
@@ -31,8 +31,10 @@ def each(function, items):
         return list(threads.map(function, items))
 
 
-@pytest.mark.core
-def test_file_ledgers(old, pool, tmp_path):
+@pytest.mark.parametrize("commit", [pytest.param(releases.FIRST, marks=pytest.mark.core), releases.SECOND])
+def test_file_ledgers(commit, pool, tmp_path):
+    old, is_first = releases.checkout(commit, tmp_path / "release"), commit == releases.FIRST
+
     def leave(case):
         point, then = case
         directory = tmp_path / f"{point}-{then}".replace(" ", "-")
@@ -43,12 +45,14 @@ engine = doomed_engine(Path({str(directory)!r}), None, {"after nothing" if point
 finish(engine, engine.launch({{name: noting(Path({str(directory)!r}), name, {wait!r}) for name in "ab"}}))"""
         done = run_old(old, "-c", code, cwd=directory)
         assert done.returncode == (0 if point == "never" else -signal.SIGKILL), done.stderr
-        assert (directory / "ledger/a/1.jsonl").read_text().startswith("pulsar_like ledger 1 ")
+        assert (directory / "ledger/a/1.jsonl").read_text().startswith(f"pulsar_like ledger {1 if is_first else 2} ")
         return directory
 
+    # The second release opens its barrier with an edit, and not with a release.
     cases = [(point, then) for point in POINTS for then in ("launch", "recover")] + [("before act", "status")]
+    cases = cases if is_first else [(point.replace("act", "edit"), then) for point, then in cases]
     directories = each(leave, cases)
-    assert len(pools.queue(pool, "JobStatus == 5 && HoldReasonCode == 15")) == 10
+    assert len(pools.queue(pool, "JobStatus == 5 && HoldReasonCode == 15") if is_first else pools.closed(pool)) == 10
     (tmp_path / "go").touch()
 
     def carry_on(case, directory):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-FIRST = "75daf82"
+FIRST, SECOND = "75daf82", "b3841f6"
 
 
 def checkout(commit, directory):
