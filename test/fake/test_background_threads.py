@@ -1,12 +1,14 @@
 """The engine's background work on real threads, which the simulation does not use."""
 
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from support import wait_for
 
-from pulsar_like.htcondor import JobSpec, ScheddError
+from pulsar_like.htcondor import Engine, JobSpec, MemoryLedger, ScheddError
 from pulsar_like.htcondor.core.destination import Pool
 from pulsar_like.htcondor.core.retrying import SYSTEM_TIMER, Timer
 from pulsar_like.htcondor.engine.deferred import DeferredLaunches
@@ -64,6 +66,31 @@ def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_
     finally:
         over.set()
         other.join()
+
+
+def test_a_slow_log_holds_up_only_the_calls_about_its_job(schedd, tmp_path, monkeypatch):
+    engine, stat = Engine(MemoryLedger()), os.stat
+    for name in ("slow", "quick"):
+        engine.launch({name: JobSpec(["/bin/true"], log=str(tmp_path / name))})
+    for job in schedd.start_all():
+        job.finish()
+    reading, released = threading.Event(), threading.Event()
+
+    def hanging(path, **options):
+        if path == str(tmp_path / "slow"):
+            reading.set()
+            released.wait()
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", hanging)
+    with ThreadPoolExecutor() as threads:
+        try:
+            slow = threads.submit(engine.status, ["slow"])
+            assert reading.wait(30)
+            assert threads.submit(engine.status, ["quick"]).result(30)["quick"].state == "complete"
+        finally:
+            released.set()
+    assert slow.result()["slow"].state == "complete"
 
 
 def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):

@@ -100,7 +100,7 @@ def test_an_error_in_one_step_of_shutdown_propagates_and_the_rest_still_close(po
 
     before, engine = helpers(), engine_in(tmp_path, NEVER_STARTS, clients=Failing())
     engine.launch({f"j{n}": shell("true", tmp_path, settings={"htcondor_timeout": n}) for n in (60, 61, 62)})
-    assert len(helpers()) == len(before) + 3
+    assert len(helpers()) == len(before) + 1  # One for each schedd, whatever the timeouts are.
     with pytest.raises(ZeroDivisionError):
         engine.shutdown()
     assert helpers() == before

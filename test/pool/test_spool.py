@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pools, until_file, wait_for
@@ -210,6 +211,21 @@ def test_a_kill_while_the_input_is_being_sent(pool, remote, tmp_path):
         wait_for(lambda: pools.queue(pool, "StageInStart > 0"))
         process.kill(), process.wait()
     assert resume(tmp_path, remote) == 2
+    pools.assert_empty(pool)
+
+
+def test_a_long_transfer_holds_up_no_other_job(pool, remote, tmp_path):
+    engine, slow = engine_in(tmp_path, remote), copier(tmp_path, "slow")
+    with ThreadPoolExecutor() as threads, open(tmp_path / "slow/in", "r+") as leased:
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        sending = threads.submit(engine.launch, slow)
+        wait_for(lambda: pools.queue(pool, "StageInStart > 0"))
+        assert outcomes(engine.launch(copier(tmp_path, "quick"))) == {"quick": "queued"}
+        assert not sending.done()
+    assert outcomes(finish(engine, ["slow", "quick"])) == {"slow": "complete", "quick": "complete"}
+    assert delivered(tmp_path / "slow") and delivered(tmp_path / "quick")
+    engine.shutdown()
     pools.assert_empty(pool)
 
 

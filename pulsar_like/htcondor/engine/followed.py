@@ -111,19 +111,3 @@ class Followed:
             self._readers_of_log[path] -= 1
             if not self._readers_of_log[path]:
                 del self._logs[path], self._readers_of_log[path]
-
-    @staticmethod
-    def read_logs(watches: Iterable[Watch], now: float) -> list[Watch]:
-        """Poll each log of these jobs once, and return the jobs on which a decision is due."""
-        polled, due = set(), []
-        for watch in watches:
-            log = watch.log
-            if log is not None:
-                if log not in polled:
-                    polled.add(log)
-                    log.poll()
-                if watch.version != log.version and watch.read_log(now):
-                    watch.review_at = LONG_AGO
-            if watch.review_at <= now:
-                due.append(watch)
-        return due

@@ -1,8 +1,8 @@
 """Follows live jobs through their logs and their schedds, and records what the policy decides.
 
 The monitor keeps a Watch for each live job, and nothing else changes a Watch. Logs are read in the caller's thread.
-Each schedd is asked on its own poller's thread. The lock guards the watches, and is never held during a call to a
-schedd or to the ledger.
+Each schedd is asked on its own poller's thread. The lock guards the watches, and is never held while a log is read
+or during a call to a schedd or to the ledger.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ..core.errors import StoreError, StoreUnavailable
 from ..core.log_once import LogOnce
 from ..core.retrying import Timer
 from ..core.status import FAILED, FAILURE_UNKNOWN, LOST, JobStatus
+from ..eventlog.log_file import EventLog
 from ..eventlog.summary import EventLogSummary
 from ..ledger.base import Change, Ledger, give_up, load_readable, write
 from ..policy.decisions import decide
@@ -168,30 +169,55 @@ class Monitor:
 
     def _review(self, watches: Sequence[Watch]) -> None:
         """Read the logs of these jobs, and decide anew on those for which something has changed."""
+        now = self._clock()
+        self._read_logs(watches, now)
         with self._lock:
-            now = self._clock()
-            due = self.followed.read_logs(watches, now)
+            due = [watch for watch in watches if watch.review_at <= now]
         for start in range(0, len(due), _DECISIONS_PER_WRITE):
             part = due[start : start + _DECISIONS_PER_WRITE]
             while part:
                 part = self._record(self._decide(part, now))
 
+    def _read_logs(self, watches: Iterable[Watch], now: float) -> None:
+        """Poll each log of these jobs once, and make a decision due for those of which it has news."""
+        by_log: dict[EventLog | None, list[Watch]] = collections.defaultdict(list)
+        for watch in watches:
+            by_log[watch.log].append(watch)
+        for event_log, readers in by_log.items():
+            if event_log is None:
+                continue
+            with event_log.reading:
+                unread = {watch: watch.attempt for watch in readers if watch.version == UNREAD}
+                event_log.poll(self._lock)
+                with self._lock:
+                    for watch in readers:
+                        # Another monitor's write has been taken in during the poll, and it may know of later events.
+                        overtaken = watch.version == UNREAD and unread.get(watch) is not watch.attempt
+                        if watch.version != event_log.version and not overtaken and watch.read_log(now):
+                            watch.review_at = LONG_AGO
+
     def _decide(self, watches: Sequence[Watch], now: float) -> list[tuple[Watch, Change]]:
         """Return the decisions that have to be written. Their watches stay due: nothing is reported unrecorded."""
+        while True:
+            with self._lock:
+                unread = [watch for watch in watches if watch.version == UNREAD and watch.log is not None]
+                if not unread:
+                    return self._changes(filter(self.followed.__contains__, watches), now)
+            self._read_logs(unread, now)
+
+    def _changes(self, watches: Iterable[Watch], now: float) -> list[tuple[Watch, Change]]:
         changes = []
-        with self._lock:
-            self.followed.read_logs([watch for watch in watches if watch.version == UNREAD], now)
-            for watch in filter(self.followed.__contains__, watches):
-                evidence, old = watch.evidence(), watch.attempt
-                new, review_at = decide(old, evidence, now)
-                if _is_worth_a_write(old, new):
-                    if evidence.from_schedd and not new.status.final and new.status.state != old.status.state:
-                        new = new._replace(changed_at=now)
-                    changes.append((watch, (old, new)))
-                    continue
-                watch.status = old.status if new.status == old.status else new.status
-                watch.review_at, watch.ask_at, pool = review_at, watch.next_question(evidence), pool_of(old)
-                self._ask_at[pool] = min(self._ask_at.get(pool, math.inf), watch.ask_at)
+        for watch in watches:
+            evidence, old = watch.evidence(), watch.attempt
+            new, review_at = decide(old, evidence, now)
+            if _is_worth_a_write(old, new):
+                if evidence.from_schedd and not new.status.final and new.status.state != old.status.state:
+                    new = new._replace(changed_at=now)
+                changes.append((watch, (old, new)))
+                continue
+            watch.status = old.status if new.status == old.status else new.status
+            watch.review_at, watch.ask_at, pool = review_at, watch.next_question(evidence), pool_of(old)
+            self._ask_at[pool] = min(self._ask_at.get(pool, math.inf), watch.ask_at)
         return changes
 
     def _record(self, changes: Sequence[tuple[Watch, Change]]) -> list[Watch]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
+import threading
 import zlib
-from typing import Iterable, Iterator
+from typing import Any, ContextManager, Iterable, Iterator
 
 from .events import SUBMIT, Event, Reader, read_text
 from .formats import read_pieces
@@ -14,6 +16,7 @@ from .summary import EventLogSummary, fold
 
 _ANCHOR_BYTES = 1024
 _MOST_SHARING = 10_000
+_UNGUARDED = contextlib.nullcontext()
 
 
 class _Submitted:
@@ -35,7 +38,7 @@ class EventLog:
     """Holds the summaries of the jobs in one log. `poll` costs one stat while the file is unchanged."""
 
     __slots__ = (
-        *("path", "error", "suspect", "version", "modified"),
+        *("path", "error", "suspect", "version", "modified", "reading"),
         *("_summaries", "_submitted", "_reader", "_size", "_inode", "_offset", "_anchor"),
     )
 
@@ -48,6 +51,8 @@ class EventLog:
         #: This number goes up whenever a summary or one of the attributes above changes.
         self.version = 0
         self.modified = 0.0
+        #: Threads that share this object hold this lock while they poll it.
+        self.reading = threading.Lock()
         self._summaries: dict[tuple[int, int], EventLogSummary] = {}
         self._submitted: dict[int, _Submitted] = {}
         self._reader = reader
@@ -87,14 +92,15 @@ class EventLog:
                     continue
             yield event
 
-    def poll(self) -> None:
+    def poll(self, guard: ContextManager[Any] = _UNGUARDED) -> None:
+        """Read what is new. The summaries change only inside `guard`, and the file is read only outside it."""
         try:
             seen = os.stat(self.path)
             if seen.st_size == self._size and seen.st_mtime == self.modified and seen.st_ino == self._inode:
                 return
             if not stat.S_ISREG(seen.st_mode):
                 raise OSError(errno.EINVAL, "not a regular file", self.path)
-            self._read(seen)
+            self._read(seen, guard)
             self._size, self.modified, self._inode = seen.st_size, seen.st_mtime, seen.st_ino
             self.error = None
         except OSError as error:
@@ -103,16 +109,18 @@ class EventLog:
             self.error, self._size = error.with_traceback(None), -1
         self.version += 1
 
-    def _read(self, seen: os.stat_result) -> None:
+    def _read(self, seen: os.stat_result, guard: ContextManager[Any]) -> None:
         with open(self.path, "rb") as file:
             # Inode numbers are reused, so the bytes before our offset have to be the ones that we read as well.
             file.seek(max(0, self._offset - _ANCHOR_BYTES))
             last = file.read(min(self._offset, _ANCHOR_BYTES))
             if self._inode not in (-1, seen.st_ino) or zlib.crc32(last) != self._anchor:
                 self.suspect, self._offset, self._anchor, last = True, 0, 0, b""
-                self._summaries, self._submitted = {}, {}
+                with guard:
+                    self._summaries, self._submitted = {}, {}
             for data, events, damage in read_pieces(file, self._offset, seen.st_size, self._reader):
-                fold(self._unshared(events), self._summaries)
+                with guard:
+                    fold(self._unshared(events), self._summaries)
                 self.suspect |= damage > 0
                 last = (last + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
                 self._offset, self._anchor = self._offset + len(data), zlib.crc32(last)

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import itertools
 import json
+import math
 import os
 import select
 import subprocess
@@ -14,7 +15,7 @@ import tempfile
 import threading
 import time
 import weakref
-from typing import Any, Iterator, Sequence
+from typing import Any, Hashable, Iterator, Sequence
 
 from ..core import errors
 from ..core.destination import Pool
@@ -31,6 +32,8 @@ _BOOT = (
     "from _shared.schedd.helper_process import main; main()"
 )
 _START_SECONDS = 60.0
+#: Files are sent and fetched by helpers of their own, of which a schedd has at most this many.
+_MOST_TRANSFER_HELPERS = 8
 _SHUT_DOWN = "The connection to the pool has been shut down"
 _client_numbers = itertools.count()
 _import_lock = threading.Lock()
@@ -108,11 +111,12 @@ class _Helper:
 
 
 class _SharedHelper:
-    """The helper that serves all clients of this process whose pools differ only in `name`, one call at a time."""
+    """A helper that serves all clients of this process that reach their schedd in one way, one call at a time."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pid = os.getpid()
-        self._pool = pool
+    def __init__(self, config: str) -> None:
+        #: Until this time a transfer is using the helper, or is about to.
+        self.booked_until = -math.inf
+        self._config = config
         self._changed = threading.Condition()
         self._clients: weakref.WeakSet[HelperClient] = weakref.WeakSet()
         self._caller: HelperClient | None = None
@@ -145,7 +149,7 @@ class _SharedHelper:
                 raise ScheddUnreachable(_SHUT_DOWN)
             if self._helper and self._helper.ready and self._helper.process.poll() is not None:
                 self._discard()
-            helper = self._helper = self._helper or _Helper(self._pool.config)
+            helper = self._helper = self._helper or _Helper(self._config)
             self._caller = client
         try:
             yield helper
@@ -167,7 +171,11 @@ class _SharedHelper:
 
 # Both are keyed by process id, so that a forked child uses neither its parent's helpers nor its parent's lock.
 _sharing_locks: dict[int, threading.Lock] = {}
-_shared_helpers: weakref.WeakValueDictionary[tuple[int, Pool], _SharedHelper] = weakref.WeakValueDictionary()
+_shared_helpers: weakref.WeakValueDictionary[Hashable, _SharedHelper] = weakref.WeakValueDictionary()
+
+
+def _sharing_lock() -> threading.Lock:
+    return _sharing_locks.setdefault(os.getpid(), threading.Lock())
 
 
 class HelperClient(ScheddClient):
@@ -176,29 +184,56 @@ class HelperClient(ScheddClient):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._number = next(_client_numbers)
-        self._shared: _SharedHelper | None = None
+        #: The helpers that this client has joined, by process id and number. Number 0 makes all calls but transfers.
+        self._joined: dict[tuple[int, int], _SharedHelper] = {}
+        #: Only the helper that has submitted a cluster can send its files.
+        self._unspooled: dict[int, _SharedHelper] = {}
         self._closed = False
         self._name: str | None = None
         self._named_at = 0.0
 
-    def _shared_helper(self) -> _SharedHelper:
-        pid = os.getpid()
-        with _sharing_locks.setdefault(pid, threading.Lock()):
-            if self._closed:
-                raise ScheddUnreachable(_SHUT_DOWN)
-            if not self._shared or self._shared.pid != pid:
-                route = self._pool._replace(name=None)
-                self._shared = _shared_helpers.setdefault((pid, route), _SharedHelper(route))
-                self._shared.join(self)
-            return self._shared
+    def _join(self, number: int) -> _SharedHelper:
+        """Return one of the schedd's helpers. The caller holds the sharing lock."""
+        if self._closed:
+            raise ScheddUnreachable(_SHUT_DOWN)
+        key, pool = (os.getpid(), number), self._pool
+        if key not in self._joined:
+            route = (key, pool.config, pool.collector, pool.schedd)
+            self._joined[key] = _shared_helpers.setdefault(route, _SharedHelper(pool.config))
+            self._joined[key].join(self)
+        return self._joined[key]
+
+    def _main_helper(self) -> _SharedHelper:
+        with _sharing_lock():
+            return self._join(0)
+
+    @contextlib.contextmanager
+    def _transfer_helper(self, shared: _SharedHelper | None = None, keep_for: float = 0) -> Iterator[_SharedHelper]:
+        """Book this helper, or the first free one. If all are booked, the calls take turns.
+
+        The booking lasts for the block and, if that succeeds, for `keep_for` seconds more.
+        """
+        with _sharing_lock():
+            now = time.monotonic()
+            helpers = (self._join(number + 1) for number in range(_MOST_TRANSFER_HELPERS))
+            shared = shared or min(helpers, key=lambda helper: max(now, helper.booked_until))
+            shared.booked_until = now + self._pool.transfer_timeout
+        try:
+            yield shared
+        except BaseException:
+            shared.booked_until = -math.inf
+            raise
+        shared.booked_until = time.monotonic() + keep_for
 
     def warm_up(self) -> None:
-        with contextlib.suppress(OSError, ScheddUnreachable), self._shared_helper().turn(self, 0):
+        with contextlib.suppress(OSError, ScheddUnreachable), self._main_helper().turn(self, 0):
             pass
 
-    def _call(self, *request: Any, timeout: float | None = None) -> Any:
+    def _call(self, *request: Any, timeout: float | None = None, shared: _SharedHelper | None = None) -> Any:
         try:
-            kind, value, warnings = self._exchange(request, timeout or self._pool.timeout)
+            kind, value, warnings = self._exchange(
+                shared or self._main_helper(), request, timeout or self._pool.timeout
+            )
             for warning in warnings:
                 submit_warnings.warning(warning)
             if kind == HistoryIncomplete.__name__:
@@ -210,11 +245,11 @@ class HelperClient(ScheddClient):
             raise
         return value
 
-    def _exchange(self, request: Sequence[Any], timeout: float) -> tuple[str, Any, list[str]]:
+    def _exchange(self, shared: _SharedHelper, request: Sequence[Any], timeout: float) -> tuple[str, Any, list[str]]:
         """Send a request and return the reply. An empty request only waits for the helper to start."""
         deadline = time.monotonic() + timeout
         try:
-            with self._shared_helper().turn(self, timeout) as helper:
+            with shared.turn(self, timeout) as helper:
                 if not helper.ready:
                     began = time.monotonic()
                     helper.await_start(self._pool.config)
@@ -239,14 +274,22 @@ class HelperClient(ScheddClient):
         return name
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
-        cluster, count = self._call("submit", description, spool)
+        if not spool:
+            cluster, count = self._call("submit", description, spool)
+            return cluster, count
+        # The booking runs out by itself, because a cluster that loses the race to be recorded is never spooled.
+        with self._transfer_helper(keep_for=self._pool.timeout) as shared:
+            cluster, count = self._call("submit", description, spool, shared=shared)
+        self._unspooled[cluster] = shared
         return cluster, count
 
     def spool(self, cluster: int) -> None:
-        self._call("spool", cluster, timeout=self._pool.transfer_timeout)
+        with self._transfer_helper(self._unspooled.pop(cluster, None)) as shared:
+            self._call("spool", cluster, timeout=self._pool.transfer_timeout, shared=shared)
 
     def retrieve(self, constraint: str) -> None:
-        self._call("retrieve", constraint, timeout=self._pool.transfer_timeout)
+        with self._transfer_helper() as shared:
+            self._call("retrieve", constraint, timeout=self._pool.transfer_timeout, shared=shared)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return list(self._call("query", constraint, attributes))
@@ -276,11 +319,11 @@ class HelperClient(ScheddClient):
         return str(self._call("parameter", name, timeout=timeout))
 
     def close(self) -> None:
-        pid = os.getpid()
-        with _sharing_locks.setdefault(pid, threading.Lock()):
+        with _sharing_lock():
             self._closed = True
-        if self._shared and self._shared.pid == pid:
-            self._shared.leave(self)
+        for (pid, _), shared in self._joined.items():
+            if pid == os.getpid():
+                shared.leave(self)
 
 
 def bindings_config() -> str:
