@@ -158,7 +158,7 @@ class DurableMap:
                     for outcome in outcomes:
                         if outcome.error is not None and not return_exceptions:
                             raise outcome.error
-                        yield outcome.take() if outcome.error is None else outcome.error
+                        yield outcome.pop_value() if outcome.error is None else outcome.error
         finally:
             if goes_on and count < job.size and not job.ran_nothing:
                 log.warning(

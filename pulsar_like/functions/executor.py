@@ -105,7 +105,7 @@ class Executor(concurrent.futures.Executor):
             )
         )
         outcomes: Iterator[Any] = _SUBMITTED.map(fn, futures, **options)
-        return (outcome.take() for outcome in outcomes)
+        return (outcome.pop_value() for outcome in outcomes)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. Ctrl-C during the wait removes all the jobs."""

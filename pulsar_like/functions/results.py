@@ -39,7 +39,7 @@ class Outcome:
     seconds: float | None = None
     begun: bool = True
 
-    def take(self) -> Any:
+    def pop_value(self) -> Any:
         """Return the value, and keep no reference to it."""
         value, self.value = self.value, None
         return value

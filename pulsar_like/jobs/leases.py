@@ -98,7 +98,7 @@ class Leases:
         self.heartbeat()
         return with_work_to_do(record._replace(submitter=self.me))
 
-    def take(self, record: JobRecord, role: Literal["submitter", "listener"]) -> JobRecord:
+    def acquire(self, record: JobRecord, role: Literal["submitter", "listener"]) -> JobRecord:
         """Take a job's lease unless a live client holds it, and return the record as it then is."""
 
         def change(stored: JobRecord) -> JobRecord:
@@ -117,7 +117,7 @@ class Leases:
 
         After an error, or if the job was changed meanwhile, the lease is left for the next client to find.
         """
-        taken, successor = self.take(record, "submitter"), NOBODY
+        taken, successor = self.acquire(record, "submitter"), NOBODY
 
         def pass_on(stored: JobRecord) -> JobRecord:
             if stored.submitter != self.me:

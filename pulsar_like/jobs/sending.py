@@ -16,7 +16,7 @@ from .session import Session
 
 def take_over(session: Session, record: JobRecord) -> None:
     """Take the submitter's lease, and open any start barrier that an earlier try has left closed."""
-    if session.leases.take(record, "submitter").submitter == session.leases.me:
+    if session.leases.acquire(record, "submitter").submitter == session.leases.me:
         for job_ids in pages(entry.id for entry in session.store.each(record.uid, stages.IN_FLIGHT)):
             session.manager(record.manager).recover(job_ids)
 

@@ -38,7 +38,7 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
         case Step.HAND_BACK:
             replace_record(store, record._replace(submitter=NOBODY))
         case Step.LISTEN:
-            session.leases.take(record, "listener")
+            session.leases.acquire(record, "listener")
         case Step.DELIVER:
             assert callbacks
             callbacks.deliver(record, is_wanted=view.facts.interest >= Interest.RUN)

@@ -31,7 +31,7 @@ def test_a_job_is_sent_that_comes_just_after_a_failed_round_left_nothing_to_send
         sent.extend(jobs)
         return ()
 
-    deferred = DeferredLaunches(send, lambda pool, job_ids: "Jobs", lambda: 0.0, SYSTEM_TIMER)
+    deferred = DeferredLaunches(send, lambda pool, job_ids: "Jobs", SYSTEM_TIMER)
     deferred.add((A,), {"cancelled": JobSpec(["true"])})
     wait_for(lambda: poller_threads() <= others)
     deferred.add((A,), {"next": JobSpec(["true"])})

@@ -113,7 +113,7 @@ def use_engines():
     os.environ["PATH"] = f"{HERE}/bin:{os.environ['PATH']}"
     destination = h.Destination({"htcondor_client": "tools", "outage_grace": 0})
     for ledger in (files, MyLedger()):
-        engine = h.Engine(ledger, destination, lenient=False, log_directory=HERE, clock=time.time)
+        engine = h.Engine(ledger, destination, lenient=False, log_directory=HERE)
         assert engine.destination_for({"request_cpus": 2}).commands == {"request_cpus": "2"}
         assert engine.status(["absent"])["absent"].state == h.LOST
         refused = engine.launch({"bad": h.JobSpec(["/bin/echo", "a\nb"])}, keep_going=True)

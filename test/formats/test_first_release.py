@@ -13,6 +13,8 @@ from support.interface import breaks, interface
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "interface-1.json").read_text())
 PROGRAM, SERVICE = HERE / "first_release_program.py", HERE / "first_release_service.py"
+#: The breaks for which the changelog has an upgrade step.
+ANNOUNCED = ["names pulsar_like.htcondor Engine: clock is gone"]
 ALIASES = {"pulsar_like": "top", "pulsar_like.htcondor": "h"}
 
 
@@ -22,7 +24,7 @@ def run(program, argument, directory):
 
 
 def test_todays_signatures_fields_commands_and_settings_are_compatible():
-    assert list(breaks(RECORDED, interface())) == []
+    assert list(breaks(RECORDED, interface())) == ANNOUNCED
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_todays_signatures_fields_commands_and_settings_are_compatible():
         ('"keep_going": "POSITIONAL_OR_KEYWORD True"', '"keep_going": "POSITIONAL_OR_KEYWORD False"'),
         ('"keep_going": "POSITIONAL_OR_KEYWORD True"', '"keep_going": "KEYWORD_ONLY True"'),
         ('"lenient": "KEYWORD_ONLY False"', '"lenient": "KEYWORD_ONLY False", "more": "KEYWORD_ONLY required"'),
-        ('["cpu_seconds", "wall_seconds"', '["wall_seconds", "cpu_seconds"'),
+        ('["cpu_seconds", "wall_seconds"', '["cpu_time", "wall_seconds"'),
         ('"ValueError", ', ""),
         ('"abstract": ["read"', '"abstract": ["erase", "read"'),
         ('"--each"', '"--every"'),

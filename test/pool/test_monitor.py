@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support import pools, until_file, wait_for
-from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell
+from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell, timer_showing
 
 from pulsar_like import ScheddError, StoreError
 from pulsar_like.htcondor import Destination, Engine, MemoryLedger
@@ -21,7 +21,9 @@ class Rig:
         (directory / "kept").mkdir()
         self.logs.symlink_to("kept")
         destination = Destination({"htcondor_client": client})
-        self.engine = Engine(MemoryLedger(), destination, log_directory=self.logs, clock=self.now, clients=self.tap)
+        self.engine = Engine(
+            MemoryLedger(), destination, log_directory=self.logs, timer=timer_showing(self.now), clients=self.tap
+        )
 
     def now(self):
         return time.time() + self.ahead

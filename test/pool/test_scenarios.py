@@ -151,7 +151,7 @@ def test_log_deleted_under_a_healthy_job(run):
     Path(ad["UserLog"]).unlink()
     ledger = run.manager.ledger
     since = wait_for(lambda: run.status() and ledger.read(["job"])["job"].doubted_since)
-    wait_for(lambda: run.status().final or run.manager.engine._clock() > since + 2 * QUICK["missing_log_grace"])
+    wait_for(lambda: run.status().final or run.manager.engine._timer.now() > since + 2 * QUICK["missing_log_grace"])
     assert run.status().state == "running"
     run.go.touch()
     run.ends("complete")

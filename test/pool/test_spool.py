@@ -21,6 +21,7 @@ from support.driving import (
     reaches,
     shell,
     starts,
+    timer_showing,
 )
 
 from pulsar_like.sandbox import Sandbox
@@ -253,7 +254,7 @@ def test_the_command_line_tools_spool_too(pool, remote, tmp_path):
 def test_a_job_whose_files_never_come_is_given_up_by_a_monitor(pool, remote, tmp_path):
     assert launcher(tmp_path, copier(tmp_path, "job"), remote, "before spool").wait() == -signal.SIGKILL
     ahead = []
-    engine = engine_in(tmp_path, remote, clock=lambda: time.time() + sum(ahead))
+    engine = engine_in(tmp_path, remote, timer=timer_showing(lambda: time.time() + sum(ahead)))
     assert outcomes(engine.status(["job"])) == {"job": "queued"} and pools.queue(pool, "HoldReasonCode =?= 16")
     ahead.append(3 * 3600)
     assert finish(engine, ["job"])["job"].interrupted

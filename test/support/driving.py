@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from pulsar_like import JobSpec, build_managers
-from pulsar_like.htcondor import Destination, Engine, FileLedger
+from pulsar_like.htcondor import Destination, Engine, FileLedger, Timer
 from pulsar_like.htcondor.schedd.clients import Clients
 
 from . import wait_for
@@ -63,6 +63,13 @@ def collector_of(pool):
     path = pool.directory / "run/collector.address"
     wait_for(lambda: path.exists() and pool.run("condor_status", "-schedd", "-af", "Name").strip())
     return path.read_text().split()[0].strip("<>").partition("?")[0]
+
+
+def timer_showing(now):
+    """A timer whose time of day comes from `now()`. Its pauses and threads are real."""
+    timer = Timer()
+    timer.now = now
+    return timer
 
 
 class Tap(Clients):

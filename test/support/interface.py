@@ -111,7 +111,7 @@ def breaks(old, new, where=""):
         elif key == "parameters":
             yield from _broken_calls(was, new[key], where) if was else ()
         elif key == "fields":
-            yield from [f"{here} have moved"] * (new[key][: len(was)] != was)
+            yield from (f"{where} has no field {name}" for name in was if name not in new[key])
         elif key == "bases":
             yield from (f"{where} is no longer a {base}" for base in was if base not in new[key])
         elif key == "abstract":

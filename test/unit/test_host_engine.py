@@ -1,6 +1,7 @@
 """What the Pulsar and Galaxy adapters share, on jobs that are taken over with their logs. No schedd is needed."""
 
 import pytest
+from support.driving import timer_showing
 
 from pulsar_like.hosts.sections import failure_exit_code, galaxy_settings, own_settings
 from pulsar_like.htcondor import ConfigurationError, Destination
@@ -20,7 +21,7 @@ class Host:
     def __init__(self, directory):
         self.directory, self.now = directory, 0.0
         settings = {"event_log_reader": "text", "silence_interval": "1w"}
-        self.engine = ScriptEngine(str(directory / "removals"), settings, clock=lambda: self.now)
+        self.engine = ScriptEngine(str(directory / "removals"), settings, timer=timer_showing(lambda: self.now))
 
     def job(self, name, log):
         directory = self.directory / name

@@ -70,10 +70,10 @@ class GroupCommit(Generic[Item, Result]):
             raise GroupFailed
         return group.results[position]
 
-    def run_or_repeat_alone(self, item: Item) -> Result:
+    def run_or_repeat_alone(self, item: Item, key: Hashable = None) -> Result:
         """Return the result for an item whose work can safely be done twice. Only its own error is raised."""
         with contextlib.suppress(GroupFailed):
-            return self.run(item)
+            return self.run(item, key)
         return self._work([item])[0]
 
     def _run_group(self, group: _Group[Item, Result], previous: _Group[Item, Result] | None) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 from ..core.attempt import Attempt
 from ..core.destination import Destination, from_terms
 from ..core.errors import ConfigurationError, ScheddError, StoreError
+from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
@@ -90,14 +91,14 @@ class ScriptEngine(Engine):
         settings: Mapping[str, Any],
         source: str = "",
         ledger_name: str = ".pulsar_like",
-        clock: Callable[[], float] | None = None,
+        timer: Timer = SYSTEM_TIMER,
     ) -> None:
         self._ledger_name, self._lock, self._repairing = ledger_name, threading.Lock(), threading.Lock()
         ledger = _ScriptLedger(root)
         self._jobs = ledger.jobs
         self._live: dict[str, _Job] = {}
         destination = host_destination(settings, source=source)
-        super().__init__(ledger, destination, lenient=True, clock=clock, removal_directory=root)
+        super().__init__(ledger, destination, lenient=True, timer=timer, removal_directory=root)
 
     def _job(self, script: Script) -> _Job:
         with self._lock:
@@ -259,7 +260,7 @@ class ScriptEngine(Engine):
 
     def _missed_for_long(self, job: _Job) -> bool:
         """Say whether a file has been missing for `missing_log_grace`, since a shared filesystem can show it late."""
-        now = self._clock()
+        now = self._timer.now()
         job.missing_since = now if job.missing_since is None else job.missing_since
         destination = from_terms(job.attempt.terms) if job.attempt and job.attempt.terms else self.destination
         return bool(now >= job.missing_since + destination["missing_log_grace"])

@@ -9,7 +9,7 @@ from ..core.destination import Pool
 from ..core.retrying import Timer
 from ..core.spec import JobSpec
 from .poller import Backlog
-from .submit_once import About
+from .submit_once import WarningSubject
 
 #: How long a caller waits for its job to be sent, unless the schedd is known to be failing or slow.
 WAIT_SECONDS = 1.0
@@ -27,11 +27,10 @@ class DeferredLaunches(Backlog[_Pools, int, Dict[str, JobSpec]]):
     def __init__(
         self,
         send: Callable[[Mapping[str, JobSpec]], Container[str]],
-        about: About,
-        clock: Callable[[], float],
+        about: WarningSubject,
         timer: Timer,
     ) -> None:
-        super().__init__(clock, timer)
+        super().__init__(timer)
         self._send, self._about = send, about
         self._numbers = itertools.count()
 

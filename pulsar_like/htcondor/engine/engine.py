@@ -8,11 +8,12 @@ import logging
 import math
 import os
 import threading
-from typing import Any, Callable, Container, Iterable, Mapping, NamedTuple, Sequence, cast
+from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, Pool, from_terms
 from ..core.errors import ConfigurationError, ScheddError
+from ..core.group_commit import GroupCommit
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
@@ -48,7 +49,7 @@ class Engine:
 
     The ledger is all the state there is, so any engine on the same ledger, in any process, can carry on with a job.
     Each job's own settings are laid over `destination`, and `lenient` is as for Destination. A job whose spec names no
-    event log gets one in `log_directory`. `clock` and `timer` replace the real time in tests.
+    event log gets one in `log_directory`. `timer` replaces the real time in tests.
     Warnings begin with `name`. `detach_removals` keeps its records in `removal_directory`.
 
     A job whose record is damaged is reported as `lost`, with the reason. StoreError is raised only if none of the jobs
@@ -62,7 +63,6 @@ class Engine:
         *,
         lenient: bool = False,
         log_directory: str | None = None,
-        clock: Callable[[], float] | None = None,
         clients: Clients | None = None,
         timer: Timer = SYSTEM_TIMER,
         name: str = "",
@@ -74,15 +74,15 @@ class Engine:
         self.destination = destination or Destination()
         self._name = name or self.destination.source
         self._lenient = lenient
-        self._clock, self._timer = clock or (lambda: timer.now()), timer
+        self._timer = timer
         self._clients = clients or Clients()
         self._stop = threading.Event()
         self._ledger = ObservedLedger(ledger)
-        self._removals = RemovalQueue(self._lookup, self._about, self._clock, timer)
+        self._removals = RemovalQueue(self._lookup, self._about, timer)
         # What an attempt may have left behind when it moved to another schedd. It cannot start, so nobody waits for it.
-        self._strays = RemovalQueue(self._lookup, self._about, self._clock, timer)
-        self._monitor = Monitor(self._ledger, self._steps, self._removals, self._about, self._clock, timer)
-        self._deferred = DeferredLaunches(self._send_deferred, self._about, self._clock, timer)
+        self._strays = RemovalQueue(self._lookup, self._about, timer)
+        self._monitor = Monitor(self._ledger, self._steps, self._removals, self._about, timer)
+        self._deferred = DeferredLaunches(self._send_deferred, self._about, timer)
         self._services = LaunchServices(
             ledger=self._ledger,
             steps=self._steps,
@@ -93,6 +93,7 @@ class Engine:
             about=self._about,
             new_backoff=lambda patience: Backoff(patience, self._stop, timer),
         )
+        self._openings = GroupCommit(self._open_together, timer)
         self._detached = DetachedRemovals(removal_directory, self._removals) if removal_directory else None
 
     @property
@@ -130,7 +131,16 @@ class Engine:
 
     def _steps(self, pool: Pool, patience: float = 0) -> SubmitOnce:
         about = functools.partial(self._about, pool)
-        return SubmitOnce(self._ledger, self._lookup(pool), patience, self._stop, self._timer, about)
+
+        def open_new(attempts: Sequence[Attempt]) -> None:
+            self._openings.run_or_repeat_alone((pool, attempts), key=pool)
+
+        return SubmitOnce(self._ledger, self._lookup(pool), patience, self._stop, self._timer, about, open_new=open_new)
+
+    def _open_together(self, launches: Sequence[tuple[Pool, Sequence[Attempt]]]) -> list[None]:
+        """Open with one edit the barriers that concurrent launches have on one schedd."""
+        self._lookup(launches[0][0]).open([attempt for _, attempts in launches for attempt in attempts])
+        return [None] * len(launches)
 
     def _remove_strays(self, given_up: Sequence[Attempt]) -> None:
         if given_up:  # A ledger that does not have them takes the confirmation of their removal, and stores nothing.
@@ -142,7 +152,7 @@ class Engine:
         if errors and not attempts:
             raise next(iter(errors.values()))
         # Whatever this engine reports of an outcome that another process has recorded, it must go on reporting.
-        self._monitor.take([attempt for attempt in attempts if attempt.status.final and is_ours(attempt)])
+        self._monitor.note_stored([attempt for attempt in attempts if attempt.status.final and is_ours(attempt)])
         return list(filter(is_ours, attempts))
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:
@@ -165,21 +175,21 @@ class Engine:
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
             steps = self._steps(pool, min(from_terms(group[0].terms).patience, most_patience))
             if len(self.destination.pools) == 1:
-                steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
+                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
             else:
-                self._try_step_4(pool, group)
-        launch = Launch(self._services, self._clock(), keep_going, most_patience)
+                self._try_to_open_barriers(pool, group)
+        launch = Launch(self._services, self._timer.now(), keep_going, most_patience)
         try:
             launch.run(jobs, attempts)
         finally:
             self._monitor.followed.note_opened(launch.opened)
-            self._monitor.take([attempt for attempt in launch.attempts.values() if attempt.status.final])
+            self._monitor.note_stored([attempt for attempt in launch.attempts.values() if attempt.status.final])
         return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
 
-    def _try_step_4(self, pool: Pool, attempts: Sequence[Attempt]) -> None:
+    def _try_to_open_barriers(self, pool: Pool, attempts: Sequence[Attempt]) -> None:
         """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._steps(pool).finish_step_4(attempts)
+            self._steps(pool).open_abandoned_barriers(attempts)
 
     def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
         """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
@@ -249,7 +259,7 @@ class Engine:
             seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
             stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
             self._deferred.discard(left)
-            self._monitor.take(stored, wait)
+            self._monitor.note_stored(stored, wait)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
 
     def abandon(self, job_ids: Iterable[str], reason: str) -> dict[str, JobStatus]:
@@ -257,7 +267,7 @@ class Engine:
         job_ids = id_list(job_ids)
         unrecorded = [attempt for attempt in self._load(job_ids) if attempt.unrecorded]
         outcome = JobStatus(FAILED, FAILURE_SUBMIT, message=reason)
-        self._monitor.take(give_up(self._ledger, unrecorded, outcome), wait=True)
+        self._monitor.note_stored(give_up(self._ledger, unrecorded, outcome), wait=True)
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
@@ -280,8 +290,8 @@ class Engine:
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
-            self._try_step_4(pool, group)
-        self._monitor.take(give_up(self._ledger, unsent, INTERRUPTED), wait=True)
+            self._try_to_open_barriers(pool, group)
+        self._monitor.note_stored(give_up(self._ledger, unsent, INTERRUPTED), wait=True)
         if errors:
             raise errors[0]
         return self.status(job_ids)
@@ -294,10 +304,10 @@ class Engine:
         """
         stored = self._load(_ids_of(outcomes, JobStatus))
         owing = [a for a in stored if a.removal_owed and a.status.attempt == outcomes[a.job_id].attempt]
-        self._monitor.take(owing)
+        self._monitor.note_stored(owing)
         self._await_removal(owing)
         attempts = reopen(self._ledger, outcomes, notes)
-        self._monitor.take(attempts)
+        self._monitor.note_stored(attempts)
         return [attempt.job_id for attempt in attempts]
 
     def detach_removals(self, job_ids: Iterable[str]) -> None:
@@ -311,8 +321,8 @@ class Engine:
         owing = [attempt for attempt in attempts if attempt.removal_owed]
         if owing:
             self._detached.add(owing)
-            self._monitor.take(update(self._ledger, owing, Attempt.removal_confirmed))
-        self._monitor.take([attempt for attempt in attempts if not attempt.revision])
+            self._monitor.note_stored(update(self._ledger, owing, Attempt.removal_confirmed))
+        self._monitor.note_stored([attempt for attempt in attempts if not attempt.revision])
 
     def adopt(self, job_id: str, external_id: str, log: str, settings: Mapping[str, Any] | None = None) -> None:
         """Follow a job that another program submitted with this event log, unless the ledger already has `job_id`."""

@@ -26,7 +26,7 @@ from ..submitfile.barrier import needs_hold
 from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
 from .placement import Placement
-from .submit_once import About, Submission, SubmitOnce, by_pool, new_tag, pool_of
+from .submit_once import Submission, SubmitOnce, WarningSubject, by_pool, new_tag, pool_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class LaunchServices(NamedTuple):
     placement: Placement
     #: Takes attempts that have been given up for new ones, and removes what they may have left in their queues.
     remove_strays: Callable[[Sequence[Attempt]], None]
-    about: About
+    about: WarningSubject
     new_backoff: Callable[[float], Backoff]
 
 
@@ -187,7 +187,7 @@ class Launch:
         for recorded_on, group in by_pool(attempt for attempt in stored if attempt.phase == LIVE).items():
             steps = services.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
             with contextlib.suppress(ScheddError, ConfigurationError):
-                steps.retry_schedd(functools.partial(steps.finish_step_4, group), group)
+                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
         left = [attempt for attempt in stored if attempt.unrecorded]
         if isinstance(error, _NoSchedd):
             another = False

@@ -32,7 +32,7 @@ from .followed import Followed
 from .poller import ScheddPoller
 from .questions import Answers, ask
 from .removals import RemovalQueue
-from .submit_once import About, SubmitOnce, awaits_input, pool_of
+from .submit_once import SubmitOnce, WarningSubject, awaits_input, pool_of
 from .watch import LONG_AGO, UNREAD, Watch
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,10 @@ class Monitor:
         ledger: Ledger,
         steps: Callable[[Pool], SubmitOnce],
         removals: RemovalQueue,
-        about: About,
-        clock: Callable[[], float],
+        about: WarningSubject,
         timer: Timer,
     ) -> None:
-        self._ledger, self._steps, self._removals, self._clock, self._timer = ledger, steps, removals, clock, timer
+        self._ledger, self._steps, self._removals, self._timer = ledger, steps, removals, timer
         self._about = about
         self._lock = threading.RLock()
         self.followed = Followed()
@@ -72,7 +71,7 @@ class Monitor:
         watches = self.look(job_ids)
         rounds = self._removals.add(self._ledger, [watch.attempt for watch in watches if watch.attempt.removal_owed])
         with self._lock:
-            now = self._clock()
+            now = self._timer.now()
             due = [pool for pool, ask_at in self._ask_at.items() if ask_at <= now]
         if due:
             concerned = {pool_of(watch.attempt) for watch in watches if watch in self.followed}
@@ -119,7 +118,7 @@ class Monitor:
             watches[job_id].status = unreadable(error)
         return watches
 
-    def take(self, attempts: Sequence[Attempt], wait: bool = False, own: bool = False) -> None:
+    def note_stored(self, attempts: Sequence[Attempt], wait: bool = False, own: bool = False) -> None:
         """Take in attempts as the ledger has them, and start their pending removals. `own` is for our decisions."""
         with self._lock:
             for attempt in attempts:
@@ -142,7 +141,7 @@ class Monitor:
 
     def as_of(self, job_ids: Sequence[str]) -> float | None:
         """Wait for the schedds' answers about the jobs that no log tells of. See `Engine.as_of`."""
-        watches, began = self.look(job_ids), self._clock()
+        watches, began = self.look(job_ids), self._timer.now()
 
         def unconfirmed() -> list[Watch]:
             with self._lock:
@@ -169,7 +168,7 @@ class Monitor:
 
     def _review(self, watches: Sequence[Watch]) -> None:
         """Read the logs of these jobs, and decide anew on those for which something has changed."""
-        now = self._clock()
+        now = self._timer.now()
         self._read_logs(watches, now)
         with self._lock:
             due = [watch for watch in watches if watch.review_at <= now]
@@ -239,14 +238,14 @@ class Monitor:
                 for watch, (old, _) in changes:
                     if old.job_id in damaged or 0 < revisions[old.job_id] < old.revision:
                         self.followed.remove(watch)
-        self.take(stored, own=written)
+        self.note_stored(stored, own=written)
         return [watch for watch, _ in changes if watch in self.followed]
 
     def _poller(self, pool: Pool) -> ScheddPoller:
         with self._lock:
             if pool not in self.pollers:
                 about, work = functools.partial(self._unanswered, pool), functools.partial(self._ask, pool)
-                self.pollers[pool] = ScheddPoller(about, work, lambda: False, self._clock, self._timer)
+                self.pollers[pool] = ScheddPoller(about, work, lambda: False, self._timer)
             return self.pollers[pool]
 
     def _unanswered(self, pool: Pool) -> str:
@@ -261,7 +260,7 @@ class Monitor:
     def _ask(self, pool: Pool) -> None:
         """Run one round of questions to a schedd, on its poller's thread."""
         with self._lock:
-            now = self._clock()
+            now = self._timer.now()
             # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
             due = [watch for watch in self.followed.of_pool(pool) if watch.ask_at <= now + _slack(watch)]
         steps = self._steps(pool)
@@ -296,7 +295,7 @@ class Monitor:
     def _ask_about(self, lookup: Lookup, due: list[Watch], now: float) -> Answers:
         # Another process may have cancelled them, or their host may have deleted them.
         stored, _ = load_readable(self._ledger, [watch.attempt.job_id for watch in due])
-        self.take(stored)
+        self.note_stored(stored)
         self._review(due)
         with self._lock:
             asked = {watch: watch.begin_question() for watch in due if watch in self.followed}
@@ -332,7 +331,7 @@ class Monitor:
             self.warnings.warning(f"Jobs have left the queue, and their outcome is not known yet. {reason}")
         for reason, attempts in given_up.items():
             message = f"The job's outcome cannot be learned: it has left the queue, and no log tells how. {reason}"
-            self.take(give_up(self._ledger, attempts, JobStatus(FAILED, FAILURE_UNKNOWN, message=message)))
+            self.note_stored(give_up(self._ledger, attempts, JobStatus(FAILED, FAILURE_UNKNOWN, message=message)))
 
 
 def unreadable(error: StoreError) -> JobStatus:

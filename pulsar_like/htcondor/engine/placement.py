@@ -118,7 +118,7 @@ class Placement:
         if pool not in self._schedds:
             schedd = self._schedds[pool] = _Schedd()
             work, about = functools.partial(self._ask, pool, schedd), f"{self._about(pool)} is passed over"
-            schedd.poller = ScheddPoller(lambda: about, work, lambda: False, self._timer.now, self._timer)
+            schedd.poller = ScheddPoller(lambda: about, work, lambda: False, self._timer)
         return self._schedds[pool]
 
     def _ask(self, pool: Pool, schedd: _Schedd) -> None:

@@ -46,13 +46,12 @@ class ScheddPoller:
         about: Callable[[], str],
         work: Callable[[], None],
         has_more: Callable[[], bool],
-        clock: Callable[[], float],
         timer: Timer,
     ) -> None:
         self.state = IDLE
         #: Why the last round failed, if it did.
         self.error: PulsarLikeError | None = None
-        self._about, self._work, self._has_more, self._clock, self._timer = about, work, has_more, clock, timer
+        self._about, self._work, self._has_more, self._timer = about, work, has_more, timer
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._warnings = LogOnce(log)
@@ -75,7 +74,7 @@ class ScheddPoller:
             busy = self.busy
             if self.state == STOPPED:
                 return 0
-            if not urgent and (busy or self._clock() < self._retry_at):
+            if not urgent and (busy or self._timer.now() < self._retry_at):
                 if self._has_more():  # The thread has ended if the failed round left nothing to do.
                     self._start_thread()
                 return 0
@@ -183,7 +182,7 @@ class ScheddPoller:
             self._warnings.warning(f"{self._about()}. {str(error).rstrip('.')}. This is tried again.", unexpected)
         with self._changed:
             self.error, self._rounds = error, self._rounds + 1
-            self._retry_at = self._clock() + backoff_delay(self._failures_in_a_row, 1, 30) if error else -math.inf
+            self._retry_at = self._timer.now() + backoff_delay(self._failures_in_a_row, 1, 30) if error else -math.inf
             self._failures_in_a_row = self._failures_in_a_row + 1 if error else 0
             self._apply("fail" if error else "succeed")
 
@@ -191,8 +190,8 @@ class ScheddPoller:
 class Backlog(Generic[Place, Key, Item]):
     """Items that wait for a schedd, kept by the place that they wait for. Each place has a poller to work them off."""
 
-    def __init__(self, clock: Callable[[], float], timer: Timer) -> None:
-        self._clock, self._timer = clock, timer
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
         self._lock = threading.Lock()
         self._stopped = False
         self._waiting: dict[Place, dict[Key, Item]] = {}
@@ -214,7 +213,7 @@ class Backlog(Generic[Place, Key, Item]):
         if place not in self._waiting:
             items = self._waiting[place] = {}
             about, work = functools.partial(self._describe, place), functools.partial(self._round, place)
-            self._pollers[place] = ScheddPoller(about, work, lambda: bool(items), self._clock, self._timer)
+            self._pollers[place] = ScheddPoller(about, work, lambda: bool(items), self._timer)
             if self._stopped:
                 self._pollers[place].stop()
         return self._waiting[place]

@@ -12,7 +12,7 @@ from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
 from .poller import RUNNING_AND_DUE, Backlog, ScheddPoller
-from .submit_once import About, pool_of
+from .submit_once import WarningSubject, pool_of
 
 # The ledger that records a removal as owed, and the job's id in it.
 _Key = Tuple[Ledger, str]
@@ -43,8 +43,8 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
     The queue itself is not durable. Each attempt says in its ledger that a removal is owed, until it is confirmed here.
     """
 
-    def __init__(self, lookup: Callable[[Pool], Lookup], about: About, clock: Callable[[], float], timer: Timer):
-        super().__init__(clock, timer)
+    def __init__(self, lookup: Callable[[Pool], Lookup], about: WarningSubject, timer: Timer):
+        super().__init__(timer)
         self._lookup, self._about = lookup, about
         self._skipping_since: dict[Pool, float] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.

@@ -44,7 +44,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 #: A function that names a manager, one of its schedds and some jobs there, to begin a warning with.
-About = Callable[[Pool, Sequence[str]], str]
+WarningSubject = Callable[[Pool, Sequence[str]], str]
+_Opener = Callable[[Sequence[Attempt]], None]
 
 # A submit that fails this soon has not timed out. One job is given up after this many such failures in a row.
 _PROMPT_SECONDS = 10.0
@@ -116,7 +117,8 @@ class SubmitOnce:
     """Steps 2 to 4, for one ledger and one schedd. Each takes attempts as last read, and returns them as they now are.
 
     A call to the schedd that gets no answer is repeated for `patience` seconds, or until `stop` is set. `schedd` is
-    the schedd's name, for attempts that had no intent and so get that name together with their id.
+    the schedd's name, for attempts that had no intent and so get that name together with their id. `open_new`
+    replaces `lookup.open` for the clusters that have just been submitted.
     """
 
     def __init__(
@@ -128,12 +130,14 @@ class SubmitOnce:
         timer: Timer = SYSTEM_TIMER,
         about: Callable[[Sequence[str]], str] = lambda job_ids: f"Job {', '.join(job_ids[:3])}",
         schedd: str = "",
+        open_new: _Opener | None = None,
     ) -> None:
         self.ledger = ledger
         self.lookup = lookup
         self._patience = patience
         self._about = about
         self._schedd = schedd
+        self._open_new = open_new or lookup.open
         self._timer = timer
         self._new_backoff = functools.partial(Backoff, patience, stop, timer)
 
@@ -226,7 +230,7 @@ class SubmitOnce:
             if winners and "\npreserve_relative_paths = " in f"\n{submission.describe(winners[:1])}":
                 nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
                 self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
-        self.retry_schedd(lambda: self._open(winners, winners if submission.held else ()), winners)
+        self.retry_schedd(lambda: self._open(winners, winners if submission.held else (), self._open_new), winners)
         return list(current.values())
 
     def _submit(self, batch: Sequence[Attempt], submission: Submission) -> int:
@@ -280,9 +284,10 @@ class SubmitOnce:
             lambda a: a.recorded(*found[a.job_id], self._schedd) if a.tag == tags.get(a.job_id) else a,
         )
 
-    def _open(self, closed: Sequence[Attempt], held: Sequence[Attempt]) -> None:
+    def _open(self, closed: Sequence[Attempt], held: Sequence[Attempt], edit: _Opener) -> None:
         """Step 4. It leaves every other hold alone, so anyone may repeat it."""
-        self.lookup.open(closed)
+        if closed:
+            edit(closed)
         self.lookup.act(RELEASE, held, barrier.ON_BARRIER_HOLD)
 
     def open_barriers(self, attempts: Sequence[Attempt], ads: Mapping[str, Sequence[Ad]] | None = None) -> None:
@@ -293,11 +298,13 @@ class SubmitOnce:
         for attempt in live:
             own = [ad for ad in ads.get(attempt.job_id, ()) if ad["ClusterId"] == attempt.cluster]
             waiting = [ad for ad in own if barrier.is_behind_barrier(ad) and not awaits_input(attempt, ad)]
-            closed += [attempt] * any(map(is_closed, waiting))
-            held += [attempt] * any(map(barrier.is_on_barrier_hold, waiting))
-        self._open(closed, held)
+            if any(map(is_closed, waiting)):
+                closed.append(attempt)
+            if any(map(barrier.is_on_barrier_hold, waiting)):
+                held.append(attempt)
+        self._open(closed, held, self.lookup.open)
 
-    def finish_step_4(self, attempts: Sequence[Attempt]) -> None:
+    def open_abandoned_barriers(self, attempts: Sequence[Attempt]) -> None:
         """Open the barriers that a submitter may have left closed when it died."""
         spooled = {(a.tag, a.cluster) for a in attempts if from_terms(a.terms)["spool"]}
         being_sent = {key for key in spooled if _is_being_spooled(*key)}
