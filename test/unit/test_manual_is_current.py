@@ -10,7 +10,7 @@ from pulsar_like import htcondor
 from pulsar_like.htcondor.core.attempt import TRANSITIONS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE, ARCHITECTURE = ((ROOT / f"docs/{name}.md").read_text() for name in ("reference", "architecture"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -31,7 +31,7 @@ def test_every_relative_link_and_anchor_resolves(page):
 
 
 def test_the_readme_links_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 @each_page
