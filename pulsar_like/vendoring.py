@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import htcondor
 from .htcondor import ConfigurationError
+from .htcondor.core.atomic_file import write_atomically
 
 __all__ = ["compare", "mirror"]
 
@@ -143,11 +144,12 @@ def mirror(
             if name not in originals and how != "extra":
                 _remove(path, name)
         for name in differences.keys() & originals.keys():
-            _replace(path / name, originals[name])
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path / name, originals[name])
         digests = {name: _digest(content) for name, content in sorted(originals.items())}
         record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "parts": parts, "sha256": digests}
         # Last, so that after an interruption each file matches either the old record or its original.
-        _replace(path / RECORD, json.dumps(record, indent=1).encode() + b"\n")
+        write_atomically(path / RECORD, json.dumps(record, indent=1).encode() + b"\n")
         return differences
 
 
@@ -170,14 +172,3 @@ def _remove(directory: Path, name: str) -> None:
     for emptied in (path.parent / "__pycache__", *(directory / parent for parent in Path(name).parents[:-1])):
         with suppress(OSError):
             emptied.rmdir()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Write a file whole or not at all, and never through a link."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -21,6 +21,7 @@ _MODULES = {
     **dict.fromkeys(("wait", "cancel", "retry", "reconcile", "forget"), "following"),
     **{name: name for name in ("queue", "explain", "check", "vendor", "plug", "sandbox")},
 }
+_FOR_ADMINISTRATORS = ("queue", "check", "vendor", "plug")
 
 
 def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) -> None:
@@ -33,15 +34,27 @@ _verbose_option = click.option(
 )
 
 
+def _load(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    return command if any(option.name == "verbose" for option in command.params) else _verbose_option(command)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in _MODULES:
-            return None
-        command: click.Command = getattr(import_module(f".{_MODULES[name]}", __name__), name)
-        return command if any(option.name == "verbose" for option in command.params) else _verbose_option(command)
+        return _load(name) if name in _MODULES else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = {
+            "Commands for running jobs": [name for name in _MODULES if name not in _FOR_ADMINISTRATORS],
+            "Commands for administrators": list(_FOR_ADMINISTRATORS),
+        }
+        width = formatter.width - 6 - max(map(len, _MODULES))
+        for title, names in sections.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, _load(name).get_short_help_str(width)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -37,7 +37,8 @@ def check(context: click.Context, config: str | None, as_json: bool) -> None:
         show_json(report.as_dict())
         context.exit(status)
     for section in report.sections:
-        show(f"{section.name} ({section.type})" + ": its pool answers" * bool(section.pool_answers))
+        title = f"{section.name} ({section.type})"
+        show(f"{title}: its pool answers" if section.pool_answers else title)
         if section.description:
             show(textwrap.indent(section.description.rstrip(), "    "))
         for finding in section.findings:

@@ -67,13 +67,15 @@ class JobText:
     def heading(self, text: str) -> None:
         """Write a line of ours between the output of two subjobs."""
         self.write(b"", last=True)
-        self.write(b"\n" * (not self._at_line_start) + one_line(text).encode() + b"\n")
+        if not self._at_line_start:
+            self.write(b"\n")
+        self.write(one_line(text).encode() + b"\n")
 
     def __enter__(self) -> "JobText":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.write(b"\n" * (self._stream.isatty() and not self._at_line_start), last=True)
+        self.write(b"\n" if self._stream.isatty() and not self._at_line_start else b"", last=True)
 
 
 class NoticeHandler(logging.Handler):

@@ -81,8 +81,8 @@ def which(results: Sequence[Result]) -> str:
     """Name some subjobs in a few words."""
     labelled = any(result.label for result in results)
     names = [name_of(result) for result in results[: _MOST_NAMED + 1]] if labelled else _ranges(results)
-    shown = [*names[:_MOST_NAMED], *["..."] * (len(names) > _MOST_NAMED)]
-    return f"subjob{'s' * (len(results) > 1)} {(', ' if labelled else ',').join(shown)}"
+    shown = [*names[:_MOST_NAMED], "..."] if len(names) > _MOST_NAMED else names
+    return f"{'subjobs' if len(results) > 1 else 'subjob'} {(', ' if labelled else ',').join(shown)}"
 
 
 def index_arguments(results: Sequence[Result]) -> tuple[str, ...]:
@@ -90,5 +90,6 @@ def index_arguments(results: Sequence[Result]) -> tuple[str, ...]:
     labels = [result.label or "" for result in results]
     if len(labels) <= _MOST_NAMED and all(re.fullmatch(r"\w[\w.-]*", label) for label in labels):
         return "--index", ",".join(f"label:{label}" if _RANGE.fullmatch(label) else label for label in labels)
-    ranges, prefix = _ranges(results), "index:" * any(labels)
+    ranges = _ranges(results)
+    prefix = "index:" if any(labels) else ""
     return ("--index", ",".join(prefix + span for span in ranges)) if len(ranges) <= _MOST_NAMED else ()

@@ -6,19 +6,13 @@ from collections.abc import Iterator
 import click
 
 from .. import checking
+from ..htcondor.core.values import format_duration
 from .output import json_option, notice, one_line, show, show_json
-
-
-def _age(seconds: int) -> str:
-    for size, unit, smaller, smaller_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
-        if seconds >= size:
-            return f"{seconds // size}{unit}{seconds % size // smaller:02}{smaller_unit}"
-    return f"{seconds}s"
 
 
 def _row(job: checking.QueuedJob) -> list[str]:
     label = f"{job.name}[{job.subjob}]" if job.name else job.job_id or "-"
-    cells = (label, job.external_id, job.owner or "", job.state, _age(job.age_seconds), job.reason)
+    cells = (label, job.external_id, job.owner or "", job.state, format_duration(job.age_seconds), job.reason)
     return list(map(one_line, cells))
 
 
@@ -26,7 +20,9 @@ def _lines(found: checking.ScheddQueue) -> Iterator[str]:
     counts = ", ".join(f"{n:,} {state}" for state, n in collections.Counter(job.state for job in found.jobs).items())
     failed = any(finding.level != checking.NOTE for finding in found.findings)
     more = len(found.sections) - 3
-    sections = ", ".join(found.sections[:3]) + f" and {more} more" * (more > 0)
+    sections = ", ".join(found.sections[:3])
+    if more > 0:
+        sections += f" and {more} more"
     yield f"{found.schedd or 'No schedd'} ({sections}): {counts or ('not listed' if failed else 'no jobs')}"
     yield from (f"  {finding.level}: {finding.message}" for finding in found.findings)
     if found.jobs:

@@ -75,4 +75,5 @@ def print_outcome(report: Report, common: Common, *more: str) -> None:
 def print_and_exit(report: Report, common: Common, *more: str, may_wait: bool = False) -> None:
     """Print the outcome so far, and exit with 1 if any of it is bad. A wait ends in `waiting` only after a failure."""
     print_outcome(report, common, *more)
-    sys.exit(1 if report.counts.keys() & {"failed", "cancelled", *[WAITING] * (not may_wait)} else 0)
+    bad_states = {"failed", "cancelled"} if may_wait else {"failed", "cancelled", WAITING}
+    sys.exit(1 if report.counts.keys() & bad_states else 0)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..htcondor import ConfigurationError, JobSpec, StoreError
+from ..htcondor.core.atomic_file import write_atomically
 from . import worker
 
 #: A piece of a pickle that is larger than this has a file of its own, which all the calls that hold it share.
@@ -64,6 +65,16 @@ class Call(NamedTuple):
     position: int
 
 
+def import_cloudpickle() -> Any:
+    try:
+        import cloudpickle
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "Running functions needs cloudpickle: install pulsar_like with its extra `functions`.", name=error.name
+        ) from None
+    return cloudpickle
+
+
 @contextlib.contextmanager
 def writing(directory: str) -> Iterator[None]:
     try:
@@ -105,8 +116,7 @@ class CallFiles:
                 file.writelines(blocks)
 
     def write_worker(self, python: str | os.PathLike[str] | None) -> None:
-        from .pickling import cloudpickle
-
+        cloudpickle = import_cloudpickle()
         candidates = [os.fspath(python)] if python else [sys.executable, f"python{PYTHON_VERSION}", "python3"]
         script = _FIND_PYTHON.format(candidates=shlex.join(candidates), version=PYTHON_VERSION)
         sources = {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
@@ -117,10 +127,8 @@ class CallFiles:
                 archive.writestr(zipfile.ZipInfo(name), text)
             for name, path in sorted(sources.items()):
                 archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
-        draft = f"draft-{os.urandom(8).hex()}"  # A job of a map may be reading the worker that is there.
-        self.create(draft, os.fsencode(script), zipped.getvalue())
-        with writing(self.directory):
-            os.replace(self.path(draft), self.path(_WORKER))
+        with writing(self.directory):  # A job of a map may be reading the worker that is there.
+            write_atomically(self.path(_WORKER), os.fsencode(script) + zipped.getvalue(), 0o600)
 
     def python_version(self) -> str | None:
         """Return the version of Python that wrote the calls, or None if they are gone."""

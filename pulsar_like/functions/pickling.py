@@ -16,18 +16,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .calls import LARGE_BYTES, Call, CallFiles, Piece, current_directory
+from .calls import LARGE_BYTES, Call, CallFiles, Piece, current_directory, import_cloudpickle
 from .modules import imports, is_own, own_modules
 from .worker import describe
 
-try:
-    import cloudpickle
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "Running functions needs cloudpickle: install pulsar_like with its extra `functions`.", name=error.name
-    ) from None
+cloudpickle = import_cloudpickle()
 
-__all__ = ["CallPickler", "Pickler", "cloudpickle", "modules_reached", "shared_parts", "unpicklable"]
+__all__ = ["CallPickler", "Pickler", "modules_reached", "shared_parts", "unpicklable"]
 
 _CACHED_FUNCTION = type(functools.cache(abs))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
@@ -59,7 +54,7 @@ class _Runs:
             self.runs[-1].append(view)
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
     """Also pickles what a script may define and only an import would otherwise bring, and notes what it has met."""
 
     def __init__(self, stream: object) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..htcondor import COMPLETE, HELD, Attempt, ConfigurationError, JobSpec, JobStatus, Ledger, PulsarLikeError
+from ..htcondor.core.atomic_file import write_atomically
 from ..htcondor.core.settings import canonical_key, overlaid
 from ..htcondor.core.values import conceal
 from ..htcondor.ledger.base import load, update
@@ -197,10 +198,7 @@ class DriverJob:
         environment = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
         content = {"run": run, "store": self._session.store.address, "home": self._session.home, "env": environment}
         path = os.path.join(directory, "private.json")
-        draft = f"{path}.{os.urandom(4).hex()}"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(content, file)
-        os.replace(draft, path)
+        write_atomically(path, json.dumps(content).encode(), 0o600)
         startup = {name: os.environ[name] for name in _STARTUP_VARIABLES if name in os.environ}
         # The package may have been found through a script's own directory, or through a relative path.
         search = [os.path.abspath(__file__).rsplit(os.sep, __name__.count(".") + 1)[0]]

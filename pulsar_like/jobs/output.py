@@ -82,7 +82,9 @@ def _fetch(attempt: Attempt, stderr: bool) -> bytes:
     """Ask a running subjob's execute machine for the end of one stream. The bindings have no call for this."""
     pool = pool_of(attempt)
     timeout = min(pool.timeout, _FETCH_SECONDS)
-    command = ["condor_tail", "-maxbytes", str(MAX_FETCHED_BYTES), *["-no-stdout", "-stderr"] * stderr]
+    command = ["condor_tail", "-maxbytes", str(MAX_FETCHED_BYTES)]
+    if stderr:
+        command += ["-no-stdout", "-stderr"]
     for option, value in (("-pool", pool.collector), ("-name", pool.name or pool.schedd)):
         command += [option, value] if value else []
     try:

@@ -104,7 +104,8 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         # PyYAML's own text quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r"(alias|tag|handle) '.*", r"\1; quote a value that starts with * or !", str(error.problem))
-        problem += "; indent with spaces, not tabs" * ("'\\t'" in problem)
+        if "'\\t'" in problem:
+            problem += "; indent with spaces, not tabs"
         raise ConfigurationError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except (KeyError, TypeError):
         raise ConfigurationError(f"{path}: not valid YAML: a value does not fit its !!tag") from None

@@ -20,7 +20,8 @@ class Series(NamedTuple):
     def figures(self, value: float, *labels: str) -> Figures:
         """Return what one count, level or observation adds."""
         if self.kind != "histogram":
-            return {(self.name + "_total" * (self.kind == "counter"), *labels): value}
+            name = f"{self.name}_total" if self.kind == "counter" else self.name
+            return {(name, *labels): value}
         buckets = {(f"{self.name}_bucket", *labels, _bound(bound)): float(value <= bound) for bound in _BUCKETS}
         return {**buckets, (f"{self.name}_count", *labels): 1, (f"{self.name}_sum", *labels): value}
 

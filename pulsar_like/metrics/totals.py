@@ -16,6 +16,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from ..htcondor.core.atomic_file import write_atomically
 from .series import Figures, add
 
 log = logging.getLogger(__name__)
@@ -80,9 +81,7 @@ class Totals:
         total, gauges = self._read()
         gauges = {byte: one for byte, one in {**gauges, self._byte: levels}.items() if one}
         document = {"counts": _rows(add(total, counts)), "gauges": {byte: _rows(one) for byte, one in gauges.items()}}
-        with open(f"{self._path}.new", "w") as file:
-            json.dump(document, file)
-        os.replace(file.name, self._path)
+        write_atomically(self._path, json.dumps(document).encode())
 
     def figures(self) -> Figures:
         """Return all counts, and the sum of the gauges of the processes that live."""

@@ -8,9 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from support import pools, until_file, wait_for
 from support.commands import COMMAND, cli, cli_json, finish, start
 
+from pulsar_like.cli import main
 from pulsar_like.sandbox import Sandbox
 
 
@@ -204,3 +206,10 @@ def test_a_job_whose_sandbox_was_killed_has_failed():
 )
 def test_odd_surroundings_give_no_traceback(line, code):
     cli(*COMMAND, program=["sh", "-c", line, "sh"], code=code)
+
+
+def test_the_help_lists_an_administrators_commands_apart():
+    text = CliRunner().invoke(main, ["--help"]).stdout.partition("Commands for running jobs:")[2]
+    for_jobs, for_administrators = (re.findall(r"(?m)^  (\w+) ", part) for part in text.split("for administrators:"))
+    assert for_administrators == ["queue", "check", "vendor", "plug"]
+    assert sorted(for_jobs + for_administrators) == sorted(main.list_commands(None))

@@ -56,7 +56,7 @@ def conceal(text: str) -> str:
 def excerpt(text: str) -> str:
     """Return the start of a text. It is concealed first, since half of a URL does not show where its password ends."""
     text = conceal(text[:4000])
-    return text[:200] + "..." * (len(text) > 200)
+    return text[:200] + "..." if len(text) > 200 else text
 
 
 def parse_duration(value: object) -> float:

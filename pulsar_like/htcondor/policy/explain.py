@@ -48,7 +48,7 @@ def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[
     if data[offset:].strip() not in (b"", b"</classads>", b"]", b"..."):
         log.warning("%s ends in the middle of an event, which was left out", path)
     if damage:
-        log.warning("%s: skipped %d damaged part%s; events may be missing", path, damage, "s" * (damage > 1))
+        log.warning("%s: skipped %d damaged part%s; events may be missing", path, damage, "s" if damage > 1 else "")
     return sorted([*displaced, *summaries.values()], key=lambda summary: (summary.cluster, summary.proc))
 
 

@@ -116,7 +116,8 @@ def _listing(runs: Sequence[_Run], attribute: str, by_proc: bool) -> Iterator[st
             items.setdefault((run.cluster, proc), []).append(f"{run.cluster}/{run.value}/{proc if by_proc else ''}")
     # An id has several items only if it was reused.
     entries = [(job, ",".join(same_id)) for job, same_id in sorted(items.items())]
-    item = f'strcat(ClusterId, "/", {attribute}, "/"{", ProcId" * by_proc})'
+    proc_id = ", ProcId" if by_proc else ""
+    item = f'strcat(ClusterId, "/", {attribute}, "/"{proc_id})'
     for group in _divided(entries, lambda entry: len(entry[1]) + 2, MOST_CHARACTERS):
         ((first, _), _), ((last, _), _) = group[0], group[-1]
         bounds = f"ClusterId >= {first} && ClusterId <= {last} && isString({attribute})"

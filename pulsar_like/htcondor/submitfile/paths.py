@@ -27,7 +27,8 @@ def is_url(path: str) -> bool:
 
 def tidy(path: str) -> str:
     """Drop `./` and doubled or trailing slashes. `..` stays, because after a link it does not undo the last step."""
-    return "/" * path.startswith("/") + "/".join(part for part in path.split("/") if part not in ("", "."))
+    root = "/" if path.startswith("/") else ""
+    return root + "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
 def leaves_directory(path: str) -> bool:
