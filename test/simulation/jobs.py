@@ -156,7 +156,7 @@ class JobsSchedule(ClientsSchedule):
 
     def on_outcome(self, result):
         def take():
-            if self.world.fault(("callback fails",)):
+            if self.world.fault(("callback fails",), share=2):
                 raise CallbackFailed
             self.delivered.add((os.path.dirname(result.stdout), _number(result), result.attempt, result.state))
 

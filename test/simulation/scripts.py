@@ -36,7 +36,7 @@ class ScriptsSchedule(Schedule):
         self.thread_share = rng.choice((0, 0.5, 1))
         self.settings.update(outage_grace=rng.choice((0, 70, "never", "never")), skip_filechecks=True)
         self.scripts = [self.make_directory(f"j{number}") for number in range(rng.randint(1, 2))]
-        #: The ids of the jobs that the host has started, and of those whose end it has been told.
+        #: The ids of the jobs whose start has returned, and of those whose end it has been told.
         self.started, self.ended = set(), set()
         #: The id of the job of each call that is under way.
         self.in_use = []
@@ -80,7 +80,7 @@ class ScriptsSchedule(Schedule):
         host.engine = engine = host.engine or engine  # Another thread may have been faster.
         for operation in self.random.choices(OPERATIONS, k=self.random.randint(1, 5)):
             script = self.random.choice(self.scripts)
-            if script.job_id not in self.started:
+            if script.job_id not in self.started and operation != "cancel script":
                 operation = "start script"
             elif script.job_id in self.ended and self.random.random() < 0.5:
                 operation = "rerun"
@@ -102,16 +102,18 @@ class ScriptsSchedule(Schedule):
         if operation == "rerun" and job_id in self.ended and self.in_use.count(job_id) == 1:
             self.event("delete directory", job_id)
             self.ended.discard(job_id)
+            self.started.discard(job_id)
             self.checks.begin_anew(job_id)
             shutil.rmtree(script.directory)
             self.make_directory(job_id)
-            return engine.start(script, {})
+            operation = "start script"
         if operation == "renew" and (outcome := engine.outcome(script)) and self.in_use.count(job_id) == 1:
             self.ended.discard(job_id)
             return engine.renew(script, outcome) and engine.start(script, {})
         if operation == "start script" or engine.unsent(script):
+            status = engine.start(script, {})
             self.started.add(job_id)
-            return engine.start(script, {})
+            return status
         return self.poll(engine, script)
 
     @contextlib.contextmanager
