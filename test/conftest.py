@@ -33,7 +33,7 @@ def pool(htcondor_pool, monkeypatch):
 def htcondor_site(tmp_path_factory):
     try:
         site = sites.Site(tmp_path_factory.mktemp("site")).start()
-    except SandboxError as error:
+    except (SandboxError, RuntimeError) as error:
         unavailable(f"no HTCondor site: {error}")
     with site.pool:
         yield site

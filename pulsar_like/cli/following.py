@@ -11,7 +11,7 @@ import click
 from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError
 from ..htcondor.core.values import parse_duration
 from ..jobs import Client, JobNotFinished, NoSuchJob
-from .options import Common, common_options, pairs, request_options
+from .options import Common, common_options, request_options, requested_settings
 from .output import exit_status, notice, show, show_json
 from .picking import index_option, picked
 from .reports import headline, is_abridged
@@ -74,13 +74,13 @@ def cancel(name: str, picks: tuple[str, ...], common: Common) -> None:
 @request_options
 @click.option("--force", is_flag=True, help="Also replace subjobs that have not started, and complete ones in --index.")
 @common_options
-def retry(name: str, picks: tuple[str, ...], settings: tuple[str, ...], common: Common, **options: Any) -> None:
+def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **options: Any) -> None:
     """Send a job's failed subjobs again, as new attempts. --index can pick cancelled ones too."""
     with common.client() as client:
         if common.config and not client.reconfigure(name):
             notice(f"{common.config} does not have the manager of {name}, so the job keeps its settings.")
         job = client.job(name)
-        again = job.retry(picked(job, picks), settings=pairs("--set", settings), **options)
+        again = job.retry(picked(job, picks), settings=requested_settings(options), force=force)
         if again:
             notice(f"Running {len(again):,} subjob{'s' * (len(again) > 1)} of {name} again.")
         else:

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import functools
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import click
 
 from ..htcondor import ConfigurationError
 from ..htcondor.core.errors import redact
+from ..htcondor.core.settings import overlaid
 from ..jobs import Client
 from .output import json_option
 
@@ -51,10 +53,39 @@ def common_options(command: Command) -> Command:
     return store_options(json_option(command))
 
 
+def _image(context: click.Context, option: click.Parameter, image: str | None) -> str | None:
+    """A full path may be in a place like /cvmfs that this machine lacks, and a placeholder is filled in later."""
+    if image is None or "://" in image or "{" in image or os.path.isabs(image):
+        return image
+    if not os.path.exists(image):
+        raise click.BadParameter(f"{image!r} does not exist. For an image in a registry, write docker://{image}")
+    return os.path.abspath(image)
+
+
+def _disk(context: click.Context, option: click.Parameter, size: str | None) -> str | None:
+    """HTCondor would take a bare number as KiB, though it takes that of --memory as MiB."""
+    if size and size.strip().replace(".", "").isdecimal():
+        raise click.BadParameter(f"give it a unit, as in {size}M or {size}G")
+    return size
+
+
+def requested_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that the options of `request_options` stand for."""
+    named = {f"request_{name}": options[name] for name in ("cpus", "memory", "walltime", "disk", "gpus")}
+    named["container_image"] = options["container"]
+    given = {key: value for key, value in named.items() if value is not None}
+    return overlaid(pairs("--set", options["settings"]), given)
+
+
 def request_options(command: Command) -> Command:
     """Add the options that say what each subjob asks of the pool."""
     for option in (
         click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Any setting or submit command."),
+        click.option(
+            "--container", metavar="IMAGE", callback=_image, help="A .sif file, a directory or docker://NAME."
+        ),
+        click.option("--gpus", metavar="N", help="GPUs for each subjob."),
+        click.option("--disk", metavar="SIZE", callback=_disk, help="Scratch space for each subjob, such as 20G."),
         click.option("--walltime", metavar="TIME", help="The time limit for each subjob, such as 2h."),
         click.option("--memory", metavar="SIZE", help="Memory for each subjob, such as 4G."),
         click.option("--cpus", metavar="N", help="CPUs for each subjob."),

@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from ..htcondor.submitfile.layout import in_environment
+from ..htcondor.submitfile.paths import leaves_directory
 from ..jobs import WAITING, Report, Result
 from ..jobs.output import last_stderr_line
 from .options import Common
@@ -27,7 +29,7 @@ _REMEDIES: dict[str | None, tuple[str, tuple[str, ...]]] = {
     "killed": ("If it ran out of memory, give it more", ("--memory", "SIZE")),
     "memory": ("Give it more memory", ("--memory", "SIZE")),
     "walltime": ("Give it more time", ("--walltime", "TIME")),
-    "disk": ("Give it more disk", ("--set", "request_disk=SIZE")),
+    "disk": ("Give it more disk", ("--disk", "SIZE")),
     "files": ("Put the file or directory right, then", ()),
     "executable": ("Make the program runnable on the execute machines, then", ()),
     "hold": ("Ask the pool's administrator about the hold, then", ()),
@@ -35,6 +37,7 @@ _REMEDIES: dict[str | None, tuple[str, tuple[str, ...]]] = {
     "submit": ("Fix the cause, adding --set KEY=VALUE if it is a setting, then", ()),
     "unknown": ("See from its output whether it did its work. If not", ()),
 }
+_CONTAINER = re.compile("its container failed|Singularity test failed")
 _POOLS_LIMIT = re.compile("The pool lowered|than the pool allows")
 #: These failures can come from a mistake in the command or the sheet, which a retry would repeat.
 _MENDED_BY_UPDATE = frozenset(("exit_code", "files", "executable", "submit"))
@@ -103,6 +106,7 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
             yield f"  To finish submitting: {common.line('wait', report.name)}"
         else:
             yield from _stderr_lines(group, common, None if every_last_line else _MOST_LAST_LINES)
+            yield from _portable_command_lines(group[0])
             yield _remedy(group, common, pick=len(causes) > 1 or common.picked)
     if "failed" in partly:
         yield ""
@@ -124,8 +128,33 @@ def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iter
         yield f"  To read it all: {common.line('logs', alike[0].job, '--stderr', *index_arguments(alike[:1]))}"
 
 
+def _portable_command_lines(result: Result) -> Iterator[str]:
+    """Show how to do without a program that this machine has and the pool's machine could not start."""
+    program, *arguments = result.command or [""]
+    is_only_here = os.path.isabs(program) and os.path.isfile(program) and not _failed_container(result)
+    if result.failure != "executable" or not result.external_id or not is_only_here:
+        return
+    relative = os.path.relpath(program, result.cwd)
+    if leaves_directory(relative) or in_environment(program):
+        how, start = "use their own, or that of a --container", ["/usr/bin/env", os.path.basename(program)]
+    else:
+        how, start = "send it", [f"./{relative}"]
+    files = (
+        word for word in arguments if not leaves_directory(word) and os.path.isfile(os.path.join(result.cwd, word))
+    )
+    unnamed = [word for word in dict.fromkeys(files) if word not in (*result.inputs, *result.outputs)]
+    words = [*(word for path in unnamed for word in ("--input", path)), "--", *start, *arguments]
+    yield one_line(f"  If the machines lack {program}, {how}: {shlex.join(words)}", 1000)
+
+
+def _failed_container(result: Result) -> bool:
+    return result.failure == "executable" and bool(_CONTAINER.search(result.message))
+
+
 def _remedy(group: list[Result], common: Common, pick: bool) -> str:
     advice, options = _REMEDIES.get(group[0].failure, ("Fix the cause, then", ()))
+    if _failed_container(group[0]):
+        advice, options = "Give it an image that the machines can start", ("--container", "IMAGE")
     if options and all(_POOLS_LIMIT.search(result.message) for result in group):
         advice, options = "A larger request will not help. Make it need less, or ask the pool's administrator, then", ()
     if not common.can_retry:
@@ -155,8 +184,8 @@ def replace_line(group: list[Result], reason: str, common: Common) -> Iterator[s
 
 
 def _request_to_change(reason: str) -> tuple[str, str]:
-    for word, option in (("memory", ("--memory", "SIZE")), ("cpu", ("--cpus", "N"))):
-        if word in reason.lower():
+    for option in (("--gpus", "N"), ("--memory", "SIZE"), ("--disk", "SIZE"), ("--cpus", "N")):
+        if option[0][2:].rstrip("s") in reason.lower():
             return option
     return "--set", "KEY=VALUE"
 

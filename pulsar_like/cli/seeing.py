@@ -199,6 +199,7 @@ def _usage_lines(report: UsageReport, every_subjob: bool) -> Iterator[str]:
     resources: dict[str, tuple[ResourceUsage, Callable[[float], str]]] = {
         "cpus": (report.cpus, _cpus),
         "memory": (report.memory_mib, format_size),
+        "disk": (report.disk_mib, format_size),
         "walltime": (report.walltime_seconds, format_duration),
     }
     measured = max(resource.measured for resource, _ in resources.values())
@@ -228,7 +229,7 @@ def _amount(amount: float | None, text: Callable[[float], str]) -> str:
 
 def _option(word: str, amount: int) -> str:
     """Write a request as the value of its option."""
-    if word == "memory":
+    if word in ("memory", "disk"):
         return f"{amount}M" if amount % 1024 else f"{amount // 1024}G"
     return format_duration(amount).replace(" ", "") if word == "walltime" else str(amount)
 
@@ -238,6 +239,7 @@ def _used_of_requested(subjob: Result) -> str:
     figures = (
         ("cpus", cpus_used(subjob), requested.cpus, _cpus),
         ("memory", used.peak_memory_mib or None, requested.memory_mib, format_size),
+        ("disk", used.peak_disk_mib, requested.disk_mib, format_size),
         ("walltime", used.wall_seconds, requested.walltime_seconds, format_duration),
     )
     return ", ".join(

@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.core.settings import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key
 from ..inputs import from_lines, from_table
 from ..jobs import Client, Job, Report
 from ..jobs.output import file_pieces
 from ..managers import Config, ManagerConfig, load_config
 from ..managers.sandboxed import SANDBOXED
-from .options import Command, Common, common_options, pairs, request_options
+from .options import Command, Common, common_options, pairs, request_options, requested_settings
 from .output import JobText, notice, show
 from .reports import output_line
 from .submit_files import is_submit_file, specs_of
@@ -84,8 +84,7 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
         raise ConfigurationError("--update needs the --name of the job")
     if options["dry_run"] and not options["update"]:
         raise ConfigurationError("--dry-run shows what an update would do, so give it with --update")
-    requests = {f"request_{key}": options[key] for key in ("cpus", "memory", "walltime") if options[key] is not None}
-    settings = overlaid(pairs("--set", options["settings"]), requests)
+    settings = requested_settings(options)
     if is_submit_file(options["command"][0]):
         return specs_of(options, settings)
     template = JobSpec(

@@ -1,6 +1,7 @@
 """Turns a subjob's row into the Result that a caller gets, and into the JobSpec that a manager gets."""
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from .specs import Row
 #: A job of more subjobs than this has a subdirectory for the files of each thousand.
 MOST_FLAT = 10_000
 PER_DIRECTORY = 1000
-_REQUESTS = ("request_cpus", "request_memory", "request_walltime")
+_REQUESTS = ("request_cpus", "request_memory", "request_walltime", "request_disk")
 # A Result is made without keywords, which are slow in a report of many thousands.
 _status_fields = operator.attrgetter(*(name for name in Result._fields if name in JobStatus._fields))
 
@@ -133,4 +134,5 @@ def _requested(*layers: Mapping[str, Any]) -> Requested:
     except ConfigurationError:  # Another package's manager may give these keys a meaning of its own.
         return Requested()
     values = (str(asked[key]) for key in _REQUESTS)
-    return Requested(*(int(value) or None if value.isdigit() else None for value in values))
+    cpus, memory, walltime, disk_kib = (int(value) or None if value.isdigit() else None for value in values)
+    return Requested(cpus, memory, walltime, disk_kib and math.ceil(disk_kib / 1024))

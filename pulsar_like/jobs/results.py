@@ -29,6 +29,7 @@ class Requested(NamedTuple):
     cpus: int | None = None
     memory_mib: int | None = None
     walltime_seconds: int | None = None
+    disk_mib: int | None = None
 
 
 class Changes(NamedTuple):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..htcondor import COMPLETE, JobStatus
-from ..htcondor.core.status import FAILURE_MEMORY, FAILURE_WALLTIME
+from ..htcondor.core.status import FAILURE_DISK, FAILURE_MEMORY, FAILURE_WALLTIME
 from .results import Report, Result
 
 # HTCondor logs times in whole seconds, so their ratio says little about a shorter run.
 _SHORTEST_RUN_FOR_CPUS = 5
+_RESOURCES = ("cpus", "memory_mib", "disk_mib", "walltime_seconds")
 
 
 class ResourceUsage(NamedTuple):
@@ -36,15 +37,16 @@ class UsageReport(NamedTuple):
     memory_mib: ResourceUsage
     walltime_seconds: ResourceUsage
     subjobs: list[Result]
+    disk_mib: ResourceUsage
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON data."""
-        resources = {key: getattr(self, key)._asdict() for key in ("cpus", "memory_mib", "walltime_seconds")}
+        resources = {key: getattr(self, key)._asdict() for key in _RESOURCES}
         suggested = {key: resource["suggested"] for key, resource in resources.items()}
         return {"name": self.name, **resources, "suggested": suggested, "subjobs": [s.as_dict() for s in self.subjobs]}
 
     def __repr__(self) -> str:
-        lines = (f"{key}: {getattr(self, key)}" for key in ("cpus", "memory_mib", "walltime_seconds"))
+        lines = (f"{key}: {getattr(self, key)}" for key in _RESOURCES)
         return "\n".join((f"Usage of {self.name!r}", *lines))
 
 
@@ -88,7 +90,7 @@ def _resource(
 
 
 def usage_of(report: Report) -> UsageReport:
-    """Suggest the peak and a margin: a fifth for memory, and half for time. A limit that was hit counts twice."""
+    """Suggest the peak and a margin: a fifth for sizes, and half for time. A limit that was hit counts twice."""
     subjobs = report.subjobs
     return UsageReport(
         report.name,
@@ -108,4 +110,11 @@ def usage_of(report: Report) -> UsageReport:
             lambda peak: _rounded_up(peak * 1.5, (300, 900, 3600)),
         ),
         subjobs,
+        _resource(
+            subjobs,
+            "disk_mib",
+            lambda subjob: subjob.usage.peak_disk_mib,
+            FAILURE_DISK,
+            lambda peak: _rounded_up(peak * 1.2, (128, 256, 512, 1024)),
+        ),
     )

@@ -67,9 +67,9 @@ class TransferChoice:
         found = self._sharing(destination)
         if found and not found.sharing:
             return "YES"
-        # HTCondor decides itself how a container's image travels.
+        # A container has the launcher only if it is sure to run in a scratch directory.
         if in_container(destination):
-            return None
+            return "YES" if found and found.sharing < found.machines else None
         has_own_transfers = any("transfer" in key or key == "output_destination" for key in destination.commands)
         if found and found.sharing == found.machines and len(destination.pools) == 1 and not has_own_transfers:
             return "NO"  # The job needs no launcher, as it cannot flock to a machine that we do not know of.

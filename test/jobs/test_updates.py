@@ -163,7 +163,12 @@ def test_a_job_that_can_never_match_is_corrected_by_one_retry(pool):
         assert job.retry(settings={"requirements": "true"}, cpus=1, force=True) == [0, 1]
         subjobs = job.wait().subjobs
     assert [(r.state, r.attempt) for r in subjobs] == [("complete", 2)] * 2 + [("complete", 1)] and subjobs[2] == first
-    assert subjobs[1].as_dict()["requested"] == {"cpus": 1, "memory_mib": 128, "walltime_seconds": None}
+    assert subjobs[1].as_dict()["requested"] == {
+        "cpus": 1,
+        "memory_mib": 128,
+        "walltime_seconds": None,
+        "disk_mib": None,
+    }
     pools.assert_empty(pool)
     [ad] = pools.history(pool, f"ClusterId == {first.external_id.partition('.')[0]}", "JobBatchName")
     assert ad["JobBatchName"] == "mine"

@@ -74,6 +74,25 @@ def test_arguments_and_environment(kind, tmp_path):
         assert [arrived.get(f"V{index}") for index in range(len(own))] == own
 
 
+def test_arguments_with_line_breaks(kind, tmp_path):
+    words = ["\n", "\r", "a\r\n\n", "\nqueue 3\n", "<n0>\n<n1><r0>\r", "\n)\n#", *(f"{w}\n{w}" for w in WORDS)]
+    script = 'for word\ndo printf "%s\\0" "$word"\ndone\n'
+    endings = {"plain": "", "exit": "exit 139\n", "signal": "ulimit -c 0\nkill -11 $$\n"}
+    (tmp_path / "in").touch()
+    jobs = {
+        f"{name}{len(inputs)}": JobSpec(["sh", "-c", script + ending, "sh", *words], str(tmp_path), inputs=inputs)
+        for name, ending in endings.items()
+        for inputs in ([], ["in"])
+    }
+    with manager_of(kind) as manager:
+        manager.launch({name: spec._replace(stdout=name) for name, spec in jobs.items()})
+        statuses = finish(manager, jobs)
+    expected = {"plain": (0, None), "exit": (139, None), "signal": (None, 11)}
+    for name, status in statuses.items():
+        assert (status.exit_code, status.signal) == expected[name[:-1]], status
+        assert (tmp_path / name).read_bytes().decode().split("\0")[:-1] == words
+
+
 def test_a_jobs_environment_is_laid_over_its_destinations(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("BROUGHT", "from here")
     monkeypatch.setenv("LEFT", "behind")
@@ -127,8 +146,8 @@ def test_an_awkward_program_stream_and_event_log(kind, tmp_path):
 
 def test_what_cannot_be_carried_is_refused_by_name_and_the_rest_goes_on(kind, pool, tmp_path):
     refused = {
-        "'a\\nqueue 3'": JobSpec(["true", "a\nqueue 3"]),
-        "'a\\rb'": JobSpec(["true", "a\rb"]),
+        "'a\\nqueue 3'": JobSpec(["true"], stdout="x", outputs=["a\nqueue 3"]),
+        "'d/a\\rb'": JobSpec(["true"], inputs=["."], outputs=["d/a\rb"]),
         "not UTF-8": JobSpec(["true", b"\xff"]),
         "131071 bytes": JobSpec(["true", "x" * (MAX_WORD_BYTES + 1)]),
         "'DB_PASSWORD'": JobSpec(["true"], env={"DB_PASSWORD": "hunter2\n"}),
@@ -206,5 +225,6 @@ def test_submit_commands_reach_the_job_ad(kind, pool, tmp_path):
     for name, (_, expected) in PASSED_ON.items():
         assert {key: ads[name].get(key.lower()) for key in expected} == expected
     assert "Capability >= 8.0" in ads["gpus"]["requiregpus"]
-    assert [(ads[name]["cmd"], ads[name]["arguments"]) for name in in_image] == [("in-the-image", "'a b'")] * 2
+    started = [(ads[name]["cmd"], ads[name]["arguments"]) for name in in_image]
+    assert started == [("in-the-image", "'a b'"), ("/usr/bin/env", "'in-the-image' 'a b'")]
     assert "walltime" not in ads["ours"]["requirements"].lower()

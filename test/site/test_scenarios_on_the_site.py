@@ -1,14 +1,16 @@
 """The twelve scenarios from the access point and from the laptop, with each HTCondor manager."""
 
+import contextlib
 import dataclasses
 import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hosts.scenarios import FULL_OUTPUT, QUICK, SCENARIOS, Trial
-from support import dying
+from support import containers, dying
 from support.driving import HTCONDOR_TYPES
 from support.sites import Site
 
@@ -24,11 +26,38 @@ RUN_ALL = """
 """
 
 
-def trial_on(host, scenario):
+class ContainedTrial(Trial):
+    """A trial in a container, which has process ids of its own, and the shared directory at another path."""
+
+    def __init__(self, scenario, host, image):
+        super().__init__(scenario, host.site.pool, host.shared)
+        self.settings |= {"container_image": str(image), "transfer_container": "false"}
+        line = self.line.replace(str(host.site.shared), containers.SHARED)
+        self.line = "test -e /etc/marker || exit 9; " + line.replace("echo $$", "readlink /proc/self/ns/pid")
+        self._pids = []
+
+    def starts(self):
+        """A process of the container, for each start. It is 0 for a container that was not seen in time."""
+        path = self.directory / "starts"
+        namespaces = path.read_text().split() if path.exists() else []
+        self._pids += map(_process_in, namespaces[len(self._pids) :])
+        return self._pids
+
+
+def _process_in(namespace):
+    """Return the container's first process, which lasts as long as it does."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if str((process / "ns/pid").readlink()) == namespace and "\t1\nNSpgid" in (process / "status").read_text():
+                return int(process.name)
+    return 0
+
+
+def trial_on(host, scenario, image):
     scenario = dataclasses.replace(scenario, work=WORK.get(scenario.name, scenario.work))
     if scenario.name == "log_deleted" and host.settings.get("spool"):  # A spooled job never has one.
         scenario = dataclasses.replace(scenario, meanwhile=Trial.finish)
-    return Trial(scenario, host.site.pool, host.shared)
+    return ContainedTrial(scenario, host, image) if image else Trial(scenario, host.site.pool, host.shared)
 
 
 def killed_and_run_again(host, trial):
@@ -41,9 +70,9 @@ def killed_and_run_again(host, trial):
     return host.cli_json("run", *arguments)["subjobs"][0]
 
 
-def run_scenarios(host):
-    trials = [trial_on(host, scenario) for scenario in SCENARIOS if not scenario.host_dies]
-    [killed] = [trial_on(host, scenario) for scenario in SCENARIOS if scenario.host_dies]
+def run_scenarios(host, image=None):
+    trials = [trial_on(host, scenario, image) for scenario in SCENARIOS if not scenario.host_dies]
+    [killed] = [trial_on(host, scenario, image) for scenario in SCENARIOS if scenario.host_dies]
     code = RUN_ALL.format(config=str(host.config), jobs=[(trial.line, trial.settings) for trial in trials])
     with ThreadPoolExecutor(len(trials)) as threads:
         disturbances = [threads.submit(trial.disturb) for trial in trials]
@@ -71,3 +100,8 @@ def test_the_twelve_scenarios(site, place):
         host.configure(type=kind, **QUICK)
     with ThreadPoolExecutor() as threads:
         list(threads.map(run_scenarios, hosts))
+
+
+def test_the_twelve_scenarios_in_a_container(access_point):
+    access_point.configure(**QUICK)
+    run_scenarios(access_point, containers.build_image(access_point.shared / "image"))

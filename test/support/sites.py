@@ -9,7 +9,8 @@ host that sees it, so a test reads and writes any host's files directly.
 | The laptop | The user's files on the access point, the spool, or a job's scratch directory |
 | The execute host | Anybody's files, the spool, this package or its Python. It has its own /tmp |
 
-Every host sees `Site.shared`, through which a test can hold a job back or count its starts.
+Every host sees `Site.shared`, through which a test can hold a job back or count its starts. The execute host
+has Apptainer, whose containers see that directory as `containers.SHARED`.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from pathlib import Path
 import pulsar_like
 from pulsar_like.sandbox import Sandbox, _install
 
-from . import commands, hiding, pools, wait_for
+from . import commands, containers, hiding, pools, wait_for
 from .driving import QUICK, collector_of, is_running
 
 SCHEDD_NAME = "ap@site.test"
@@ -41,6 +42,7 @@ class Site:
             (directory / name).mkdir()
         self.shared = directory / "shared"
         self._execute_host_is_down = directory / "boot/down"
+        self._apptainer = containers.find_apptainer()
         lines = (
             f"SCHEDD = {directory}/boot/schedd",
             f"STARTD = {directory}/boot/startd",
@@ -50,6 +52,9 @@ class Site:
             "SEC_TOKEN_DIRECTORY = $(RUN)/tokens",
             f"ALLOW_READ = $(SANDBOX_OWNER), {LAPTOP_USER}/127.0.0.1",
             "ALLOW_WRITE = $(ALLOW_READ)",
+            f"SINGULARITY = {self._apptainer}",
+            "SINGULARITY_TARGET_DIR = /srv",
+            f'SINGULARITY_BIND_EXPR = "{self.shared}:{containers.SHARED}"',
         )
         self.pool = Sandbox(directory / "pool", config=[*lines, *pools.SITE_POLICY, *config])
 
@@ -79,7 +84,7 @@ class Site:
         users = [Path.home(), "/tmp", tempfile.gettempdir(), self.directory.parent, pool / "spool"]
         hidden = [path for path in (*ours, *users) if str(path) not in ("/", "/usr")]
         schedd = self._view("access-point", [self.directory / "laptop", pool / "execute"])
-        startd = self._view("execute-host", hidden, [pool, self.shared, htcondor.parent])
+        startd = self._view("execute-host", hidden, [pool, self.shared, htcondor.parent, self._apptainer.parents[1]])
         scripts = {
             "schedd": f'exec {shlex.join(schedd)} {htcondor}/sbin/condor_schedd "$@"',
             "startd": f"""

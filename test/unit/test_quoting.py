@@ -71,8 +71,12 @@ def test_a_path_survives_or_is_refused_by_name(expanded, name):
         assert re.search(r"\$\$\(|\$\(DOLLAR\)|\\\\|\\/|/\\", path)
 
 
-@pytest.mark.parametrize("quote", [quote_path, quote_string, lambda text: quote_arguments([text])])
-@pytest.mark.parametrize("bad", ["\n", "\r", "\0", "\udce9", "é" * (MAX_WORD_BYTES // 2)], ids=range(5))
+NOWHERE = ["\0", "\udce9", "é" * (MAX_WORD_BYTES // 2)]
+REFUSED = [(quote, bad) for quote in (quote_path, quote_string) for bad in ("\n", "\r", *NOWHERE)]
+REFUSED += [(lambda text: quote_arguments([text]), f"\n{bad}") for bad in NOWHERE]
+
+
+@pytest.mark.parametrize(("quote", "bad"), REFUSED, ids=range(len(REFUSED)))
 def test_what_cannot_be_carried_is_refused_briefly_and_without_its_secret(quote, bad):
     with pytest.raises(ConfigurationError, match="--password=") as raised:
         quote(f"--password=hunter2{bad}")

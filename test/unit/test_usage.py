@@ -30,8 +30,14 @@ def usage(*statuses):
     ],
 )
 def test_suggestions(statuses, cpus, memory_mib, walltime_seconds):
-    expected = {"cpus": cpus, "memory_mib": memory_mib, "walltime_seconds": walltime_seconds}
+    expected = {"cpus": cpus, "memory_mib": memory_mib, "disk_mib": None, "walltime_seconds": walltime_seconds}
     assert usage(*statuses).as_dict()["suggested"] == expected
+
+
+def test_disk_is_suggested_like_memory():
+    fitted = JobStatus("complete", usage=Usage(peak_disk_mib=900))
+    assert usage(fitted).disk_mib.suggested == 1280
+    assert usage(fitted._replace(state="failed", failure="disk")).disk_mib.suggested == 2560
 
 
 def test_a_subjob_without_a_figure_is_not_counted_as_zero():

@@ -29,6 +29,7 @@ HOLD_REASON_EXECUTE_DURATION = 47
 #: These are our subcodes of HOLD_REASON_JOB_POLICY. They are in job ads and logs, so they never change.
 SUBCODE_WALLTIME = 7601
 SUBCODE_IDLE = 7602
+SUBCODE_NO_START = 7603
 
 #: These holds mean that an output file is missing, cannot be written or is over the size limit.
 OUTPUT_HOLDS = (12, 33)
@@ -75,6 +76,7 @@ RULES = (
     HoldRule(FAILURE_DISK, HOLD_REASON_OUT_OF_RESOURCES, None, "scratch"),
     HoldRule(FAILURE_MEMORY, HOLD_REASON_OUT_OF_RESOURCES),
     HoldRule(FAILURE_EXECUTABLE, 6),
+    HoldRule(FAILURE_EXECUTABLE, HOLD_REASON_JOB_POLICY, SUBCODE_NO_START),
     # These are for standard streams (7-10), transfers (12, 13, 32, 33), the initial directory (14) and the log (22).
     *(HoldRule(FAILURE_FILES, code) for code in (7, 8, 9, 10, 12, 13, 14, 22, 32, 33)),
 )
@@ -99,7 +101,8 @@ def is_idle_hold(hold: Hold | None) -> bool:
 def may_follow_exit(hold: Hold) -> bool:
     """Tell whether HTCondor gives this hold to jobs whose program has ended. It then logs no exit status."""
     by_policy = hold.code in (HOLD_REASON_JOB_POLICY, HOLD_REASON_SYSTEM_POLICY)
-    return hold.code in OUTPUT_HOLDS or (by_policy and not is_walltime_hold(hold) and not is_idle_hold(hold))
+    ours = hold.code == HOLD_REASON_JOB_POLICY and hold.subcode in (SUBCODE_WALLTIME, SUBCODE_IDLE, SUBCODE_NO_START)
+    return hold.code in OUTPUT_HOLDS or (by_policy and not ours)
 
 
 def is_closed(ad: Mapping[str, Any]) -> bool:

@@ -13,6 +13,8 @@ from .holds import HOLD_REASON_JOB_POLICY, OUTPUT_HOLDS, SUBCODE_WALLTIME, Hold
 ENDED = ".pulsar-like-ended"
 STARTED = ".pulsar-like-started"
 IN_TIME = ".pulsar-like-in-time"
+#: The program ended with an exit code. It is asked for only in a container, which hides a death by signal.
+EXITED = ".pulsar-like-exited"
 GATHERED = ".pulsar-like-gathered"
 WITHIN_LIMIT = ".pulsar-like-within-limit"
 _MADE = ".pulsar-like-made-"
@@ -24,10 +26,12 @@ MOST_FILES, MOST_BYTES = 10_000, 1024**3
 
 #: The launcher has stopped the job at its time limit, so its files were not lost with its scratch directory.
 STOPPED_IN_TIME = Hold(HOLD_REASON_JOB_POLICY, SUBCODE_WALLTIME, "the job was stopped, and what it wrote has come back")
+KILLED = Hold(12, 0, "its program was killed by a signal")
 _HOLDS = {
     ENDED: Hold(12, 0, "its launcher was killed before it could gather the job's files"),
     STARTED: Hold(6, 0, "it is missing on the machine, or its interpreter is, or it cannot run there: see its stderr"),
     IN_TIME: STOPPED_IN_TIME,
+    EXITED: KILLED,
     GATHERED: Hold(12, 0, "the job's files could not be gathered on its machine: see its stderr"),
     WITHIN_LIMIT: Hold(
         12,

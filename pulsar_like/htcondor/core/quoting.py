@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 from typing import Iterable, Mapping
@@ -25,7 +26,7 @@ def _refuse(what: str, text: str, why: str) -> ConfigurationError:
     return ConfigurationError(f"{what} {excerpt(repr(text))} {why}")
 
 
-def _check(what: str, text: str, shown: str | None = None) -> None:
+def check_text(what: str, text: str, shown: str | None = None) -> None:
     shown = text if shown is None else shown
     if _UNSENDABLE.search(text):
         raise _refuse(what, shown, "holds a line break, a NUL or bytes that are not UTF-8, which HTCondor cannot carry")
@@ -42,19 +43,28 @@ def _word(word: str) -> str:
 
 def quote_string(text: str) -> str:
     """Return a ClassAd string for a constraint or an attribute. Those use the old syntax, which escapes only quotes."""
-    _check("The text", text)
+    check_text("The text", text)
     if text.endswith("\\"):
         raise _refuse("The text", text, "ends in a backslash, which a ClassAd constraint cannot match")
     return '"' + text.replace('"', '\\"') + '"'
 
 
 def quote_arguments(arguments: Iterable[str]) -> str:
-    """Return the value of My.Arguments."""
+    """Return the value of My.Arguments.
+
+    A submit description cannot hold a line break, so the value is then an expression that puts each one back.
+    """
     words = []
     for argument in arguments:
-        _check("The argument", argument)
+        check_text("The argument", argument.replace("\n", " ").replace("\r", " "), argument)
         words.append(_word(argument))
-    return '"' + " ".join(words).replace('"', '\\"') + '"'
+    value = '"' + " ".join(words).replace('"', '\\"') + '"'
+    for character, escape in (("\n", r"\n"), ("\r", r"\r")):
+        if character in value:
+            stand_in = next(name for name in (f"<{escape[1]}{n}>" for n in itertools.count()) if name not in value)
+            # Only `eval` reads the syntax in which a string has escapes.
+            value = rf'replaceAll("{stand_in}", {value.replace(character, stand_in)}, eval("\"{escape}\""))'
+    return value
 
 
 def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
@@ -67,7 +77,7 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
     for name, value in variables.items():
         if not re.fullmatch(r"[^\s='\"$(\0\ud800-\udfff]+", name):
             raise _refuse("The environment variable", name, "has a name that HTCondor cannot carry")
-        _check("The environment variable", value, name)
+        check_text("The environment variable", value, name)
         # HTCondor joins the pieces again before it looks for $$(...) at match time.
         escaped = _MATCH_TIME.sub(r"\1(DOLLARDOLLAR)(", value) if "$$(" in value else value
         words.append(f"{name}={_word(escaped)}".replace('"', '""'))
@@ -76,7 +86,7 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
 
 def quote_path(path: str, what: str = "The path") -> str:
     """Return the value of a command that takes one absolute path."""
-    _check(what, path)
+    check_text(what, path)
     if not path.isascii() and sys.getfilesystemencoding() != "utf-8":
         raise _refuse(what, path, "would name another file, because HTCondor gets it in UTF-8: use a UTF-8 locale")
     if "\\" in path and re.search(r"\\[\\/]|/\\", path):

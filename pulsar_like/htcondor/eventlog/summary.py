@@ -145,7 +145,9 @@ class EventLogSummary:
                 self._note_resources(resources)
             elif number == ev.HELD:
                 hold = _read_hold(*details)
-                self.exit_unknown |= may_follow_exit(hold) and self._started is not None
+                # A launcher's report shows that the job ran, even if the log has lost its start.
+                has_run = self._started is not None or hold != Hold(*details)
+                self.exit_unknown |= may_follow_exit(hold) and has_run
                 self._note_hold(hold)
             elif number == ev.RELEASED:
                 self.phase, self.hold = QUEUED, None

@@ -20,7 +20,7 @@ from ..core.holds import (
     may_follow_exit,
     without_expression,
 )
-from ..core.markers import NOT_STARTED_SIGNAL, STOPPED_IN_TIME
+from ..core.markers import KILLED, NOT_STARTED_SIGNAL, STOPPED_IN_TIME
 from ..core.status import (
     COMPLETE,
     FAILED,
@@ -102,6 +102,11 @@ def _lost_contact_message(summary: EventLogSummary) -> str:
 
 def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) -> JobStatus:
     """Name the cause of a hold. If the program had failed before it, the hold is only a detail of that failure."""
+    if hold == KILLED:
+        number = summary.signal or (summary.exit_code and summary.exit_code - 128)
+        if not number:
+            return JobStatus(HELD, FAILURE_KILLED, message="The job was killed by a signal.")
+        return exit_status(None, number)._replace(state=HELD)
     kind, reason = classify_hold(hold, destination.hold_rules), _readable(hold.reason)
     if kind in (FAILURE_FILES, FAILURE_HOLD) and may_follow_exit(hold) and _has_exited(summary):
         ending = exit_status(summary.exit_code, summary.signal, success_code(destination))
@@ -120,7 +125,7 @@ def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) 
 def stopped(status: JobStatus, summary: EventLogSummary, destination: Destination) -> JobStatus:
     """Make a failure of a held or removed job's status, and say so if the job's stdout and stderr are lost."""
     status = status._replace(state=FAILED)
-    if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE or summary.hold == STOPPED_IN_TIME:
+    if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE or summary.hold in (STOPPED_IN_TIME, KILLED):
         return status
     # A program that ends by itself has its stdout and stderr copied back, even when another output file is missing.
     if _has_exited(summary) or summary.exit_unknown or status.failure == FAILURE_FILES:

@@ -12,8 +12,9 @@ from ..core.log_once import LogOnce
 from ..core.quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_stream
 from ..core.spec import JobSpec
 from . import launcher
+from .containers import image_commands, needs_path_search, sent_image
 from .expressions import policy_commands
-from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_environment
+from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_container, in_environment
 from .paths import tidy
 from .transfers import Transfers, check_fetch
 from .verbatim import verbatim_commands
@@ -36,7 +37,7 @@ class Describer:
         self.base = _base_commands(destination, launched=False)
         self._layouts = Layouts(destination)
         self._transfers = Transfers(destination)
-        self._shared: dict[tuple[str, bool, bool], dict[str, str]] = {}
+        self._shared: dict[tuple[str, bool, bool, str | None], dict[str, str]] = {}
         self._reviewed: set[Program] = set()
         self._launcher_directory = launcher_directory if launcher.allows_launcher(destination) else None
         self._launcher = ""
@@ -49,7 +50,8 @@ class Describer:
     def _has_launcher(self, spec: JobSpec) -> bool:
         if not self._launcher_directory or not (spec.inputs or spec.outputs or self._asks_for_transfer):
             return False
-        return list(spec.outputs) != [os.devnull] or bool(self.destination["request_walltime"])
+        has_to_report = self.destination["request_walltime"] or in_container(self.destination)
+        return list(spec.outputs) != [os.devnull] or bool(has_to_report)
 
     def _installed_launcher(self) -> str:
         self._launcher = self._launcher or launcher.install(self._launcher_directory or "")
@@ -62,12 +64,16 @@ class Describer:
         program, launched = self._layouts.program(spec), self._has_launcher(spec)
         # Without the ./ HTCondor would take that input for the executable, and move it to the top after all.
         path, copied = f"./{program.name}" if program.way == AS_INPUT else program.path, program.way == COPIED
-        key = (path, copied, launched)
+        if not launched and needs_path_search(program, self.destination):
+            path = "/usr/bin/env"
+        image = sent_image(self.destination, spec.cwd or "")
+        key = (path, copied, launched, image)
         if key not in self._shared:
             if launched:
                 path, copied = self._installed_launcher(), True
             base = _base_commands(self.destination, launched) if launched else self.base
             self._shared[key] = dict(base, executable=quote_path(path), transfer_executable=str(copied).lower())
+            self._shared[key].update(image_commands(image))
         return self._shared[key]
 
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
@@ -84,14 +90,16 @@ class Describer:
             commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
         layout, arguments = self._layouts.of(spec), spec.command[1:]
         if self._has_launcher(spec):
-            own_inputs, walltime = self._layouts.own_inputs(spec.cwd or ""), self.destination["request_walltime"]
-            launch = launcher.plan(spec, layout, own_inputs, walltime, self._installed_launcher())
+            own_inputs = self._layouts.own_inputs(spec.cwd or "")
+            launch = launcher.plan(spec, layout, own_inputs, self.destination, self._installed_launcher())
             arguments = launch.arguments
             commands.update(self._transfers.commands(spec, launch.layout), transfer_output_remaps=launch.remaps)
         elif may_transfer and (spec.inputs or spec.outputs or spooled):
             commands.update(self._transfers.commands(spec, layout))
             if spooled:
                 check_fetch(layout)
+        if not self._has_launcher(spec) and needs_path_search(layout.program, self.destination):
+            arguments = spec.command
         commands["My.Arguments"] = quote_arguments(arguments)
         self._layouts.check(spec, layout)
         if commands.get("should_transfer_files") == "YES" and layout.program not in self._reviewed:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..core.destination import Destination
-from ..core.holds import RUNS_PER_MEMORY_SIZE, SUBCODE_IDLE, SUBCODE_WALLTIME, memory_hold_expression
+from ..core.holds import RUNS_PER_MEMORY_SIZE, SUBCODE_IDLE, SUBCODE_NO_START, SUBCODE_WALLTIME, memory_hold_expression
 from ..core.values import format_duration
+from .layout import in_container
 
 #: A spooled job's output has not been fetched since its latest start. It is also fetched when the job is held.
 UNFETCHED = "(isUndefined(StageOutFinish) || (NumJobStarts > 1 && StageOutFinish <= JobCurrentStartDate) =?= true)"
@@ -20,6 +21,8 @@ _LAUNCHER_ALLOWANCE = (
 _VACATE_TIME = 'ifThenElse(regexp("Version: 2[34][.]", TARGET.CondorVersion), 10, undefined)'
 # This is the number of holds by execute machines (codes 21 and 34). The counts of policy holds are too high to use.
 _MACHINE_HOLDS = "((NumHoldsByReason.StartdHeldJob ?: 0) + (NumHoldsByReason.JobOutOfResources ?: 0))"
+# Where older versions hold a job whose container does not start, newer ones try it again without end.
+_FAILED_STARTS = "((NumVacatesByReason.SingularityTestFailed ?: 0) + (NumVacatesByReason.InvalidDockerImage ?: 0))"
 
 
 def policy_commands(destination: Destination, launched: bool = False) -> dict[str, str]:
@@ -61,19 +64,24 @@ def _limits(destination: Destination, launched: bool) -> dict[str, str]:
     hold = destination["periodic_hold"]
     subcode = destination["periodic_hold_subcode"] or "0"
     reason = destination["periodic_hold_reason"] or "undefined"
-    commands = {}
+    limits = []
+    if in_container(destination) and destination["max_held_count"]:
+        over = f"(JobStatus == 1 && {_FAILED_STARTS} >= {destination['max_held_count']})"
+        why = f'strcat("its container failed to start ", {_FAILED_STARTS}, " time(s). ", VacateReason ?: "")'
+        limits.append((over, SUBCODE_NO_START, why))
     for key, status, ours in (("max_idle_time", 1, SUBCODE_IDLE), ("request_walltime", 2, SUBCODE_WALLTIME)):
         if destination[key]:
             limit = destination[key]
             if launched and key == "request_walltime":
                 limit = f"{limit} + {_LAUNCHER_ALLOWANCE}"
-            # Our test goes first, so that an undefined or erroneous expression of the user's cannot mask it.
             over = f"(JobStatus == {status} && time() - EnteredCurrentStatus > {limit})"
-            hold = f"{over} || ({hold})" if hold else over
-            subcode = f"ifThenElse({over}, {ours}, {subcode})"
-            reason = f'ifThenElse({over}, "{key} of {format_duration(destination[key])} exceeded", {reason})'
-            commands = {"periodic_hold": hold, "periodic_hold_subcode": subcode, "periodic_hold_reason": reason}
-    return commands
+            limits.append((over, ours, f'"{key} of {format_duration(destination[key])} exceeded"'))
+    for over, ours, why in limits:
+        # Our test goes first, so that an undefined or erroneous expression of the user's cannot mask it.
+        hold = f"{over} || ({hold})" if hold else over
+        subcode = f"ifThenElse({over}, {ours}, {subcode})"
+        reason = f"ifThenElse({over}, {why}, {reason})"
+    return {"periodic_hold": hold, "periodic_hold_subcode": subcode, "periodic_hold_reason": reason} if limits else {}
 
 
 def _memory_steps(destination: Destination) -> tuple[str, str]:

@@ -14,9 +14,10 @@ from typing import NamedTuple, Sequence
 
 from ..core import markers
 from ..core.destination import Destination
-from ..core.quoting import quote_stream
+from ..core.quoting import check_text, quote_stream
 from ..core.spec import JobSpec
 from .checks import UnusableFile
+from .containers import hides_signals, sent_image
 from .launcher_script import SCRIPT
 from .layout import AS_INPUT, COPIED, Layout, in_container
 from .paths import Input, check_inside, contains, is_in_place
@@ -72,14 +73,19 @@ def install(directory: str) -> str:
     return path
 
 
-def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], walltime: int, launcher: str) -> Launch:
+def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], destination: Destination, launcher: str) -> Launch:
     """Work out how a job runs through the launcher at this path. `own_inputs` are its destination's."""
     program, inputs = layout.program, list(layout.inputs)
     options = [("--env", f"{name}={value}") for name, value in spec.env.items() if not _KEPT_BY_SHELLS.fullmatch(name)]
     expected = [markers.ENDED, markers.STARTED]
-    if walltime:
-        options.append(("--walltime", str(walltime)))
+    if destination["request_walltime"]:
+        options.append(("--walltime", str(destination["request_walltime"])))
         expected.append(markers.IN_TIME)
+    if hides_signals(destination):
+        expected.append(markers.EXITED)
+    image = sent_image(destination, spec.cwd or "")
+    if image:
+        options.append(("--image", os.path.basename(image)))
     if program.way == COPIED:
         options.append(("--copy", program.name))
         at_top = os.path.dirname(program.path) == os.path.normpath(spec.cwd or "")
@@ -109,6 +115,7 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], walltime: i
 
     for path in gathered:
         check_inside(path)
+        check_text("The output file", path)
     # HTCondor names the first output that is missing. The manifest comes last, and replaces the markers that land on
     # it, so it is also later than every file that it lists.
     outputs = [*expected, *(path for path in layout.outputs if path not in gathered)]

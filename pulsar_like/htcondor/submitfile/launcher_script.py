@@ -10,6 +10,7 @@ SCRIPT = r"""#!/bin/sh
 #
 #   --copy NAME       The program has travelled as the input NAME.
 #   --env NAME=VALUE  A variable that a shell would drop or change.
+#   --image NAME      The container's image has travelled as NAME, and is none of the job's files.
 #   --walltime N      Stop the program after N seconds.
 #   --input NAME      An input at the top of the scratch directory. What is still unchanged in it does not go back.
 #   --output PATH     An output whose files are listed in the manifest.
@@ -23,10 +24,11 @@ SCRIPT = r"""#!/bin/sh
 
 pl_nl='
 '
-pl_copy= pl_env= pl_walltime= pl_inputs= pl_outputs= pl_gather= pl_exists= pl_written= pl_limit=
+pl_copy= pl_image= pl_env= pl_walltime= pl_inputs= pl_outputs= pl_gather= pl_exists= pl_written= pl_limit=
 while [ "$1" != -- ]; do
     case $1 in
         --copy) pl_copy=$2 ;;
+        --image) pl_image=$2 ;;
         --env) pl_env=$pl_env$2$pl_nl ;;
         --walltime) pl_walltime=$2 ;;
         --input) pl_inputs=$pl_inputs./$2$pl_nl ;;
@@ -66,10 +68,13 @@ is_htcondors() {
 # Sort what is here at the start into the job's inputs and the rest, such as credentials and a container's image.
 sort_entry() {
     if is_htcondors "$1"; then return; fi
-    case $pl_nl$pl_inputs in
-        *"$pl_nl$1$pl_nl"* | *"$pl_nl./.$pl_nl"*) pl_sent=$pl_sent$1$pl_nl ;;
-        *) pl_foreign=$pl_foreign$1$pl_nl ;;
-    esac
+    if is_input "$1"; then pl_sent=$pl_sent$1$pl_nl; else pl_foreign=$pl_foreign$1$pl_nl; fi
+}
+
+is_input() {
+    case $pl_nl$pl_inputs in *"$pl_nl$1$pl_nl"*) return 0 ;; *"$pl_nl./.$pl_nl"*) ;; *) return 1 ;; esac
+    # Apptainer keeps the container's temporary directories here.
+    case $1 in "./$pl_image") return 1 ;; ./tmp | ./var_tmp | ./scratch) [ -z "$SINGULARITY_CONTAINER" ] ;; esac
 }
 
 find_in_inputs() {
@@ -236,11 +241,13 @@ else
     for pl_path in $pl_outputs; do list_files "$pl_path"; done >.pulsar-like-manifest
 fi
 
-if [ $pl_status -gt 128 ]; then
-    case $pl_report in
-        '' | *Done\(* | *Stopped*) ;;
-        *) trap - HUP INT QUIT TERM USR1 USR2; ulimit -c 0; kill -$((pl_status - 128)) $$ ;;
-    esac
+case $pl_report in '' | *Done\(* | *Stopped*) pl_report= ;; esac
+if [ $pl_status -gt 128 ] && [ -n "$pl_report" ]; then
+    trap - HUP INT QUIT TERM USR1 USR2
+    ulimit -c 0
+    kill -$((pl_status - 128)) $$
+else
+    : >.pulsar-like-exited
 fi
 exit $pl_status
 """

@@ -6,6 +6,7 @@ A value is a Python bool, int, float, str or list. None stands for `undefined`, 
 from __future__ import annotations
 
 import functools
+import json
 import operator
 import re
 from typing import Any, Callable, Dict, Mapping, NamedTuple
@@ -191,6 +192,8 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     "max": _strict(max),
     "member": _strict(lambda value, values: any(_equal(value, other) is True for other in values)),
     "stringlistmember": _strict(lambda item, items: item in re.split("[ ,]+", items)),
+    "replaceall": _strict(lambda pattern, text, new: re.sub(pattern, lambda _: new, text)),
+    "eval": _strict(json.loads),  # Only a string with escapes is ever given to it.
     "regexp": _strict(_regexp),
 }
 

@@ -65,7 +65,7 @@ class FakeJob:
     @property
     def command(self) -> list[str]:
         """The program and its arguments, as the job would get them."""
-        arguments = split_arguments(self.ad.get("arguments", ""))
+        arguments = split_arguments(self["arguments"] or "")
         if os.path.basename(self.ad["cmd"]) == launcher.NAME:
             return arguments[2 * arguments[::2].index("--") + 1 :]
         return [self.ad["cmd"], *arguments]
