@@ -17,7 +17,7 @@ __all__ = ["main"]
 #: Maps each command, in the order of the help, to its module. Only the module of the command that runs is imported.
 _MODULES = {
     **dict.fromkeys(("run", "submit"), "submitting"),
-    **dict.fromkeys(("status", "logs", "usage"), "seeing"),
+    **dict.fromkeys(("status", "logs", "usage"), "status_commands"),
     **dict.fromkeys(("wait", "cancel", "retry", "reconcile", "forget"), "following"),
     **{name: name for name in ("queue", "explain", "check", "vendor", "plug", "sandbox")},
 }

@@ -13,8 +13,8 @@ from ..htcondor.core.values import parse_duration
 from ..jobs import Client, JobNotFinished, NoSuchJob
 from .options import Common, common_options, request_options, requested_settings
 from .output import exit_status, notice, show, show_json
-from .picking import index_option, picked
 from .reports import headline, is_abridged
+from .subjob_selection import index_option, picked
 from .waiting import finish_dependents, print_and_exit, print_outcome, wait_with_progress
 
 TIMED_OUT = 124
@@ -82,11 +82,15 @@ def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **opti
         job = client.job(name)
         again = job.retry(picked(job, picks), settings=requested_settings(options), force=force)
         if again:
-            notice(f"Running {len(again):,} subjob{'s' * (len(again) > 1)} of {name} again.")
+            notice(f"Running {len(again):,} {'subjobs' if len(again) > 1 else 'subjob'} of {name} again.")
         else:
-            cancelled, queued = "cancelled" in job.counts, bool(job.counts.keys() & {"queued", "held"})
-            hints = " Pick cancelled ones with --index." * cancelled + " Replace queued ones with --force." * queued
-            notice(f"No subjob{' that was picked' * bool(picks)} has failed.{hints}")
+            sentences = ["No subjob that was picked has failed." if picks else "No subjob has failed."]
+            counts = job.counts
+            if "cancelled" in counts:
+                sentences.append("Pick cancelled ones with --index.")
+            if "queued" in counts or "held" in counts:
+                sentences.append("Replace queued ones with --force.")
+            notice(" ".join(sentences))
         finish = job.status if job.detached else job.wait_submitted
         report = wait_with_progress(job, common, lambda: finish(brief=common.brief))
         if again and finish_dependents(job, common):

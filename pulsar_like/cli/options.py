@@ -33,7 +33,8 @@ class Common(NamedTuple):
     def line(self, command: str, name: str, *options: str) -> str:
         """Return a command line that the user can copy, and that finds the same store."""
         where = ["--store", redact(self.store)] if self.store else ["-c", self.config] if self.config else []
-        return shlex.join(["pulsar-like", command, *where, *options, *["--"] * name.startswith("-"), name])
+        last = ["--", name] if name.startswith("-") else [name]
+        return shlex.join(["pulsar-like", command, *where, *options, *last])
 
 
 def store_options(command: Command) -> Command:

@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from ..htcondor.schedd.idle import NeverMatches
 from ..htcondor.submitfile.layout import in_environment
 from ..htcondor.submitfile.paths import leaves_directory
 from ..jobs import WAITING, Report, Result
 from ..jobs.output import last_stderr_line
 from .options import Common
 from .output import one_line, state_of
-from .picking import index_arguments, which
+from .subjob_selection import index_arguments, which
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -63,7 +64,7 @@ def _partly_listed(report: Report, common: Common) -> set[str]:
 
 
 def _how_many(group: list[Result], partly_listed: set[str]) -> str:
-    return "At least " * (group[0].state in partly_listed) + f"{len(group):,}"
+    return f"At least {len(group):,}" if group[0].state in partly_listed else f"{len(group):,}"
 
 
 def output_line(report: Report) -> str:
@@ -119,7 +120,8 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
 def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iterator[str]:
     endings = [item for item in _grouped(group, last_stderr_line) if item[0]]
     for line, alike in endings[:most]:
-        yield f"  The stderr of {which(alike)}{f' ({len(alike):,} in all)' * (len(alike) > 3)} ends with:"
+        count = f" ({len(alike):,} in all)" if len(alike) > 3 else ""
+        yield f"  The stderr of {which(alike)}{count} ends with:"
         yield f"    {one_line(line, 300)}"
     if most and len(endings) > most:
         command = common.line("status", group[0].job, "--failed")
@@ -158,7 +160,7 @@ def _remedy(group: list[Result], common: Common, pick: bool) -> str:
     if options and all(_POOLS_LIMIT.search(result.message) for result in group):
         advice, options = "A larger request will not help. Make it need less, or ask the pool's administrator, then", ()
     if not common.can_retry:
-        return f"  {advice}: run it again{' with ' * bool(options)}{' '.join(options)}."
+        return f"  {advice}: run it again with {' '.join(options)}." if options else f"  {advice}: run it again."
     return f"  {advice}: {common.line('retry', group[0].job, *options, *(index_arguments(group) if pick else ()))}"
 
 
@@ -178,15 +180,20 @@ def waiting_lines(report: Report, common: Common) -> Iterator[str]:
 def replace_line(group: list[Result], reason: str, common: Common) -> Iterator[str]:
     """Yield the remedy for subjobs that are held, or that no machine can ever run."""
     state = group[0].state
-    if common.can_retry and (state == "held" or state == "queued" and reason.startswith("No machine can ever")):
+    if common.can_retry and (state == "held" or state == "queued" and isinstance(reason, NeverMatches)):
         options = ("--force", *_request_to_change(reason), *index_arguments(group))
         yield f"  To replace {'them' if len(group) > 1 else 'it'}: {common.line('retry', group[0].job, *options)}"
 
 
 def _request_to_change(reason: str) -> tuple[str, str]:
-    for option in (("--gpus", "N"), ("--memory", "SIZE"), ("--disk", "SIZE"), ("--cpus", "N")):
-        if option[0][2:].rstrip("s") in reason.lower():
-            return option
+    """A hold's reason is in the pool's own words, so there we can only look for the name of a resource."""
+    for resource, value in (("gpus", "N"), ("memory", "SIZE"), ("disk", "SIZE"), ("cpus", "N")):
+        if isinstance(reason, NeverMatches):
+            is_meant = resource in reason.unmet_requests
+        else:
+            is_meant = resource.rstrip("s") in reason.lower()
+        if is_meant:
+            return f"--{resource}", value
     return "--set", "KEY=VALUE"
 
 
@@ -206,7 +213,8 @@ def subjob_lines(results: Sequence[Result], columns: Callable[[Result], str]) ->
     labels = [one_line(result.label or "") for result in results]
     width = min(max(map(len, labels), default=0), _WIDEST_LABEL)
     for result, label in zip(results, labels, strict=True):
-        yield f"{result.index:>6}  {f'{label:<{width}}  ' * bool(width)}{columns(result)}".rstrip()
+        label_column = f"{label:<{width}}  " if width else ""
+        yield f"{result.index:>6}  {label_column}{columns(result)}".rstrip()
 
 
 def _state_columns(result: Result) -> str:

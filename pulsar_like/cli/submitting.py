@@ -168,7 +168,8 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
             finish_dependents(job, common)
     if len(report.subjobs) == 1 and not common.as_json:
         _print_output(report, options)
-    print_and_exit(report, common, *[output_line(report)] * (len(report.subjobs) > 1 and report.state != "waiting"))
+    more = [output_line(report)] if len(report.subjobs) > 1 and report.state != "waiting" else []
+    print_and_exit(report, common, *more)
 
 
 def _print_output(report: Report, options: dict[str, Any]) -> None:

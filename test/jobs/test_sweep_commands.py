@@ -13,7 +13,7 @@ from support import pools, until_file, wait_for
 from support.commands import cli, cli_json, finish, start
 
 from pulsar_like import Client, ConfigurationError, JobSpec
-from pulsar_like.cli.picking import index_arguments, picked
+from pulsar_like.cli.subjob_selection import index_arguments, picked
 from pulsar_like.htcondor.core.retrying import Timer
 
 LOCAL = {"manager": {"type": "local"}}

@@ -31,6 +31,13 @@ _REQUESTED = ("Cpus", "Memory", "Disk")
 _DEEPEST = 8
 
 
+class NeverMatches(str):
+    """The reason for a job that no machine of the pool could run."""
+
+    #: The resources of which it requests more than any machine has, such as "memory".
+    unmet_requests: frozenset[str] = frozenset()
+
+
 def _expression(value: Any) -> str:
     if isinstance(value, str):
         return value[6:-2] if value.startswith("/Expr(") else '"' + value.replace('"', '\\"') + '"'
@@ -99,13 +106,12 @@ def never_matches(client: ScheddClient, ad: Ad) -> str | None:
         return None
     if not _machines(client, "true"):
         return "No machine can run it: the pool has no machines at present."
-    unmet = dict.fromkeys(
-        _unmet(client, clause, job)
-        for clause in dict.fromkeys(clauses(requirements))
-        if not _machines(client, for_slots(clause, job, True))
-    )
+    failing = [one for one in dict.fromkeys(clauses(requirements)) if not _machines(client, for_slots(one, job, True))]
+    unmet = dict.fromkeys(_unmet(client, clause, job) for clause in failing)
     together = f"each of its requirements is met somewhere, but no machine meets them all: {requirements}"
-    return f"No machine can ever match: {'; '.join(unmet) or together}."
+    reason = NeverMatches(f"No machine can ever match: {'; '.join(unmet) or together}.")
+    reason.unmet_requests = frozenset(name.lower() for clause in failing for name in _REQUEST.findall(clause))
+    return reason
 
 
 def _unmet(client: ScheddClient, clause: str, job: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ import re
 from typing import NamedTuple, Sequence
 
 from ..core import markers
+from ..core.atomic_file import write_atomically
 from ..core.destination import Destination
 from ..core.quoting import check_text, quote_stream
 from ..core.spec import JobSpec
@@ -60,14 +61,9 @@ def install(directory: str) -> str:
     """Put the launcher into a directory that the schedd can read, unless it is there, and return its path."""
     path = os.path.join(directory, "launchers", NAME)
     if not os.path.exists(path):
-        draft = f"{path}.{os.urandom(4).hex()}"
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755), "w") as file:
-                file.write(SCRIPT)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+            write_atomically(path, SCRIPT.encode(), 0o755, sync=True)
         except OSError as error:
             raise UnusableFile(f"The job's launcher {path!r} cannot be written: {error.strerror}.") from None
     return path

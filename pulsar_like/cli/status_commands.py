@@ -13,9 +13,9 @@ from ..jobs.results import job_state
 from ..jobs.usage import cpus_used
 from .options import Common, common_options, store_options
 from .output import JobText, notice, show, show_json
-from .picking import index_option, name_of, picked
 from .reports import counts_text, headline, is_abridged, status_lines, subjob_lines, waiting_lines
 from .spreadsheet import show_csv
+from .subjob_selection import index_option, name_of, picked
 
 
 def _explained(job: Job, indices: list[int] | None, brief: bool) -> Report:
@@ -139,7 +139,7 @@ def _show_listing(jobs: list[JobListing], failed: bool) -> list[str]:
         if job.counts and (not failed or "failed" in job.counts):
             created, listed = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), True
             state = job_state(job.counts)
-            after = f", after {', '.join(job.after)}" * (state == "waiting")
+            after = f", after {', '.join(job.after)}" if state == "waiting" else ""
             show(f"{job.name:<{width}}  {created}  {state:<10}  {counts_text(job.counts)}{after}")
     problems = [_not_listed(job.name, job.error) for job in jobs if job.error]
     if not listed and not problems:
