@@ -82,7 +82,8 @@ class Callbacks:
 
         def mark(stored: Subjob) -> Subjob:  # The callback may have retried the subjob, which then has another id.
             now = stored.attempt()
-            if stages.delivered(now) >= status.attempt:
+            # An attempt that was cancelled before it was sent gives its number to the next one.
+            if stages.delivered(now) >= status.attempt or status not in (*now.earlier, now.status):
                 return stored
             return stored.with_attempt(now._replace(notes={**(now.notes or {}), "delivered": status.attempt}))
 

@@ -104,7 +104,7 @@ def _apply(store: Store, record: JobRecord, changes: Sequence[Change]) -> None:
         if not change.runs:
             return subjob._replace(spec=change.spec)
         subjob, attempt = subjob._replace(spec=change.spec, files=""), subjob.attempt()
-        if _is_at_rest(attempt):
+        if _is_at_rest(attempt) and subjob.stage != stages.REPLACED:  # An earlier mark may say that it is cancelled.
             return subjob.with_successor()
         return subjob.with_attempt(_marked(attempt, stages.REPLACED))
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from pulsar_like import Client, JobSpec
-from pulsar_like.htcondor import Attempt, Destination, FileLedger, MemoryLedger
+from pulsar_like.htcondor import Attempt, Destination, FileLedger, MemoryLedger, ScheddError
 from pulsar_like.htcondor.embed.clusters import Clusters
 from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 from pulsar_like.htcondor.testing import FakeSchedd, FakeTimer
@@ -124,3 +124,36 @@ def test_an_update_after_the_earlier_job_is_forgotten_still_checks_the_other_row
     with pytest.raises(TimeoutError):
         job.wait(timeout=1)
     assert [result.attempt for result in job] == [2, 1]
+
+
+def test_a_callback_that_retries_a_row_which_was_cancelled_unsent_gets_its_next_outcome(fake, tmp_path):
+    states = []
+
+    def on_outcome(result):
+        if result.index == 1:
+            states.append(result.state)
+        if result.state == "cancelled":
+            job.retry([1])
+
+    with open_client(tmp_path, on_outcome=on_outcome) as client:
+        job = client.submit([["/bin/true"], ["/bin/true"]], max_in_flight=1)
+        job.cancel([1])
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                job.wait(timeout=1)
+            finish_all(fake)
+        assert job.wait(timeout=1).state == "complete"
+    assert states == ["cancelled", "complete"]
+
+
+def test_an_update_runs_a_row_whose_earlier_replacement_was_cancelled(fake, tmp_path):
+    with open_client(tmp_path) as client:
+        client.submit(["/bin/echo", "1"], name="job")
+        job = client.submit(["/bin/echo", "2"], name="job", update=True)
+        fake.down = True
+        with pytest.raises(ScheddError):
+            job.cancel(timeout=1)
+        fake.down = False
+        client.manager().drain()
+        client.submit(["/bin/echo", "3"], name="job", update=True).wait_submitted()
+    assert [proc.command for proc in fake.queue] == [["/bin/echo", "3"]]

@@ -6,7 +6,7 @@ import os
 import types
 
 from pulsar_like import Client, JobExists, JobNotFinished, JobSpec, NoSuchJob
-from pulsar_like.htcondor import COMPLETE, ConfigurationError, ScheddError, StoreUnavailable
+from pulsar_like.htcondor import COMPLETE, ConfigurationError, PulsarLikeError, ScheddError, StoreUnavailable
 from pulsar_like.jobs import closing, leases
 from pulsar_like.jobs.followed import Followed
 from pulsar_like.jobs.loop import Loop
@@ -167,7 +167,14 @@ class JobsSchedule(ClientsSchedule):
 
     def use_client(self, process):
         rng = self.random
-        client = self.open_client(on_outcome=self.on_outcome if self.calls_back else None, recover=rng.random() < 0.7)
+
+        def on_outcome(result):
+            self.on_outcome(result)
+            if result.state != COMPLETE and rng.random() < 0.3:
+                with contextlib.suppress(PulsarLikeError):
+                    self.event("callback retries", client.job(result.job).retry([result.index]))
+
+        client = self.open_client(on_outcome=on_outcome if self.calls_back else None, recover=rng.random() < 0.7)
         for operation in rng.choices(self.operations, k=rng.randint(1, 3)):
             name = rng.choice(self.names)
             if missing := [name for name in self.names if name not in self.checks.records]:

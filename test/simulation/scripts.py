@@ -12,7 +12,7 @@ from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 from .checks import Checks, Violation, require
 from .schedule import PAUSES, Schedule
 
-OPERATIONS = ("start script", "poll", "poll", "cancel script", "cancel script", "rerun", "rerun", "renew")
+OPERATIONS = ("start script", "poll", "poll", "cancel script", "cancel script", "cancel script", "rerun", "renew")
 
 
 class ScriptChecks(Checks):
@@ -78,12 +78,9 @@ class ScriptsSchedule(Schedule):
     def program(self, host):
         engine = host.engine or ScriptEngine(self.root, self.settings)
         host.engine = engine = host.engine or engine  # Another thread may have been faster.
-        for operation in self.random.choices(OPERATIONS, k=self.random.randint(1, 5)):
+        for _ in range(self.random.randint(1, 5)):
             script = self.random.choice(self.scripts)
-            if script.job_id not in self.started and operation != "cancel script":
-                operation = "start script"
-            elif script.job_id in self.ended and self.random.random() < 0.5:
-                operation = "rerun"
+            operation = self.choose_operation(script.job_id)
             self.in_use.append(script.job_id)
             try:
                 call = functools.partial(self.operate, engine, operation, script)
@@ -92,11 +89,16 @@ class ScriptsSchedule(Schedule):
                 self.in_use.remove(script.job_id)
             self.world.timer.sleep(self.random.choice((0, 0, 6, 200)))
 
+    def choose_operation(self, job_id):
+        if job_id not in self.started:
+            return "start script" if self.random.random() < 0.9 else "cancel script"
+        return "rerun" if job_id in self.ended and self.random.random() < 0.7 else self.random.choice(OPERATIONS)
+
     def operate(self, engine, operation, script):
         job_id = script.job_id
         if operation == "cancel script":
             self.checks.cancelling([job_id])
-            with self.short_outage() if self.random.random() < 0.3 else contextlib.nullcontext():
+            with self.short_outage() if self.random.random() < 0.5 else contextlib.nullcontext():
                 engine.cancel(script)
             return self.has_ended(job_id)
         if operation == "rerun" and job_id in self.ended and self.in_use.count(job_id) == 1:
