@@ -116,7 +116,7 @@ def use_engines():
         engine = h.Engine(ledger, destination, lenient=False, log_directory=HERE)
         assert engine.destination_for({"request_cpus": 2}).commands == {"request_cpus": "2"}
         assert engine.status(["absent"])["absent"].state == h.LOST
-        refused = engine.launch({"bad": h.JobSpec(["/bin/echo", "a\nb"])}, keep_going=True)
+        refused = engine.launch({"bad": h.JobSpec(["/bin/echo", "a\0b"])}, keep_going=True)
         assert refused["bad"].failure == h.FAILURE_SUBMIT and engine.reopen(refused) == ["bad"]
         assert engine.abandon(["bad"], "given up")["bad"].message == "given up"
         assert engine.kill(["unsent"])["unsent"].state == h.CANCELLED
