@@ -42,7 +42,6 @@ from ..htcondor import (
     ScheddFull,
     overlaid,
 )
-from ..htcondor.core.atomic_file import write_atomically
 from ..managers import ManagerConfig, ManagerInterface, load_config
 from . import snakemake_files
 
@@ -246,8 +245,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             directory = self._run / "managers" / str(len(self._managers))
             manager = self._managers[config.name] = _build(config, directory)
             directory.mkdir(parents=True, exist_ok=True)
-            described = json.dumps([config.name, config.type, manager.settings], default=str)
-            write_atomically(directory.with_suffix(".json"), described.encode())
+            (directory / "draft").write_text(json.dumps([config.name, config.type, manager.settings], default=str))
+            (directory / "draft").rename(directory.with_suffix(".json"))
         return self._managers[config.name]
 
     def get_job_exec_prefix(self, job: Any) -> str:
