@@ -12,6 +12,7 @@ from typing import Any
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.status import FINAL_STATES
 from ..jobs import WAITING, Job
+from ..jobs.results import job_state
 from .options import Common
 from .output import notice, safe
 from .reports import headline, replace_line
@@ -29,10 +30,13 @@ def _bar(job: Job) -> Any:
     from rich.table import Table
     from rich.text import Text
 
-    began = time.monotonic()
+    began, counts = time.monotonic(), job.counts
 
     def picture() -> Table:
-        counts, elapsed = job.counts, int(time.monotonic() - began)
+        nonlocal counts
+        with contextlib.suppress(PulsarLikeError):  # The command itself reports it.
+            counts = job.counts
+        elapsed = int(time.monotonic() - began)
         done = sum(count for state, count in counts.items() if state in FINAL_STATES)
         words = Text(", ").join(Text(f"{count:,} {state}", _COLOURS.get(state, "")) for state, count in counts.items())
         figures = Text(f"{done:,}/{job.size:,}  {elapsed // 60}:{elapsed % 60:02}")
@@ -51,12 +55,17 @@ def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> No
     shown, shown_at, reasons = None, -math.inf, set()
     idle, idle_since, patience = job.counts, time.monotonic(), _IDLE_SECONDS
     while not over.wait(0.25):
-        counts, state, now = job.counts, job.state, time.monotonic()
+        try:
+            counts, now = job.counts, time.monotonic()
+            state = job_state(counts)
+            first = job[0].message if state == WAITING else ""
+        except PulsarLikeError:  # The command itself reports it.
+            continue
         due = job.size == 1 or now - shown_at >= _LINE_SECONDS
         if lines and due and counts != shown and state not in (*FINAL_STATES, WAITING):
             notice(headline(job.name, state, counts))
             shown, shown_at = counts, now
-        if state == WAITING and (first := job[0].message) and first not in reasons:
+        if first and first not in reasons:
             reasons.add(first)
             notice(f"{job.name}: {first}")
         if counts != idle or "running" in counts or not counts.keys() & {"queued", "held"}:

@@ -5,7 +5,6 @@ this has a process of its own, and imports nothing else of ours.
 """
 
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -14,10 +13,13 @@ from typing import Any
 _QUEUE = re.compile(r"(?ims)^[ \t]*queue\b(?![ \t]*[=.])(?:[^\n(]*\([^\n)]*\n.*?^[ \t]*\)|(?:\\\n|[^\n])*)")
 _SLICE = re.compile(r"(?i)(?:^|\s)(?:in|from|matching)(?:\s+(?:files?|dirs?|any|table\S*))?\s*\[([-\d: ]*)\]")
 _COUNT = re.compile(r"(?is)(.*?)(?:(?:^|[\s,]+)[A-Za-z_][\w.]*)*?(?:^|\s)(?:in|from|matching)(?![\w.])")
+#: A comment that is not ASCII may be in any encoding.
+_COMMENT = re.compile(rb"(?m)^[ \t]*#.*[\x80-\xff].*")
 _MACRO = re.compile(r"(?<!\$)\$(\w*)\(\s*([\w.]*)")
 #: HTCondor gives these their values when a proc is submitted, so they are left as they are.
 _LATE = {"cluster", "clusterid", "jobid", "node", "dollar", "submit_time", "year", "month", "day"}
 _HIDDEN_DOLLAR = "\ue024"
+_EMPTY_ITEM = "its items have an empty line, for which condor_submit would run the item before it again. Delete it."
 
 
 def _statements(text: str) -> Iterator[str]:
@@ -44,7 +46,10 @@ def _steps(submit: Any) -> Iterator[dict[str, str]]:
     """Yield the variables of each proc. The bindings give the items, and ignore a count or a slice."""
     arguments = _expanded(submit, submit.getQArgs())
     has_items, sliced = _COUNT.match(arguments), _SLICE.search(arguments)
-    items = list(enumerate(submit.itemdata() or ([] if has_items else [""])))
+    try:
+        items = list(enumerate(submit.itemdata() or ([] if has_items else [""])))
+    except ValueError as error:
+        raise ValueError(_EMPTY_ITEM) if str(error) == "invalid qargs" else error from None
     if sliced:
         bounds = [int(bound) if bound.strip() else None for bound in sliced[1].split(":")]
         items = items[slice(*bounds)] if len(bounds) > 1 else items[bounds[0] :][:1]
@@ -73,8 +78,9 @@ def _hide_late_macros(submit: Any, commands: dict[str, str]) -> None:
 def procs(path: str, assignments: list[str]) -> Iterator[dict[str, str]]:
     import htcondor2
 
-    with open(path, encoding="utf-8-sig") as file:
-        text = "".join(f"{line}\n" for line in (f"SUBMIT_FILE = {os.path.abspath(path)}", *assignments)) + file.read()
+    with open(path, "rb") as file:
+        own_text = _COMMENT.sub(b"#", file.read()).decode("utf-8-sig").replace("\r\n", "\n")
+    text = "".join(f"{line}\n" for line in (f"SUBMIT_FILE = {path}", *assignments)) + own_text
     number = 0
     for statement in _statements(text):
         submit = htcondor2.Submit(statement)

@@ -1,7 +1,7 @@
 """Finds the subjobs whose results no longer follow from their files, leaving out what the job has written itself.
 
 No record says who has written a file, so its time of change decides. A change is the job's own if it was made while a
-subjob that names the file was running, with three exceptions:
+subjob that names the file was running or, if it is spooled, being fetched. There are three exceptions:
 
 - A script or a program is never the job's own work.
 - Nor is an input file of a subjob that declares its outputs on a pool, because it works on a copy.
@@ -13,6 +13,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from .specs import Row
 
 #: The clock that stamps files runs up to this many seconds behind the one that a program reads.
 _TICK = 0.02
+#: A submit file can name an output with a macro that only HTCondor works out, as in `$INT(Cluster)`.
+_MACRO = re.compile(r"\$\w*\(")
 
 
 class _Run(NamedTuple):
@@ -38,11 +41,11 @@ def _runs(subjob: Subjob) -> list[_Run]:
     if not attempt.tag:
         return runs
     usage, end = attempt.status.usage, subjob.ended or math.inf
-    # The output of a spooled subjob, which has no log, is written when it is fetched.
+    # The output of a spooled subjob, which has no log, is written only while it is fetched.
     if attempt.log and usage.ended_at and usage.ended_at + 1 >= attempt.began:
         end = min(end, usage.ended_at + 1)
     start = usage.started_at if usage.started_at and usage.started_at <= end else 0
-    return [*runs, _Run(max(start, attempt.began) - _TICK, end)]
+    return [*runs, _Run(max(attempt.fetch_began or start, attempt.began) - _TICK, end)]
 
 
 def _changed_at(path: str) -> float:
@@ -87,7 +90,7 @@ class Staleness:
                 return
         if stages.STATE_OF[subjob.stage] == COMPLETE:
             for full in declared_outputs(row):
-                if not os.path.lexists(full) and "$(" not in full:  # A submit file can name it after its cluster.
+                if not os.path.lexists(full) and not _MACRO.search(full):
                     self._reasons[subjob.number] = f"its output {os.path.relpath(full, row['cwd'])} is gone"
                     return
         if changed:

@@ -29,8 +29,8 @@ class SharedOutputs:
                 if first != index and not _can_be_shared(given, path):
                     raise ConfigurationError(
                         f"Subjobs {first} and {index} would both write {path!r}, and only one's would survive. Give"
-                        " each a path of its own, with {} for a line of --each or {column} for a cell of --table. If"
-                        " it is a directory for them all, end it in a slash."
+                        " each a path of its own, with {} for a line of --each, {column} for a cell of --table or"
+                        " $(Process) in a submit file. If it is a directory for them all, end it in a slash."
                     )
 
 

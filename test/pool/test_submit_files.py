@@ -32,6 +32,7 @@ FILES = {
         periodic_remove = JobStatus == 5
         +Project = "mine-$(Step)"
         max_retries = 2
+        accounting_group = physics
         queue 3
     """,
     "table": """
@@ -59,6 +60,7 @@ FILES = {
     """,
     "inline": "executable = run.sh\ninput = $(f)\narguments = $(rest)\nqueue f, rest from (\n a.in x y\n b.in z\n)\n",
     "matching": "executable = run.sh\narguments = $(f) $Fx(f)\nrank = Memory\nqueue f matching files *.in\n",
+    "windows": "# M\xfcller\r\nexecutable = run.sh\r\narguments = $(SUBMIT_FILE)\r\nnice_user = true\r\nqueue\r\n",
     "command": "executable = run.sh\narguments = $(n)\ntransfer_executable = false\nqueue n from seq 3 |\n",
 }
 
@@ -82,13 +84,14 @@ def schedd():
 
 @pytest.mark.parametrize("name", FILES)
 def test_the_ads_are_those_of_condor_submit(schedd, name):
-    Path("job.sub").write_text(FILES[name])
+    Path("job.sub").write_text(FILES[name], encoding="latin-1")
     assert differences(schedd, "job.sub", "fast=yes") == (1, [])
 
 
 def test_outcomes_logs_retry_and_update(pool, tmp_path):
     Path("job.sub").write_text(
         f"executable = run.sh\narguments = $(Process) {tmp_path}/$(flag)\noutput = out.$(Cluster).$(Process)\n"
+        "error = err.$INT(Cluster,%05d).$(Process)\n"
         "log = job.log\nqueue 2\nif false\nqueue 9\nendif\narguments = last $(Process)\nqueue\n"
     )
     command = ("--name", "job", "job.sub", "flag=mended")
@@ -110,6 +113,7 @@ def test_outcomes_logs_retry_and_update(pool, tmp_path):
         ("executable = run.sh\nthis is no command\nqueue\n", ["ine 2"]),
         ("executable = run.sh\nqueue x from absent\n", ["absent"]),
         ("executable = run.sh\nqueue x matching *.none\n", ["gives no job"]),
+        ("executable = run.sh\nqueue x from (\n a\n\n b\n)\n", ["empty line"]),
         ("executable = run.sh\nhold = true\nqueue\n", ["hold cannot"]),
         ("executable = run.sh\nmax_idle = 5\nqueue 9\n", ["max_idle", "max_in_flight"]),
         ("executable = run.sh\narguments = $$([ProcId])\nqueue\n", ["ProcId", "$(Process)"]),

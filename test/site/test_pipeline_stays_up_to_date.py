@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import wait_for
+from support import pools, wait_for
 
-from pulsar_like import Client
+from pulsar_like import Client, JobSpec
 
 SCRIPTS = {
     "trim": 'tr -d x < "$1" > "$2"',
@@ -129,3 +129,17 @@ def test_one_update_reruns_what_has_changed_and_nothing_else(access_point, monke
     before = results_in(pipeline.directory)
     pipeline.samples.remove("s0")
     assert pipeline.update("trim") == set() and results_in(pipeline.directory) == before
+
+
+def test_an_edit_before_the_output_is_fetched_is_not_the_jobs_own_writing(site, laptop, monkeypatch):
+    laptop.adopt(monkeypatch)
+    for name in ("read", "changed"):
+        Path(name).write_text("old\n")
+    work = [JobSpec(["cat", "read"], inputs=["read"]), JobSpec(["sh", "-c", "echo new > changed"], inputs=["changed"])]
+    with Client(laptop.config) as client:
+        client.submit(work, name="job").wait_submitted()
+    wait_for(lambda: len(pools.queue(site.pool, "JobStatus == 4")) == 2, 100)
+    Path("read").write_text("edited\n")
+    with Client(laptop.config) as client:
+        assert client.job("job").wait().state == "complete" and Path("changed").read_text() == "new\n"
+        assert [(row.index, row.reason) for row in client.dry_run(work, name="job")] == [(0, "read has changed")]

@@ -79,6 +79,8 @@ class Attempt(NamedTuple):
     unknown_fields: Mapping[str, Any] | None = None
     #: When the schedd's answer last changed the state of this live job. It is 0 for a job that its log tells of.
     changed_at: float = 0.0
+    #: When the fetch of a spooled job's output began. It is 0 if that is not known.
+    fetch_began: float = 0.0
 
     @property
     def phase(self) -> str:

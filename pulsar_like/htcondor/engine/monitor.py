@@ -28,6 +28,7 @@ from ..policy.decisions import decide
 from ..schedd.base import Ad
 from ..schedd.lookup import Lookup, parts
 from ..submitfile.barrier import is_behind_barrier
+from .fetching import awaits_fetching
 from .followed import Followed
 from .poller import ScheddPoller
 from .questions import Answers, ask
@@ -212,6 +213,8 @@ class Monitor:
             if _is_worth_a_write(old, new):
                 if evidence.from_schedd and not new.status.final and new.status.state != old.status.state:
                     new = new._replace(changed_at=now)
+                if watch.fetch_began and new.status.final:
+                    new = new._replace(fetch_began=watch.fetch_began)
                 changes.append((watch, (old, new)))
                 continue
             watch.status = old.status if new.status == old.status else new.status
@@ -325,6 +328,8 @@ class Monitor:
                 watch.obstacle = answers.obstacles.get(job_id)
                 watch.idle_reason = answers.idle_reasons.get(job_id, watch.idle_reason)
                 ad = answers.ads[job_id][0] if job_id in answers.ads else None
+                if ad and not watch.attempt.log and awaits_fetching(ad) and not watch.obstacle:
+                    watch.fetch_began = asked_at
                 ad = dict(ad, JobStatus=2) if ad and watch.obstacle else ad
                 watch.apply_ad(EventLogSummary.from_ad(ad) if ad else None, asked_at, asked[watch].revision)
         for reason in dict.fromkeys(answers.unanswered.values()):

@@ -26,7 +26,7 @@ class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
         *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
-        *("overtaken_by", "events_since_question"),
+        *("overtaken_by", "events_since_question", "fetch_began"),
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
@@ -54,6 +54,8 @@ class Watch:
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
+        #: When this process began the round in which it fetched the output of the spooled job, or 0.
+        self.fetch_began = 0.0
         #: This process has opened the job's start barrier itself, or has heard from the schedd that it is not closed.
         self.opened = False
 

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import os
+import pwd
 import sys
 import threading
 import warnings
@@ -79,6 +80,7 @@ class BindingsClient(DirectClient):
             parsed = self._bindings.Submit(description)
         except (ValueError, self._bindings.HTCondorException) as error:
             raise submit_error(str(error), False, description) from None
+        _name_accounting_user(parsed)
 
         def submit(location: Location) -> Any:
             self._issue_credentials(parsed, location)
@@ -188,6 +190,14 @@ class BindingsClient(DirectClient):
         with self._errors("query the collector"):
             collector = self._bindings.Collector(self._pool.collector)
             return _plain(collector.query(self._bindings.AdType.Startd, constraint, list(attributes)))
+
+
+def _name_accounting_user(parsed: Any) -> None:
+    """Charge a group's job to this user, as condor_submit does. The bindings would leave the user's name empty."""
+    has_group = parsed.get("accounting_group") or parsed.get("nice_user", "").lower() == "true"
+    if has_group and not parsed.get("accounting_group_user"):
+        with contextlib.suppress(KeyError):  # The account has no name.
+            parsed["accounting_group_user"] = pwd.getpwuid(os.geteuid()).pw_name
 
 
 def _replace_lost_references() -> None:

@@ -1,0 +1,26 @@
+"""The threads that show progress read the store, and leave its errors to the command."""
+
+import sys
+import threading
+
+import pytest
+from support import wait_for
+
+from pulsar_like import Client, Job
+from pulsar_like.cli.progress import progress
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_job_that_is_forgotten_meanwhile_gives_no_traceback(terminal, monkeypatch):
+    crashes, readers, counts = [], [], Job.counts.fget
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with Client({"manager": {"type": "local"}}) as client:
+        job = client.submit(["true"])
+        job.wait()
+        with progress(job, None):
+            job.forget()
+            monkeypatch.setattr(Job, "counts", property(lambda job: readers.append(None) or counts(job)))
+            wait_for(lambda: crashes or len(readers) > 3)
+    assert crashes == []
