@@ -68,7 +68,7 @@ def compare(session: Session, record: JobRecord, request: Request) -> Comparison
             kept[number] = subjob.position, index
         # A job that is to be checked again has its files looked at then, when the jobs before it have ended.
         staleness.add(subjob, None if reason or state == CANCELLED or record.recheck else old)
-    stale = staleness.reasons(lambda: reports.subjobs(store, record))
+    stale = staleness.reasons(lambda: _present_subjobs(session, record))
     for subjob in reports.subjobs(store, record, [kept[number][0] for number in stale]):
         _, index = kept.pop(subjob.number)
         row = json.loads(changes[subjob.number].spec) if subjob.number in changes else subjob.fields()
@@ -132,8 +132,14 @@ def stale_subjobs(
     for subjob in reports.subjobs(session.store, record):
         positions[subjob.number] = subjob.position
         staleness.add(subjob, subjob.fields() if stages.STATE_OF[subjob.stage] in states else None)
-    reasons = staleness.reasons(lambda: reports.subjobs(session.store, record), trusting)
+    reasons = staleness.reasons(lambda: _present_subjobs(session, record), trusting)
     return {positions[number]: reason for number, reason in reasons.items()}
+
+
+def _present_subjobs(session: Session, record: JobRecord) -> Iterator[Subjob]:
+    """Read the rows once the schedd has answered, so that a spooled one is `queued` only if it has not started."""
+    reports.as_of(session, record)
+    return reports.subjobs(session.store, record)
 
 
 def _differing_fields(old: Row, new: Row) -> list[str]:

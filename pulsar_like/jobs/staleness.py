@@ -17,7 +17,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..htcondor import COMPLETE
+from ..htcondor import COMPLETE, QUEUED
 from ..stores import Subjob, stages
 from .fingerprints import Fingerprints, declared_outputs, full_path, is_code
 from .specs import Row
@@ -38,10 +38,10 @@ def _runs(subjob: Subjob) -> list[_Run]:
     attempt = subjob.attempt()
     earlier = (status.usage for status in attempt.earlier)
     runs = [_Run(usage.started_at, usage.ended_at + 1) for usage in earlier if usage.started_at and usage.ended_at]
-    if not attempt.tag:
+    # A spooled subjob, which has no log, writes here only while its output is fetched.
+    if not attempt.tag or (not attempt.log and attempt.status.state == QUEUED):
         return runs
     usage, end = attempt.status.usage, subjob.ended or math.inf
-    # The output of a spooled subjob, which has no log, is written only while it is fetched.
     if attempt.log and usage.ended_at and usage.ended_at + 1 >= attempt.began:
         end = min(end, usage.ended_at + 1)
     start = usage.started_at if usage.started_at and usage.started_at <= end else 0
@@ -97,7 +97,7 @@ class Staleness:
             self._doubtful.append((subjob.number, subjob.attempt().began, changed))
 
     def reasons(self, subjobs: Callable[[], Iterable[Subjob]], trusting: bool = False) -> dict[int, str]:
-        """Say, by number, why subjobs are out of date. `subjobs` gives all of them again, if that is needed.
+        """Say, by number, why subjobs are out of date. `subjobs` gives all of them as they are now, if needed.
 
         With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
         """

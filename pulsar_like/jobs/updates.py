@@ -157,24 +157,23 @@ def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUp
     if all(row.dropped for row in rows):
         return rows
     later = {job.name: job for job, _ in changes.later_jobs(store, record.name)}
+    are_all_declared = bool(later) and all("outputs" in json.loads(text) for text in request.rows)
     for name in graphlib.TopologicalSorter({name: job.after for name, job in later.items()}).static_order():
         if name in later:
-            written = _Written(row for row in rows if not row.dropped)
+            written = _Written((row for row in rows if not row.dropped), are_all_declared)
             for subjob, row, reason in _rechecked(session, reports.look(session, later[name])):
                 if reason := reason or written.reason_for(subjob, row):
                     rows.append(comparing.to_run(later[name], subjob, row, reason))
+                    are_all_declared = are_all_declared and "outputs" in row
     return rows
 
 
 class _Written:
-    """The files that some rows are going to write."""
+    """The files that some rows are going to write. A row that names only its streams may write any other file too."""
 
-    def __init__(self, rows: Iterable[RowUpdate]) -> None:
-        self._paths: set[str] = set()
-        self._are_all_known = True
-        for row in rows:
-            self._paths.update(os.path.normpath(os.path.join(row.cwd, path)) for path in row.outputs)
-            self._are_all_known = self._are_all_known and bool(row.outputs)
+    def __init__(self, rows: Iterable[RowUpdate], are_all_known: bool) -> None:
+        self._paths = {os.path.normpath(os.path.join(row.cwd, path)) for row in rows for path in row.outputs}
+        self._are_all_known = are_all_known
         self._directories = {parent for path in self._paths for parent in _with_parents(path)}
 
     def reason_for(self, subjob: Subjob, row: Row) -> str:

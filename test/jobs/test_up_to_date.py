@@ -160,6 +160,15 @@ def test_later_stages_wait_run_again_and_stop_where_the_bytes_are_the_same(clien
     assert named[1] == ("two", "b", "b.one is written again, unless it stays the same") and runs == ["b.one"]
 
 
+def test_a_dry_run_names_the_later_rows_of_a_stage_that_declares_only_its_stdout(client):
+    work = JobSpec(["./first.sh", "a.in", "a.one"], stdout="log")
+    update(client, work)
+    update(client, stage("one", "two", "a"), "two", after="one")
+    Path("a.in").write_text("A\n")
+    named, runs = update(client, work)
+    assert [row[0] for row in named] == ["one", "two"] and runs == ["a.one", "a.two"]
+
+
 def test_a_finished_stage_waits_while_an_earlier_one_runs_again(store, tmp_path):
     merge = ["sh", "-c", 'echo merge >> "$RAN"; cat *.one > all']
     with Client(LOCAL, store=store) as client:

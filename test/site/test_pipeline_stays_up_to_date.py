@@ -133,13 +133,15 @@ def test_one_update_reruns_what_has_changed_and_nothing_else(access_point, monke
 
 def test_an_edit_before_the_output_is_fetched_is_not_the_jobs_own_writing(site, laptop, monkeypatch):
     laptop.adopt(monkeypatch)
-    for name in ("read", "changed"):
+    for name in ("read", "changed", "other"):
         Path(name).write_text("old\n")
     work = [JobSpec(["cat", "read"], inputs=["read"]), JobSpec(["sh", "-c", "echo new > changed"], inputs=["changed"])]
+    work.append(JobSpec(["cat", "other"], inputs=["other"], settings={"requirements": "Cpus > 1000"}))
     with Client(laptop.config) as client:
         client.submit(work, name="job").wait_submitted()
     wait_for(lambda: len(pools.queue(site.pool, "JobStatus == 4")) == 2, 100)
-    Path("read").write_text("edited\n")
+    for name in ("read", "other"):
+        Path(name).write_text("edited\n")
     with Client(laptop.config) as client:
-        assert client.job("job").wait().state == "complete" and Path("changed").read_text() == "new\n"
-        assert [(row.index, row.reason) for row in client.dry_run(work, name="job")] == [(0, "read has changed")]
+        assert client.job("job").wait([0, 1]).state == "complete" and Path("changed").read_text() == "new\n"
+        assert [row.reason for row in client.dry_run(work, name="job")] == ["read has changed", "other has changed"]
