@@ -1,4 +1,4 @@
-"""Compares a job with the work that is asked for now, and with its files. It changes nothing."""
+"""Compares a job with the work that is asked for now, and with its files. It starts and cancels nothing."""
 
 import json
 from collections import Counter

@@ -63,7 +63,8 @@ def test_a_line_for_each_job():
 def test_every_format_gives_reasons_and_resource_use(form):
     complete, _, _, on_hold, *_ = explain(DIRECTORY / f"format-{form}.log")
     assert 'café <b> & "quoted" {x}' in on_hold.message
-    assert None not in complete.usage
+    unknown = [name for name, value in complete.usage._asdict().items() if value is None]
+    assert unknown == (["started_at", "ended_at"] if form == "old-dates" else [])  # Those dates have no year.
 
 
 @pytest.mark.parametrize("how", SAVED)
