@@ -21,7 +21,7 @@ KINDS = {
     "files": FilesSchedule,
 }
 #: The kinds take turns by seed, and the costly ones have fewer.
-_TURNS = ["engine"] * 12 + ["scripts"] * 7 + ["clusters"] * 27 + ["jobs"] * 6 + ["files"]
+_TURNS = ["engine"] * 10 + ["scripts"] * 6 + ["clusters"] * 30 + ["jobs"] * 6 + ["files"]
 
 
 def kind_of(seed):

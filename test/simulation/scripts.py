@@ -28,6 +28,7 @@ class ScriptChecks(Checks):
 
 class ScriptsSchedule(Schedule):
     checks_class = ScriptChecks
+    most_spawned = 3
 
     def __init__(self, seed, directory):
         super().__init__(seed, directory)

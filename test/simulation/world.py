@@ -186,7 +186,7 @@ class FaultyClient:
             if fault:
                 errors = {"deny": AccessDenied("Not authorized"), "reject": SubmitRejected("Not allowed here")}
                 schedd.fail_next(errors.get(fault, fault))
-            if call == "owner":  # The fake knows this without a call, which could not fail.
+            if call in ("owner", "is_remote"):  # The fake knows these without a call, which could not fail.
                 schedd.name()
             return getattr(schedd, call)(*arguments, **options)
 
