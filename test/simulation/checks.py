@@ -85,7 +85,9 @@ class Checks:
     def written(self, attempt):
         job_id, status = row_of(attempt.job_id), attempt.status
         key, self._numbers[job_id] = (job_id, status.attempt), status.attempt
-        if attempt.cluster is not None:
+        # A cancel of an interrupted attempt makes a next one, which was never sent and still has that one's cluster.
+        is_inherited = status.state == CANCELLED and not status.external_id and any(attempt.earlier[-1:])
+        if attempt.cluster is not None and not (is_inherited and attempt.earlier[-1].interrupted):
             external_id = f"{attempt.cluster}.{attempt.proc}"
             proc = next(job for job in self._schedds[attempt.schedd].jobs if job.external_id == external_id)
             require(proc.job_id == attempt.job_id, "wrong id", "{} is recorded for {}", proc, attempt.job_id)
