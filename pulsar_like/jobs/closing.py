@@ -45,7 +45,8 @@ def _is_sending(loop: Loop) -> bool:
         view = job.current_view
         return bool(loop.error_of(job) or (view and view.facts.job.blocked and not view.plan.sending))
 
-    return any(job.has_unsent_work and not is_stuck(job) for job in loop.jobs.values())
+    newest_first = reversed(loop.jobs.values())
+    return any(job.has_unsent_work and not is_stuck(job) for job in newest_first)
 
 
 def _is_delivering(loop: Loop) -> bool:
