@@ -86,6 +86,8 @@ class Loop:
             for failed in (job.errors, job.resume_at, job.planned_from):
                 failed.clear()
             self._start_thread()
+            if job.busy and not job.view:  # Its first batch is on its way, and a round follows that.
+                return job
             if not first_batch or job.busy:
                 self.look_again([job])
                 return job
