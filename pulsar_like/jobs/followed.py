@@ -1,6 +1,7 @@
 """What a client's loop knows of one job that it follows. All of it changes under the loop's lock."""
 
 import enum
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -52,8 +53,8 @@ class Followed:
     send_failed: bool = False
     #: Whether a caller has been given the error of sending.
     error_reported: bool = False
-    #: Whether the queue had subjobs of this store when it was last found full.
-    waited_for_room: bool = False
+    #: Until then, a full queue is waited out instead of being an error.
+    expects_room_until: float = -math.inf
 
     @property
     def current_view(self) -> View | None:

@@ -14,6 +14,9 @@ from .session import Session
 
 log = logging.getLogger(__name__)
 
+#: A schedd counts jobs that have left against their owner until its next count, every five minutes by default.
+_RECOUNT_SECONDS = 600
+
 
 def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: View) -> None:
     """A write of the record is conditional on the revision in `view`, so it fails if there is anything new."""
@@ -47,11 +50,12 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
 
 
 def will_make_room(session: Session, job: Followed, error: ScheddFull, warned: LogOnce) -> bool:
-    """Say whether a full queue has subjobs of this store, which will make room as they end."""
+    """Say whether a full queue has subjobs of this store, or had them lately, so that room will come."""
     uids = [record.uid for record in session.store.jobs(damaged=Damaged())]
-    waited, job.waited_for_room = job.waited_for_room, bool(session.store.find(uids, stages.IN_FLIGHT, limit=1))
-    # The last of them may have ended since the schedd refused us, so one more try follows every wait.
-    if waited or job.waited_for_room:
+    now = session.timer.monotonic()
+    if session.store.find(uids, stages.IN_FLIGHT, limit=1):
+        job.expects_room_until = now + _RECOUNT_SECONDS
+    if now < job.expects_room_until:
         warned.warning(f"The rest of {job.record.name} waits for room in the schedd's queue. {error}")
         return True
     return False

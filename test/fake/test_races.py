@@ -5,7 +5,7 @@ import os
 import pytest
 
 from pulsar_like import Client, JobSpec
-from pulsar_like.htcondor import Attempt, Destination, FileLedger, MemoryLedger, ScheddError
+from pulsar_like.htcondor import Attempt, Destination, FileLedger, MemoryLedger, ScheddError, ScheddFull
 from pulsar_like.htcondor.embed.clusters import Clusters
 from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 from pulsar_like.htcondor.testing import FakeSchedd, FakeTimer
@@ -81,6 +81,23 @@ def test_a_callback_does_not_wipe_out_the_fingerprint_of_the_next_attempt(fake, 
     assert store.replace_subjobs([(row, row._replace(files='{"new":"1"}'))])
     assert not store.replace_subjobs([(row, row.with_attempt(row.attempt()._replace(notes={"delivered": 1})))])
     store.close()
+
+
+def test_a_full_queue_is_waited_out_until_the_schedd_must_have_counted_its_jobs_again(tmp_path):
+    store = SQLiteStore(str(tmp_path / "store.sqlite"))
+    store.timer = FakeTimer()
+    with FakeSchedd(timer=store.timer) as fake, open_client(tmp_path, store=store) as client:
+        first = client.submit(["/bin/true"])
+        first.wait_submitted()
+        fake.max_jobs = 0
+        second = client.submit(["/bin/true"])
+        first.cancel()
+        with pytest.raises(TimeoutError):
+            second.wait_submitted(timeout=300)
+        with pytest.raises(ScheddFull):
+            second.wait_submitted(timeout=600)
+        fake.max_jobs = 1
+        assert second.wait_submitted().state == "queued"
 
 
 def copy(directory, source, target, version=""):
