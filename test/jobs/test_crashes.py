@@ -26,7 +26,7 @@ def each(function, items):
 def test_killed_at_every_step(pool, new_store, tmp_path):
     def trial(step):
         job = Trial(tmp_path / str(step), new_store(), size=2)
-        where = job.kill(str(step), "submit")
+        where = job.kill(f"sending#{step}", "submit")
         job.complete()
         return where
 

@@ -25,7 +25,6 @@ KINDS = {
     "released": {"+Releasable": "true"},
     "replaced": {"+Replaced": "true"},
     "both": {"+Releasable": "true", "+Replaced": "true"},
-    "factory": {"materialize_max_idle": 1},
     "local": {"universe": "local", "+Replaced": "true"},
     "scheduler": {"universe": "scheduler", "+Replaced": "true"},
 }

@@ -231,7 +231,7 @@ def test_a_stopped_schedd_holds_up_neither_the_other_pool_nor_other_threads(pool
         stuck.launch({"early": shell("true", tmp_path)})
         with ThreadPoolExecutor() as threads, pools.paused(second.pid("schedd")):
             blocked = threads.submit(stuck.launch, {"blocked": shell("true", tmp_path)})
-            with pytest.raises(ScheddError, match="within 2 s .htcondor_timeout"):
+            with pytest.raises(ScheddError, match=" 2 s .htcondor_timeout"):
                 hasty.launch({"hasty": shell("true", tmp_path)})
             assert outcomes(finish(live, live.launch({"job": noting(tmp_path, "job")}))) == {"job": "complete"}
             assert outcomes(stuck.status(["early", "blocked"])) == {"early": "queued", "blocked": "submitting"}

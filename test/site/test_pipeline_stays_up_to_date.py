@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,7 @@ def test_an_edit_before_the_output_is_fetched_is_not_the_jobs_own_writing(site, 
     wait_for(lambda: len(pools.queue(site.pool, "JobStatus == 4")) == 2, 100)
     for name in ("read", "other"):
         Path(name).write_text("edited\n")
+    wait_for(lambda: time.time() > Path("other").stat().st_ctime + 0.1, what="the clock that stamps files to move on")
     with Client(laptop.config) as client:
         assert client.job("job").wait([0, 1]).state == "complete" and Path("changed").read_text() == "new\n"
         assert [row.reason for row in client.dry_run(work, name="job")] == ["read has changed", "other has changed"]

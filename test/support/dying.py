@@ -1,7 +1,8 @@
 """The pulsar-like command, with a first argument that says when it gets SIGKILL.
 
 "7" is at the seventh step, which is just before or just after a write to the store or a call to the schedd. "7+0.3" is
-0.3 s after that, and "after submit#2" counts only the steps of that name.
+0.3 s after that, and "after submit#2" counts only the steps of that name. "sending#7" leaves out the steps of polls,
+which can come at any moment.
 """
 
 import functools
@@ -29,7 +30,8 @@ def arm(when):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def step(what):
-        if only in ("", what) and next(steps) == int(fatal):
+        is_sending = threading.current_thread().name.startswith(("MainThread", "pulsar_like sender"))
+        if (is_sending if only == "sending" else only in ("", what)) and next(steps) == int(fatal):
             if not delay:
                 die(what)
             timer = threading.Timer(float(delay), die, [f"{delay} s {what}"])
