@@ -83,9 +83,13 @@ def schedd():
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_the_ads_are_those_of_condor_submit(schedd, name):
+def test_the_ads_are_those_of_condor_submit(schedd, name, monkeypatch):
+    monkeypatch.setenv("PATH", schedd.environ["PATH"])
     Path("job.sub").write_text(FILES[name], encoding="latin-1")
-    assert differences(schedd, "job.sub", "fast=yes") == (1, [])
+    assert differences(schedd, "job.sub", "fast=yes", type="queued_condor") == (1, [])
+    # The bindings fill in the default requests of their own version, which are not those of 23.9's condor_submit.
+    if "CondorVersion: 23." not in schedd.run("condor_version"):
+        assert differences(schedd, "job.sub", "fast=yes") == (1, [])
 
 
 def test_outcomes_logs_retry_and_update(pool, tmp_path):
@@ -101,7 +105,7 @@ def test_outcomes_logs_retry_and_update(pool, tmp_path):
     rows = cli_json("wait", "job")["subjobs"]
     assert Path(rows[2]["stdout"]).read_text() == "last 2\n"
     assert rows[1]["external_id"].endswith(".0") and cli("logs", "job", "--index", "1")[0].startswith("1 ")
-    assert Path("job.log").read_text().count("Job terminated") == 4
+    assert Path("job.log").read_text().count("Job terminated.") == 4
     assert "nothing to run" in cli("run", "--update", *command)[1]
     Path("run.sh").write_text("#!/bin/sh\necho new\n")
     assert [row["attempt"] for row in cli_json("run", "--update", *command)["subjobs"]] == [2, 3, 2]

@@ -44,11 +44,11 @@ def _once_open(value):
     return re.sub(r'^ifthenelsepulsarlikebarrier.*?(>\d+|recorded"|unparserequirements,0),', "", text, count=1)
 
 
-def differences(pool, path, *assignments):
+def differences(pool, path, *assignments, **settings):
     """Return the number of our clusters, and each attribute that differs with its proc and both values."""
     pool.run("condor_submit", path, *assignments)
     theirs = [ad for _, ad in sorted(_ads(pool).items())]
-    with Client({"manager": {"htcondor_config": str(pool.config_file)}}) as client:
+    with Client({"manager": {"htcondor_config": str(pool.config_file), **settings}}) as client:
         report = client.submit(from_submit_file(path, dict(a.split("=", 1) for a in assignments))).wait_submitted()
     by_id, found = _ads(pool), []
     assert report.counts == {"queued": len(theirs)}, report
