@@ -271,12 +271,12 @@ def test_a_forked_process_is_refused_and_leaves_the_executor_alone():
 import os, pulsar_like
 with pulsar_like.Executor(type="local") as executor:
     future = executor.submit(abs, -1)
-    if not os.fork():
+    if not (child := os.fork()):
         try:
             executor.submit(abs, 2)
         except RuntimeError as error:
             raise SystemExit(error)
-    os.wait()
+    os.waitpid(child, 0)
     print(future.result())
 """
     out, err = commands.finish(commands.start("-c", script, program=[sys.executable]))
