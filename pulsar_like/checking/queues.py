@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 from ..htcondor import HELD, QUEUED, RUNNING, SUBMITTING, Attempt, ConfigurationError, PulsarLikeError, ScheddError
-from ..htcondor.core.destination import Pool
+from ..htcondor.core.destination import ScheddRoute
 from ..htcondor.core.holds import BARRIER_ATTRIBUTE
 from ..htcondor.core.values import conceal
 from ..htcondor.schedd.base import Ad, ScheddClient
@@ -70,14 +70,14 @@ def queues(source: ConfigSource = None) -> Iterator[ScheddQueue]:
     Raises ConfigurationError if the configuration cannot even be divided into sections.
     """
     file = files.read(source)
-    routes: dict[tuple[str, str | None, str | None], tuple[Pool, list[str]]] = {}
+    routes: dict[tuple[str, str | None, str | None], tuple[ScheddRoute, list[str]]] = {}
     for written in file.sections:
         try:
             destination = written.destination()
         except ConfigurationError as error:
             yield ScheddQueue(None, [written.name], [], [Finding(ERROR, str(error))])
             continue
-        for pool in destination.pools if destination else ():
+        for pool in destination.routes if destination else ():
             routes.setdefault((pool.config, pool.collector, pool.schedd), (pool, []))[1].append(written.name)
     # The clients close first, so that an interruption need not wait for a schedd that is stalled.
     with ThreadPoolExecutor(len(routes) + 1) as threads, contextlib.closing(Clients()) as clients:
@@ -105,7 +105,7 @@ def _named(job: QueuedJob, names: Mapping[str, str]) -> QueuedJob:
     return job
 
 
-def _ask(clients: Clients, pool: Pool, sections: list[str]) -> ScheddQueue:
+def _ask(clients: Clients, pool: ScheddRoute, sections: list[str]) -> ScheddQueue:
     try:
         client = clients[pool]
         ads = sorted(client.query(_OURS, _ATTRIBUTES), key=lambda ad: (ad["ClusterId"], ad["ProcId"]))

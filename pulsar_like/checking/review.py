@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..htcondor import ConfigurationError, Destination, ScheddError, StoreError, StoreUnavailable
 from ..htcondor.core.commands import EXPRESSION_COMMANDS
-from ..htcondor.core.destination import Pool
+from ..htcondor.core.destination import ScheddRoute
 from ..htcondor.core.values import conceal, excerpt, format_size
 from ..htcondor.engine.submit_once import NEEDS_SPOOLING
 from ..htcondor.schedd.base import ScheddClient
@@ -31,7 +31,7 @@ def check(source: ConfigSource = None) -> CheckReport:
     """
     file = files.read(source)
     with contextlib.closing(Clients()) as clients:
-        failed: dict[Pool, Finding] = {}
+        failed: dict[ScheddRoute, Finding] = {}
         sections = [_section(written, clients, failed) for written in file.sections]
     findings = [*file.findings, *(_store(file.store) if file.store else ())]
     if all(section.description is None and not section.findings for section in sections):
@@ -39,7 +39,7 @@ def check(source: ConfigSource = None) -> CheckReport:
     return CheckReport(file.kind, sections, findings)
 
 
-def _section(written: files.Written, clients: Clients, failed: dict[Pool, Finding]) -> Section:
+def _section(written: files.Written, clients: Clients, failed: dict[ScheddRoute, Finding]) -> Section:
     findings = list(written.findings)
     try:
         destination = written.destination()
@@ -49,7 +49,7 @@ def _section(written: files.Written, clients: Clients, failed: dict[Pool, Findin
         return Section(written.name, written.type, findings)
     findings += [Finding(FAULT, message) for message in destination.warnings]
     findings += _settings(destination)
-    for pool in destination.pools:
+    for pool in destination.routes:
         found: list[Finding] = []
         try:
             if pool not in failed:  # Each try at a stalled schedd takes the whole timeout.
@@ -57,10 +57,10 @@ def _section(written: files.Written, clients: Clients, failed: dict[Pool, Findin
         except (ScheddError, ConfigurationError) as error:
             failed[pool] = Finding(UNREACHABLE if isinstance(error, ScheddError) else ERROR, str(error))
         found += [failed[pool]] if pool in failed else []
-        which = f"On {pool.label}: " if len(destination.pools) > 1 else ""
+        which = f"On {pool.label}: " if len(destination.routes) > 1 else ""
         findings += [finding._replace(message=which + finding.message) for finding in found]
     description = "".join(conceal(f"{key} = {value}") + "\n" for key, value in Describer(destination).base.items())
-    return Section(written.name, written.type, findings, description, failed.keys().isdisjoint(destination.pools))
+    return Section(written.name, written.type, findings, description, failed.keys().isdisjoint(destination.routes))
 
 
 def _settings(destination: Destination) -> Iterator[Finding]:

@@ -24,11 +24,11 @@ from ..htcondor import (
     StoreError,
 )
 from ..htcondor.core.attempt import INTERRUPTED, NOT_SUBMITTED, cancelled
+from ..htcondor.core.policy import parse_terms
 from ..htcondor.core.spec import check_job_id, current_directory, id_list, normalized
 from ..htcondor.core.values import parse_count
 from ..htcondor.engine.submit_once import new_tag
 from ..htcondor.ledger.base import give_up, load_readable, update
-from ..htcondor.policy.outcomes import success_code
 from ..htcondor.submitfile.checks import refusal
 from .base import ManagerInterface
 from .local_files import HONOURED, REFUSED, LocalLayouts
@@ -103,7 +103,10 @@ class LocalManager(ManagerInterface):
         spec = normalized(spec, "/" if os.path.isabs(spec.cwd or "") else current_directory())
         destination = self._destination_for(spec.settings)
         return LocalJob(
-            spec, layouts.of(spec, destination), float(destination["request_walltime"]), success_code(destination)
+            spec,
+            layouts.of(spec, destination),
+            float(destination["request_walltime"]),
+            parse_terms(destination.terms).success_exit_code,
         )
 
     def launch(self, jobs: Mapping[str, JobSpec], keep_going: bool = True) -> dict[str, JobStatus]:

@@ -22,10 +22,10 @@ class _QueuedManager(ManagerInterface):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.destination = Destination({"htcondor_client": self.clients[0]}, self._settings, source=self.source)
-        if self.destination.pool.client not in self.clients:
-            client, allowed = self.destination.pool.client, " or ".join(self.clients)
+        if self.destination.route.client not in self.clients:
+            client, allowed = self.destination.route.client, " or ".join(self.clients)
             raise ConfigurationError(f"{self.source}: htcondor_client = {client!r}: this type takes {allowed}")
-        self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.pool.config)
+        self._settings = dict(self.destination.as_dict(), htcondor_config=self.destination.route.config)
         self._clients, logs = Clients(), os.path.join(self.directory, ".logs")
         self.engine = Engine(self.ledger, self.destination, log_directory=logs, clients=self._clients)
         metrics.observe(self.engine, self.name, at_once=False)
@@ -44,8 +44,8 @@ class _QueuedManager(ManagerInterface):
         return prepared
 
     def _program(self, name: str, destination: Destination) -> str:
-        check_config(destination.pool.config)
-        self._clients[destination.pool].warm_up()
+        check_config(destination.route.config)
+        self._clients[destination.route].warm_up()
         try:
             return find_program(name, destination)
         except ProgramNotFound:  # `launch` records the missing program as the job's outcome.
@@ -74,7 +74,7 @@ class _QueuedManager(ManagerInterface):
 
     def spools_to_another_machine(self) -> bool:
         """Ask whether the schedd lacks this machine's files, if the settings suggest so. Raises ScheddError."""
-        return bool(self.destination["spool"]) and self._clients[self.destination.pool].is_remote()
+        return bool(self.destination["spool"]) and self._clients[self.destination.route].is_remote()
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return self.engine.status(job_ids)

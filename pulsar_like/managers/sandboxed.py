@@ -26,7 +26,7 @@ class SandboxedManager(QueuedHTCondorManager):
 
     @property
     def _gone(self) -> bool:
-        return not os.path.exists(self.destination.pool.config)
+        return not os.path.exists(self.destination.route.config)
 
     def _close(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         return {a.job_id: a.status for a in update(self.ledger, load(self.ledger, list(job_ids)), _ended)}

@@ -6,7 +6,7 @@ import threading
 from typing import NamedTuple
 
 from ..htcondor import Destination, PulsarLikeError
-from ..htcondor.core.destination import Pool
+from ..htcondor.core.destination import ScheddRoute
 from ..htcondor.schedd.base import ScheddClient
 from ..htcondor.schedd.clients import Clients
 from ..htcondor.submitfile.layout import expects_shared_directory, in_container
@@ -57,7 +57,7 @@ class TransferChoice:
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._found: dict[Pool, Sharing | None] = {}
+        self._found: dict[ScheddRoute, Sharing | None] = {}
         self._lock = threading.Lock()
 
     def of(self, destination: Destination) -> str | None:
@@ -71,17 +71,17 @@ class TransferChoice:
         if in_container(destination):
             return "YES" if found and found.sharing < found.machines else None
         has_own_transfers = any("transfer" in key or key == "output_destination" for key in destination.commands)
-        if found and found.sharing == found.machines and len(destination.pools) == 1 and not has_own_transfers:
+        if found and found.sharing == found.machines and len(destination.routes) == 1 and not has_own_transfers:
             return "NO"  # The job needs no launcher, as it cannot flock to a machine that we do not know of.
         return "IF_NEEDED"
 
     def _sharing(self, destination: Destination) -> Sharing | None:
         with self._lock:
-            if destination.pool not in self._found:
+            if destination.route not in self._found:
                 found = None
                 with contextlib.suppress(PulsarLikeError):  # The submit that follows reports a pool that is down.
-                    found = directory_sharing(self._clients[destination.pool], destination, _TIMEOUT)
+                    found = directory_sharing(self._clients[destination.route], destination, _TIMEOUT)
                 if found and found.sharing < found.machines:
                     log.warning("%s", found.message)
-                self._found[destination.pool] = found
-            return self._found[destination.pool]
+                self._found[destination.route] = found
+            return self._found[destination.route]

@@ -1,7 +1,7 @@
 import pytest
 from support.clients import connected
 
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.testing import FakeSchedd
 
 REAL = [pytest.param(kind, marks=pytest.mark.daemons) for kind in ("helper", "in_process", "tools")]
@@ -18,5 +18,5 @@ def client(request):
     if request.param == "fake":
         yield FakeSchedd()
         return
-    with connected(Pool(request.param, str(request.getfixturevalue("pool").config_file))) as real:
+    with connected(ScheddRoute(request.param, str(request.getfixturevalue("pool").config_file))) as real:
         yield real

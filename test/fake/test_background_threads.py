@@ -9,12 +9,12 @@ import pytest
 from support import wait_for
 
 from pulsar_like.htcondor import Engine, JobSpec, MemoryLedger, ScheddError
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.core.retrying import SYSTEM_TIMER, Timer
 from pulsar_like.htcondor.engine.deferred import DeferredLaunches
 from pulsar_like.htcondor.engine.placement import Placement
 
-A, B = Pool(config="", schedd="a"), Pool(config="", schedd="b")
+A, B = ScheddRoute(config="", schedd="a"), ScheddRoute(config="", schedd="b")
 
 
 def poller_threads():

@@ -21,7 +21,7 @@ from pulsar_like.htcondor import (
     ScheddUnreachable,
     SubmitRejected,
 )
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.core.retrying import SYSTEM_TIMER
 from pulsar_like.htcondor.embed.scripts import Script, ScriptEngine
 from pulsar_like.htcondor.schedd.clients import Clients
@@ -150,7 +150,7 @@ def test_named_schedds_share_a_timer_and_no_other_pool_is_reached(tmp_path):
         with pytest.raises(ScheddUnreachable):
             engine_in(tmp_path, htcondor_schedd="three").launch({"b": TRUE})
     assert SYSTEM_TIMER.threads and abs(SYSTEM_TIMER.now() - time.time()) < 30 < one.timer.now() - time.time()
-    assert not isinstance(Clients().connect(Pool("tools")), FakeSchedd)
+    assert not isinstance(Clients().connect(ScheddRoute("tools")), FakeSchedd)
 
 
 def test_the_example_in_the_manual(tmp_path):

@@ -147,14 +147,14 @@ def test_the_observer_hears_of_each_outcome_once_and_cannot_harm_a_job(schedds, 
 def test_how_pools_are_listed():
     entries = [{"htcondor_schedd": ["a", "b"]}, {"htcondor_config": "/other"}, {"htcondor_schedd": "a"}]
     destination = Destination({"htcondor_pools": entries, "htcondor_config": "/main"})
-    found = [(pool.config, pool.schedd) for pool in destination.pools]
+    found = [(pool.config, pool.schedd) for pool in destination.routes]
     assert found == [
         ("/main", "a"),
         ("/main", "b"),
         ("/other", None),
     ]
-    assert Destination(destination.as_dict()).pools == destination.pools
-    assert [pool.schedd for pool in destination.for_job({"htcondor_schedd": "c"}).pools] == ["c"]
+    assert Destination(destination.as_dict()).routes == destination.routes
+    assert [pool.schedd for pool in destination.for_job({"htcondor_schedd": "c"}).routes] == ["c"]
     for wrong in ("a", ["a"], [{}], [{"request_memory": 1}], [{"htcondor_schedd": "a b"}]):
         with pytest.raises(ConfigurationError, match="htcondor_pools"):
             Destination({"htcondor_pools": wrong})

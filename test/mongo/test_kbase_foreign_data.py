@@ -11,7 +11,7 @@ from support.kbase import IDLE, OLD, answer, service  # noqa: F401
 
 from pulsar_like.hosts.kbase import AsyncResolver, MayStillBeSubmitting, WillNeverHaveId
 from pulsar_like.htcondor import ConfigurationError
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.schedd.helper import HelperClient
 
 #: No pool of the tests reaches this cluster id.
@@ -105,7 +105,7 @@ def test_the_owner_is_our_own_account_and_a_wrong_one_gives_nothing_up(service, 
     job_id, settings = service.save(age=OLD), {"htcondor_client": client}
     cluster = service.condor_submit(job_id, IDLE)
     [ad] = pools.queue(pool, "true", "Owner")
-    with connected(Pool(client, str(pool.config_file))) as schedd:
+    with connected(ScheddRoute(client, str(pool.config_file))) as schedd:
         assert schedd.owner() == ad["Owner"]
     with pytest.raises(ConfigurationError, match=f"belongs to {ad['Owner']}: check owner"):
         service.resolver(settings=settings, owner="stranger").get_cluster_id(job_id)

@@ -25,7 +25,7 @@ from support.driving import (
 
 from pulsar_like import ConfigurationError, ScheddError, build_managers
 from pulsar_like.htcondor import ScheddUnreachable, SubmitRejected
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.schedd.base import RELEASE, REMOVE
 from pulsar_like.htcondor.schedd.clients import connect
 from pulsar_like.sandbox import Sandbox
@@ -51,7 +51,7 @@ def client_for(request, pool):
     with contextlib.ExitStack() as cleanup:
 
         def client_for(sandbox, collector=None, schedd=None, name=None):
-            where = Pool(request.param, str(sandbox.config_file), collector, schedd, name=name)
+            where = ScheddRoute(request.param, str(sandbox.config_file), collector, schedd, name=name)
             return cleanup.enter_context(connected(where))
 
         yield client_for
@@ -153,7 +153,7 @@ def helper_of(parent, besides=()):
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_helper_that_dies_or_hangs_is_replaced(pool, mishap):
     others = pools.children(os.getpid())
-    with contextlib.closing(connect(Pool(config=str(pool.config_file), timeout=5))) as client:
+    with contextlib.closing(connect(ScheddRoute(config=str(pool.config_file), timeout=5))) as client:
         client.submit(HELD + "queue\n")
         first = helper_of(os.getpid(), others)
         os.kill(first, mishap)
@@ -168,8 +168,8 @@ def test_a_helper_that_dies_or_hangs_is_replaced(pool, mishap):
 def test_a_helper_outlives_the_thread_that_started_it_and_not_its_parent_even_mid_call(second):
     code = f"""
         import threading
-        from pulsar_like.htcondor.schedd.clients import Pool, connect
-        client = connect(Pool(config={str(second.config_file)!r}, timeout=300))
+        from pulsar_like.htcondor.schedd.clients import ScheddRoute, connect
+        client = connect(ScheddRoute(config={str(second.config_file)!r}, timeout=300))
         thread = threading.Thread(target=client.submit, args=[{HELD + "queue"!r}])
         thread.start(), thread.join(), print(flush=True), input()
         client.history("true", ["ProcId"], {NEVER!r})
@@ -244,9 +244,9 @@ def test_a_stopped_schedd_holds_up_neither_the_other_pool_nor_other_threads(pool
 def test_submits_do_not_use_up_the_references_to_none(pool):
     code = f"""
 import sys, htcondor2
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.schedd.bindings import BindingsClient
-client, counts = BindingsClient(htcondor2, Pool(config={str(pool.config_file)!r})), []
+client, counts = BindingsClient(htcondor2, ScheddRoute(config={str(pool.config_file)!r})), []
 for _ in range(400):
     client.submit({HELD + "queue"!r})
     counts.append(sys.getrefcount(None))

@@ -110,7 +110,7 @@ def test_the_first_look_at_history_stops_at_jobs_that_left_before_ours_began(rig
     rig.poll(jobs)
     assert rig.poll(jobs, after=61) == {"removed"}  # By this clock it left before it began, so the second finds it.
     [(_, _, attributes, until), _] = [call for call in rig.tap.calls if call[0] == "history"]
-    assert pools.history(pool) and not rig.tap[rig.engine.destination.pool].history("true", attributes, until)
+    assert pools.history(pool) and not rig.tap[rig.engine.destination.route].history("true", attributes, until)
 
 
 @pytest.mark.core

@@ -12,7 +12,7 @@ from support.credentials import credd_config, producer, tickets
 from support.driving import HTCONDOR_TYPES, collector_of, is_running, manager_of, outcomes, python, shell
 
 from pulsar_like.htcondor import ScheddError, ScheddUnreachable, SubmitRejected
-from pulsar_like.htcondor.core.destination import Pool
+from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.core.errors import DescriptionRejected, HistoryIncomplete
 from pulsar_like.htcondor.schedd.base import REMOVE
 from pulsar_like.htcondor.schedd.bindings import BindingsClient
@@ -80,7 +80,7 @@ class Home:
         return self
 
     def client(self, **fields):
-        pool = Pool(self.kind, str(self.path), timeout=30, **fields)
+        pool = ScheddRoute(self.kind, str(self.path), timeout=30, **fields)
         client = BindingsClient(import_bindings(), pool) if self.kind == "in_process" else connect(pool)
         return self.cleanup.enter_context(contextlib.closing(client))
 
@@ -266,8 +266,8 @@ def test_a_limited_history_is_read_from_its_file_or_else_called_incomplete(user,
 def test_clients_share_one_helper_until_the_last_closes_and_a_fork_gets_its_own(first):
     code = f"""
         from support import pools
-        from pulsar_like.htcondor.schedd.clients import Pool, connect
-        pool = Pool(config={str(first.config_file)!r})
+        from pulsar_like.htcondor.schedd.clients import ScheddRoute, connect
+        pool = ScheddRoute(config={str(first.config_file)!r})
         clients = [connect(pool._replace(name=name)) for name in (None, "first@localhost", "first@localhost")]
         assert [client.name() for client in clients] == ["first@localhost"] * 3
         [helper] = pools.children(os.getpid())
@@ -289,8 +289,8 @@ def test_clients_share_one_helper_until_the_last_closes_and_a_fork_gets_its_own(
 def test_a_forked_child_does_not_keep_its_dead_parents_helper_alive(first):
     code = f"""
         from support import pools
-        from pulsar_like.htcondor.schedd.clients import Pool, connect
-        client = connect(Pool(config={str(first.config_file)!r}))
+        from pulsar_like.htcondor.schedd.clients import ScheddRoute, connect
+        client = connect(ScheddRoute(config={str(first.config_file)!r}))
         client.query("true", ["ProcId"])
         [helper] = pools.children(os.getpid())
         if not os.fork():

@@ -90,7 +90,7 @@ def test_a_commit_after_the_second_submit_never_runs_and_is_swept(engine_with, p
     engine = engine_with(submit=failing(1, refuse))
     jobs = engine.launch(batch(tmp_path))
     late = engine.tap.calls[0]
-    cluster, _ = engine.tap[engine.destination.pool].submit(*late[1:])
+    cluster, _ = engine.tap[engine.destination.route].submit(*late[1:])
     ran_once(engine, tmp_path, jobs)
     engine.recover(jobs), engine.launch(batch(tmp_path))
     assert len(pools.closed(pool, f"ClusterId == {cluster}")) == 2
@@ -105,7 +105,7 @@ def test_a_commit_after_giving_up_never_runs_and_expires(engine_with, pool, tmp_
         engine.launch(batch(tmp_path))
     assert set(outcomes(engine.abandon(["j0", "j1"], "gave up")).values()) == {"submit"}
     engine.drain()
-    cluster, _ = engine.tap[engine.destination.pool].submit(*engine.tap.calls[0][1:])
+    cluster, _ = engine.tap[engine.destination.route].submit(*engine.tap.calls[0][1:])
     pools.assert_empty(pool)
     # The schedd evaluated the job's policy, as it removed the job, and yet `periodic_release` did not start it.
     assert [ad["NumJobStarts"] for ad in pools.history(pool, f"ClusterId == {cluster}", "NumJobStarts")] == [0, 0]

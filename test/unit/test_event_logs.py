@@ -20,7 +20,7 @@ from support.recorded import (
 )
 from support.seeded import SEEDED
 
-from pulsar_like.htcondor import Destination
+from pulsar_like.htcondor.core.policy import parse_terms
 from pulsar_like.htcondor.eventlog import events, formats
 from pulsar_like.htcondor.eventlog.log_file import EventLog
 from pulsar_like.htcondor.eventlog.summary import EventLogSummary, fold
@@ -64,7 +64,7 @@ def log(tmp_path, reader):
 
 
 def statuses(log):
-    return {f"{s.cluster}.{s.proc}": status_of(s, Destination()) for s in log.summaries.values()}
+    return {f"{s.cluster}.{s.proc}": status_of(s, parse_terms("")) for s in log.summaries.values()}
 
 
 def outcomes(log):
@@ -94,7 +94,9 @@ def test_the_expected_answer(name, reader):
 @pytest.mark.parametrize("name", [name for name in EXPECTED if not name.startswith(("format", "dag"))])
 def test_the_schedds_last_word_gives_the_same_answer(name):
     for expected in EXPECTED[name]["jobs"].values():
-        status = status_of(EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **expected["schedd"]}), Destination())
+        status = status_of(
+            EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **expected["schedd"]}), parse_terms("")
+        )
         assert {key: getattr(status, key) for key in expected["explain"]} == expected["explain"]
 
 
@@ -313,4 +315,4 @@ def test_no_damage_raises(name, start, length, junk):
     found, _ = formats.read_events(data[:start] + junk + data[start + length :], events.read_text)
     fold(found, summaries)
     for summary in summaries.values():
-        assert status_of(summary, Destination()).state in ("queued", "running", "held", "complete", "failed")
+        assert status_of(summary, parse_terms("")).state in ("queued", "running", "held", "complete", "failed")

@@ -11,7 +11,7 @@ from support.seeded import SEEDED
 
 from pulsar_like.htcondor import ConfigurationError, Destination
 from pulsar_like.htcondor.core.commands import KNOWN_COMMANDS
-from pulsar_like.htcondor.core.destination import from_terms
+from pulsar_like.htcondor.core.mistakes import already_accepted
 from pulsar_like.htcondor.core.settings import SETTINGS
 from pulsar_like.htcondor.core.values import decode_text, format_duration, format_size, parse_duration, parse_size
 from pulsar_like.htcondor.submitfile.description import Describer
@@ -186,7 +186,7 @@ def test_any_mapping_is_refused_or_survives_being_stored_and_adds_no_line(mappin
     except ConfigurationError:
         return
     assert Destination(json.loads(json.dumps(destination.as_dict()))).as_dict() == destination.as_dict()
-    assert from_terms(destination.terms).terms == destination.terms
+    assert Destination(already_accepted(json.loads(destination.terms))).terms == destination.terms
     for key, value in Describer(destination).base.items():
         assert not {"\n", "\r", "\0"} & set(key + value) and not value.endswith("\\")
 

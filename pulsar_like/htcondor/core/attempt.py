@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple
 
+from .policy import Policy, parse_terms
 from .status import CANCELLED, FAILED, FAILURE_SUBMIT, FINAL_STATES, QUEUED, SUBMITTING, JobStatus
 
 NEW, INTENDED, LIVE, REMOVING, DONE, RESENDABLE = "new", "intended", "live", "removing", "done", "resendable"
@@ -81,6 +82,11 @@ class Attempt(NamedTuple):
     changed_at: float = 0.0
     #: When the fetch of a spooled job's output began. It is 0 if that is not known.
     fetch_began: float = 0.0
+
+    @property
+    def policy(self) -> Policy:
+        """The terms as typed values."""
+        return parse_terms(self.terms)
 
     @property
     def phase(self) -> str:

@@ -49,7 +49,7 @@ _COMMANDS_IN_TERMS = (
 _SWITCHES_IN_TERMS = ("periodic_release", "leave_in_queue", "stream_output", "stream_error")
 
 
-class Pool(NamedTuple):
+class ScheddRoute(NamedTuple):
     """Names one schedd, and says how to reach it."""
 
     client: str = "helper"
@@ -67,7 +67,7 @@ class Pool(NamedTuple):
         name = self.name or self.schedd
         return f"schedd {name}" if name else f"schedd of {self.collector or self.config}"
 
-    def is_reached_like(self, other: Pool) -> bool:
+    def is_reached_like(self, other: ScheddRoute) -> bool:
         return (self.config, self.collector, self.schedd) == (other.config, other.collector, other.schedd)
 
 
@@ -135,11 +135,13 @@ class Destination:
         #: The HTCondor configuration of every pool that does not name its own.
         self.config: str = self["htcondor_config"] or ambient_config()
         #: The schedds that jobs can go to, and the first of them.
-        self.pools = tuple(dict.fromkeys(pool for one in self["htcondor_pools"] or [{}] for pool in self._pools(one)))
-        self.pool = self.pools[0]
+        self.routes = tuple(
+            dict.fromkeys(route for one in self["htcondor_pools"] or [{}] for route in self._routes(one))
+        )
+        self.route = self.routes[0]
 
-    def _pools(self, entry: Mapping[str, str]) -> list[Pool]:
-        pool = Pool(
+    def _routes(self, entry: Mapping[str, str]) -> list[ScheddRoute]:
+        route = ScheddRoute(
             client=self["htcondor_client"],
             config=entry.get("htcondor_config", self.config),
             collector=entry.get("htcondor_collector", self["htcondor_collector"]),
@@ -147,7 +149,7 @@ class Destination:
             transfer_timeout=self["transfer_timeout"],
         )
         schedds = entry.get("htcondor_schedd", self["htcondor_schedd"])
-        return [pool._replace(schedd=name) for name in schedds.split(",")] if schedds else [pool]
+        return [route._replace(schedd=name) for name in schedds.split(",")] if schedds else [route]
 
     def _set(self, name: str, value: object, spellings: dict[str, str]) -> None:
         """Store one value. `spellings` has the case in which each name is stored, since HTCondor ignores case."""
@@ -213,23 +215,19 @@ class Destination:
     def terms(self) -> str:
         """What a ledger keeps with a job, so that any process can follow it: its pool, its limits and the policy."""
         terms = {key: value for key, value in self._values.items() if key in SETTINGS or key in _COMMANDS_IN_TERMS}
-        terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self._is_on(key)})
+        terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self.is_on(key)})
         terms.pop("metrics", None)
-        return terms_on(json.dumps(terms), self.pool)
+        return terms_on(json.dumps(terms), self.route)
 
-    def _is_on(self, command: str) -> bool:
+    def is_on(self, command: str) -> bool:
+        """Tell whether a submit command is given, as anything but false."""
         return str(self[command] or "false").lower() != "false"
 
 
 @functools.lru_cache(maxsize=1024)
-def terms_on(terms: str, pool: Pool) -> str:
-    """Return a job's terms with this one pool in place of those that they name."""
+def terms_on(terms: str, route: ScheddRoute) -> str:
+    """Return a job's terms with this one schedd in place of those that they name."""
     values = {**json.loads(terms), "htcondor_pools": None}
-    values.update(htcondor_config=pool.config, htcondor_collector=pool.collector, htcondor_schedd=pool.schedd)
+    values.update(htcondor_config=route.config, htcondor_collector=route.collector, htcondor_schedd=route.schedd)
     kept = {key: value for key, value in values.items() if value is not None}
     return json.dumps(kept, sort_keys=True, separators=(",", ":"))
-
-
-@functools.lru_cache(maxsize=1024)
-def from_terms(terms: str) -> Destination:
-    return Destination(already_accepted(json.loads(terms or "{}")))

@@ -22,7 +22,7 @@ def describe_cluster(specs: Sequence[JobSpec], base: Destination, job_id: str, t
         raise ConfigurationError("Expected a list of JobSpec, one for each proc")
     specs = [normalized(spec, os.getcwd()) for spec in specs]
     destination = base.for_job(specs[0].settings)
-    if destination.pools != base.pools or destination["spool"]:
+    if destination.routes != base.routes or destination["spool"]:
         raise ConfigurationError("A job that is a whole cluster can neither choose its own pool nor be spooled")
     describer = Describer(destination)
     shared, procs = describer.shared_commands(specs[0]), [describer.own_commands(spec) for spec in specs]

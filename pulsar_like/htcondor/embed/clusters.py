@@ -16,7 +16,7 @@ import time
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination, Pool
+from ..core.destination import Destination, ScheddRoute
 from ..core.errors import ConfigurationError, PulsarLikeError, ScheddError
 from ..core.quoting import quote_string
 from ..core.retrying import SYSTEM_TIMER
@@ -86,11 +86,11 @@ class Clusters:
     ) -> None:
         self._ledger, self._destination, self._report, self._dry_run = ledger, destination, report, dry_run
         self._tag, self._number = _attribute(tag), _attribute(number)
-        self._scope = functools.lru_cache(maxsize=None)(lambda pool: _owned_by(owner or self._clients[pool].owner()))
+        self._scope = functools.lru_cache(maxsize=None)(lambda route: _owned_by(owner or self._clients[route].owner()))
         self._clients, self._observer = Clients(), observer
         #: For each schedd's name that has been learned, the pool of the destination that leads to it.
-        self._routes: dict[str, Pool] = {}
-        self._placement = Placement(self._client, lambda pool: f"The {pool.label}", SYSTEM_TIMER)
+        self._routes: dict[str, ScheddRoute] = {}
+        self._placement = Placement(self._client, lambda route: f"The {route.label}", SYSTEM_TIMER)
         self._name_question: _NameQuestion | None = None
 
     @staticmethod
@@ -103,38 +103,38 @@ class Clusters:
         """Whether a cluster can still be recorded for this job."""
         return wants_id(attempt, whole_cluster=True)
 
-    def _client(self, pool: Pool) -> ScheddClient:
-        client, schedd = self._clients[pool], pool.name or pool.schedd or pool.collector or pool.config
+    def _client(self, route: ScheddRoute) -> ScheddClient:
+        client, schedd = self._clients[route], route.name or route.schedd or route.collector or route.config
         observed = self._observer and ObservedClient(client, schedd, self._observer, SYSTEM_TIMER)
         return cast(ScheddClient, observed or client)
 
-    def _steps(self, pool: Pool, by_tag_alone: bool = False, patience: float = 0) -> SubmitOnce:
+    def _steps(self, route: ScheddRoute, by_tag_alone: bool = False, patience: float = 0) -> SubmitOnce:
         # Id and tag together identify a recorded cluster, so a mistaken `owner` cannot make it seem gone.
-        tagging = Tagging(self._tag, None, self._scope(pool._replace(name=None)) if by_tag_alone else "true")
-        lookup = ReportingLookup(self._client(pool), tagging, self._report, self._dry_run)
-        return SubmitOnce(self._ledger, lookup, patience, schedd=pool.name or "")
+        tagging = Tagging(self._tag, None, self._scope(route._replace(name=None)) if by_tag_alone else "true")
+        lookup = ReportingLookup(self._client(route), tagging, self._report, self._dry_run)
+        return SubmitOnce(self._ledger, lookup, patience, schedd=route.name or "")
 
-    def _named(self, pool: Pool) -> Pool:
-        name = self._client(pool).name()
-        self._routes[name] = pool
-        return pool._replace(name=name)
+    def _named(self, route: ScheddRoute) -> ScheddRoute:
+        name = self._client(route).name()
+        self._routes[name] = route
+        return route._replace(name=name)
 
     def _learn_routes(self, attempts: Sequence[Attempt]) -> None:
-        pools, names = self._destination.pools, {attempt.schedd for attempt in attempts} - {""}
-        for pool in pools:
-            if len(pools) > 1 and names - self._routes.keys():
+        routes, names = self._destination.routes, {attempt.schedd for attempt in attempts} - {""}
+        for route in routes:
+            if len(routes) > 1 and names - self._routes.keys():
                 with contextlib.suppress(ScheddError):
-                    self._named(pool)
+                    self._named(route)
 
-    def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[Pool, list[Attempt]]:
+    def _by_schedd(self, attempts: Sequence[Attempt]) -> dict[ScheddRoute, list[Attempt]]:
         """Group jobs by the schedd to ask. A job that has none on record could be on any of ours."""
         self._learn_routes(attempts)
-        pools = self._destination.pools
-        groups: dict[Pool, list[Attempt]] = {}
+        routes = self._destination.routes
+        groups: dict[ScheddRoute, list[Attempt]] = {}
         for attempt in attempts:
             name = attempt.schedd
-            for pool in [self._routes.get(name, pools[0])._replace(name=name)] if name else pools:
-                groups.setdefault(pool, []).append(attempt)
+            for route in [self._routes.get(name, routes[0])._replace(name=name)] if name else routes:
+                groups.setdefault(route, []).append(attempt)
         return groups
 
     def submit(self, attempt: Attempt, specs: Sequence[JobSpec]) -> Attempt:
@@ -142,50 +142,50 @@ class Clusters:
         submission = describe_cluster(specs, self._destination, attempt.job_id, self._tag, self._number)
         if self._dry_run:
             raise ConfigurationError("Nothing can be submitted in a dry run")
-        pools, patience = list(self._destination.pools), self._destination.patience
-        if len(pools) > 1 and attempt.unrecorded:
+        routes, patience = list(self._destination.routes), self._destination.patience
+        if len(routes) > 1 and attempt.unrecorded:
             with contextlib.suppress(ScheddError):
-                best, answering = self._placement.choose(pools, len(specs)), self._placement.answering(pools)
-                pools.sort(key=lambda pool: (pool != best, pool not in answering))
+                best, answering = self._placement.choose(routes, len(specs)), self._placement.answering(routes)
+                routes.sort(key=lambda route: (route != best, route not in answering))
                 # What an earlier call may have left on a schedd that does not answer cannot start, and is swept later.
                 [attempt] = self._resolve([attempt], answering)
-        for pool in pools:
+        for route in routes:
             if not attempt.unrecorded:
                 break
-            waits = patience if pool is pools[-1] else 0
+            waits = patience if route is routes[-1] else 0
             try:
-                waiting = self._steps(pool, patience=waits)
-                named = waiting.retry_schedd(functools.partial(self._named, pool), [attempt])
-                waiting.retry_schedd(functools.partial(self._scope, pool), [attempt])
+                waiting = self._steps(route, patience=waits)
+                named = waiting.retry_schedd(functools.partial(self._named, route), [attempt])
+                waiting.retry_schedd(functools.partial(self._scope, route), [attempt])
                 [attempt] = self._steps(named, True, waits).send([attempt], submission, fresh=False)
                 break
             except ScheddError as error:
-                if pool is pools[-1]:
+                if route is routes[-1]:
                     raise
-                self._placement.pass_over(pools, pool)
-                log.warning("Job %s will go to another schedd than the %s. %s", attempt.job_id, pool.label, error)
+                self._placement.pass_over(routes, route)
+                log.warning("Job %s will go to another schedd than the %s. %s", attempt.job_id, route.label, error)
         # An earlier sender may have died between recording the cluster and opening it.
-        self._steps(pools[0], patience=patience).retry_schedd(lambda: self.open([attempt]), [attempt])
+        self._steps(routes[0], patience=patience).retry_schedd(lambda: self.open([attempt]), [attempt])
         return attempt
 
     def open(self, attempts: Sequence[Attempt]) -> None:
         """Open the start barriers of these recorded clusters, where they are closed."""
-        for pool, group in self._by_schedd(attempts).items():
-            self._steps(pool).open_barriers(group)
+        for route, group in self._by_schedd(attempts).items():
+            self._steps(route).open_barriers(group)
 
     def resolve(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Look up the jobs that have no id, record what the schedds have, and remove the clusters that lost.
 
         Raises ScheddError if a job was not found and some schedd gave no answer.
         """
-        return self._resolve(attempts, self._destination.pools)
+        return self._resolve(attempts, self._destination.routes)
 
-    def _resolve(self, attempts: Sequence[Attempt], pools: Sequence[Pool]) -> list[Attempt]:
+    def _resolve(self, attempts: Sequence[Attempt], routes: Sequence[ScheddRoute]) -> list[Attempt]:
         current, errors = {attempt.job_id: attempt for attempt in attempts}, []
-        for pool in pools:
+        for route in routes:
             wanted = list(filter(self.wants_id, current.values()))
             try:
-                steps = self._steps(self._named(pool), by_tag_alone=True) if wanted else self._steps(pool)
+                steps = self._steps(self._named(route), by_tag_alone=True) if wanted else self._steps(route)
                 wanted, seen = steps.find_and_record(wanted, whole_history=True)
             except ScheddError as error:
                 errors.append(error)
@@ -195,41 +195,41 @@ class Clusters:
                 steps.open_barriers(wanted, seen)
             except ScheddError as error:
                 log.warning("A recorded cluster cannot start until the next look at its procs. %s", error)
-            _discard(steps, self._strays([(a, ad) for a in wanted for ad in seen.get(a.job_id, ())], pool))
+            _discard(steps, self._strays([(a, ad) for a in wanted for ad in seen.get(a.job_id, ())], route))
         if errors and any(map(self.wants_id, current.values())):
             raise errors[0]
         return list(current.values())
 
     def claim(self, attempt: Attempt, cluster: int, schedd: str | None = None) -> Attempt:
         """Record a cluster that the application has submitted, and remove it if it loses. No outage prevents that."""
-        pools = self._destination.pools
-        if not schedd and len(pools) == 1 and self.wants_id(attempt):
+        routes = self._destination.routes
+        if not schedd and len(routes) == 1 and self.wants_id(attempt):
             question = self._name_question
             if not (question and question.is_alive()):
-                question = self._name_question = _NameQuestion(self._clients[pools[0]])
+                question = self._name_question = _NameQuestion(self._clients[routes[0]])
             schedd = question.answer()
-        steps = self._steps(pools[0]._replace(name=schedd or None))
+        steps = self._steps(routes[0]._replace(name=schedd or None))
         [stored] = steps.record([attempt], {attempt.job_id: (cluster, None)})
-        is_elsewhere = len(pools) > 1 and bool(schedd) and stored.schedd not in ("", schedd)
+        is_elsewhere = len(routes) > 1 and bool(schedd) and stored.schedd not in ("", schedd)
         if stored.tag and _is_unwanted(stored, {"ClusterId": cluster}, is_elsewhere):
-            for pool, losers in self._by_schedd([stored._replace(cluster=cluster, schedd=schedd or "")]).items():
-                _discard(self._steps(pool), losers)
+            for route, losers in self._by_schedd([stored._replace(cluster=cluster, schedd=schedd or "")]).items():
+                _discard(self._steps(route), losers)
         return stored
 
     def doubts(self, unfound: Sequence[Attempt], recorded: Sequence[Attempt]) -> dict[str, str]:
         """Say why "not found" proves nothing about these jobs, if so. `recorded` are recent jobs that have ids."""
         tags = [
             (attempt, tag)
-            for pool, group in self._by_schedd(recorded).items()
-            if self._is_listed(pool)
-            for attempt, tag in tags_of(self._client(pool), group, self._tag, whole_history=False)
+            for route, group in self._by_schedd(recorded).items()
+            if self._is_listed(route)
+            for attempt, tag in tags_of(self._client(route), group, self._tag, whole_history=False)
         ]
         if tags and not any(tag == attempt.tag for attempt, tag in tags):
             reason = f"No cluster on record has its job's id in {self._tag}: check tag_attribute."
             return dict.fromkeys((attempt.job_id for attempt in unfound), reason)
         doubts = {}
-        for pool in self._destination.pools:
-            of_others = Lookup(self._client(pool), Tagging(self._tag, None, f"!({self._scope(pool)})"))
+        for route in self._destination.routes:
+            of_others = Lookup(self._client(route), Tagging(self._tag, None, f"!({self._scope(route)})"))
             for job_id, (ad, *_) in of_others.find(unfound, (*BARRIER_ATTRIBUTES, "Owner")).items():
                 doubts[job_id] = f"Its cluster {ad['ClusterId']} belongs to {ad.get('Owner')}: check owner."
         return doubts
@@ -249,8 +249,8 @@ class Clusters:
         """Find the procs of these recorded jobs that have the `wanted` numbers. Raises if no schedd answers at all."""
         found, errors = FoundProcs({}, {}), []
         groups = self._by_schedd([a for a in attempts if a.cluster is not None and wanted.get(a.job_id)])
-        for pool, group in groups.items():
-            lookup = self._steps(pool).lookup
+        for route, group in groups.items():
+            lookup = self._steps(route).lookup
             try:
                 for _ in range(2):  # One empty answer is no proof that a proc is gone.
                     missing = {
@@ -266,21 +266,21 @@ class Clusters:
             except ScheddError as error:
                 errors.append(error)
                 found.doubts.update(dict.fromkeys((attempt.job_id for attempt in group), str(error)))
-        if errors and len(errors) == len(groups) and any(self._is_listed(pool) for pool in groups):
+        if errors and len(errors) == len(groups) and any(self._is_listed(route) for route in groups):
             raise errors[0]
         return found
 
-    def _is_listed(self, pool: Pool) -> bool:
+    def _is_listed(self, route: ScheddRoute) -> bool:
         """Whether a schedd is one of the destination's, rather than one that only a job's record still names."""
         try:
-            return pool.name in (None, *(self._clients[ours].name() for ours in self._destination.pools))
+            return route.name in (None, *(self._clients[ours].name() for ours in self._destination.routes))
         except ScheddError:
             return True
 
     def remove(self, procs: Sequence[tuple[Attempt, Proc]]) -> None:
         """Remove these procs of these jobs, if they are still in the queue."""
-        for pool, group in self._by_schedd([at(job, proc.ad) for job, proc in procs if proc.in_queue]).items():
-            self._steps(pool).lookup.act(REMOVE, group)
+        for route, group in self._by_schedd([at(job, proc.ad) for job, proc in procs if proc.in_queue]).items():
+            self._steps(route).lookup.act(REMOVE, group)
 
     def sweep(self) -> list[str]:
         """Remove duplicates and the clusters of jobs that were given up or cancelled, and return the procs' ids.
@@ -288,27 +288,27 @@ class Clusters:
         A tag that the ledger does not know is left alone, because another installation may use the same attribute.
         """
         removed, errors = [], []
-        for pool in self._destination.pools:
+        for route in self._destination.routes:
             try:
-                removed += self._sweep(pool)
+                removed += self._sweep(route)
             except ScheddError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
         return removed
 
-    def _strays(self, procs: Sequence[tuple[Attempt, Ad]], pool: Pool) -> list[Attempt]:
+    def _strays(self, procs: Sequence[tuple[Attempt, Ad]], route: ScheddRoute) -> list[Attempt]:
         """Pick the unwanted among a pool's procs. A recorded name that leads to no pool may be this one's old name."""
         self._learn_routes([job for job, _ in procs])
-        return [at(job, ad) for job, ad in procs if _is_unwanted(job, ad, self._routes.get(job.schedd, pool) != pool)]
+        return [at(job, ad) for job, ad in procs if _is_unwanted(job, ad, self._routes.get(job.schedd, route) != route)]
 
-    def _sweep(self, pool: Pool) -> list[str]:
-        tag, steps = self._tag, self._steps(pool, by_tag_alone=True)
+    def _sweep(self, route: ScheddRoute) -> list[str]:
+        tag, steps = self._tag, self._steps(route, by_tag_alone=True)
         live = f"isString({tag}) && ({steps.lookup.tagging.scope}) && JobStatus != 3 && JobStatus != 4"
         ads = steps.lookup.client.query(live, ["ClusterId", "ProcId", "JobStatus", tag])
         ads = [ad for ad in ads if isinstance(ad.get(tag), str)]
         jobs = {job.tag: job for job in load(self._ledger, sorted({ad[tag] for ad in ads})) if job.tag}
-        strays = self._strays([(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs], pool)
+        strays = self._strays([(jobs[ad[tag]], ad) for ad in ads if ad[tag] in jobs], route)
         steps.lookup.act(REMOVE, strays)
         return [f"{stray.cluster}.{stray.proc}" for stray in strays]
 

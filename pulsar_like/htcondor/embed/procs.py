@@ -6,8 +6,9 @@ import json
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination, from_terms
+from ..core.destination import Destination
 from ..core.errors import HistoryIncomplete
+from ..core.policy import Policy, parse_terms
 from ..core.status import FAILED, FAILURE_UNKNOWN, JobStatus, Usage
 from ..eventlog.events import whole
 from ..eventlog.summary import AD_ATTRIBUTES, EventLogSummary
@@ -50,14 +51,14 @@ class Proc(NamedTuple):
         """Return how the proc ended, or the failure that its hold amounts to. Return None while it may still finish."""
         summary = EventLogSummary.from_ad(self.ad)
         if summary.ended:
-            return status_of(summary, self._terms(destination))
+            return status_of(summary, self._policy(destination))
         if not is_counted_hold(summary):
             return None
         since = min(now, self.ad.get("EnteredCurrentStatus") or now)
-        status, _ = judge_hold(summary, self._terms(destination), 1, since, now, idle_reason="")
+        status, _ = judge_hold(summary, self._policy(destination), 1, since, now, idle_reason="")
         return status if status.final else None
 
-    def _terms(self, destination: Destination) -> Destination:
+    def _policy(self, destination: Destination) -> Policy:
         """Combine the service's policy for holds with the settings that the proc was submitted with."""
         ad = self.ad
         terms = {key: destination[key] for key in ("hold_rules", "hold_grace")}
@@ -74,7 +75,7 @@ class Proc(NamedTuple):
             terms["periodic_release"] = "true"
         elif terms["hold_grace"] is None:
             terms["hold_grace"] = 0  # These applications hold a proc as their way of ending it.
-        return from_terms(json.dumps(terms))
+        return parse_terms(json.dumps(terms))
 
     def usage(self) -> Usage | None:
         """Return what the proc's latest run used, or None while that can still change."""

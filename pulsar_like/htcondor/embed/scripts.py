@@ -10,13 +10,14 @@ import weakref
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination, from_terms
+from ..core.destination import Destination
 from ..core.errors import ConfigurationError, ScheddError, StoreError
+from ..core.policy import parse_terms
 from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
-from ..engine.submit_once import pool_of
+from ..engine.submit_once import route_of
 from ..ledger.base import Change, load, update
 from ..ledger.files import FileLedger
 from ..ledger.journal import DamagedJournal, salvage
@@ -129,11 +130,11 @@ class ScriptEngine(Engine):
 
     def about(self, script: Script) -> str:
         """Name this engine, the job and the job's schedd, for the start of a log message."""
-        pool = self.destination.pool
+        route = self.destination.route
         with contextlib.suppress(StoreError, ConfigurationError):
             attempt = self._attempt(script)
-            pool = pool_of(attempt) if attempt.terms else pool
-        return self._about(pool, [script.job_id])
+            route = route_of(attempt) if attempt.terms else route
+        return self._about(route, [script.job_id])
 
     def knows(self, script: Script) -> bool:
         """Say whether the ledger has the script, which may then be running and must not be written again."""
@@ -262,8 +263,8 @@ class ScriptEngine(Engine):
         """Say whether a file has been missing for `missing_log_grace`, since a shared filesystem can show it late."""
         now = self._timer.now()
         job.missing_since = now if job.missing_since is None else job.missing_since
-        destination = from_terms(job.attempt.terms) if job.attempt and job.attempt.terms else self.destination
-        return bool(now >= job.missing_since + destination["missing_log_grace"])
+        policy = job.attempt.policy if job.attempt and job.attempt.terms else parse_terms(self.destination.terms)
+        return now >= job.missing_since + policy.missing_log_grace
 
     def _remove_without_ledger(self, job: _Job, outcome: JobStatus) -> None:
         attempt, job.attempt = job.attempt, None

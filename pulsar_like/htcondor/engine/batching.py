@@ -86,7 +86,7 @@ class Batcher:
             shared = with_barrier(commands, spool)
             per_proc = _per_proc_keys(shared)
             fixed = ((key, None if key in per_proc else value) for key, value in shared.items())
-            key = frozenset((destination.pools, spool, *fixed))
+            key = frozenset((destination.routes, spool, *fixed))
             self._commands[id(commands)] = _Commands(commands, shared, key)
         return self._commands[id(commands)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Callable, Container, Dict, Iterable, Mapping, Tuple
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.retrying import Timer
 from ..core.spec import JobSpec
 from .poller import Backlog
@@ -13,10 +13,10 @@ from .submit_once import WarningSubject
 
 #: How long a caller waits for its job to be sent, unless the schedd is known to be failing or slow.
 WAIT_SECONDS = 1.0
-_Pools = Tuple[Pool, ...]
+_Routes = Tuple[ScheddRoute, ...]
 
 
-class DeferredLaunches(Backlog[_Pools, int, Dict[str, JobSpec]]):
+class DeferredLaunches(Backlog[_Routes, int, Dict[str, JobSpec]]):
     """Keeps the specs of recorded jobs that are not in the queue yet, and tries again and again to `send` them.
 
     `send` makes one try, and raises if a schedd was needed and gave no answer. It returns the jobs that it has left for
@@ -35,17 +35,17 @@ class DeferredLaunches(Backlog[_Pools, int, Dict[str, JobSpec]]):
         self._numbers = itertools.count()
 
     def __len__(self) -> int:
-        return sum(len(self._job_ids(pools)) for pools in list(self._waiting))
+        return sum(len(self._job_ids(routes)) for routes in list(self._waiting))
 
-    def _job_ids(self, pools: _Pools) -> list[str]:
+    def _job_ids(self, routes: _Routes) -> list[str]:
         with self._lock:
-            return [job_id for jobs in self._waiting[pools].values() for job_id in jobs]
+            return [job_id for jobs in self._waiting[routes].values() for job_id in jobs]
 
-    def add(self, pools: _Pools, jobs: Mapping[str, JobSpec]) -> None:
+    def add(self, routes: _Routes, jobs: Mapping[str, JobSpec]) -> None:
         self.discard(jobs)
         with self._lock:
-            self._items_of(pools)[next(self._numbers)] = dict(jobs)
-        poller = self._pollers[pools]
+            self._items_of(routes)[next(self._numbers)] = dict(jobs)
+        poller = self._pollers[routes]
         poller.wait(poller.request(), WAIT_SECONDS)
 
     def discard(self, job_ids: Iterable[str]) -> None:
@@ -60,14 +60,14 @@ class DeferredLaunches(Backlog[_Pools, int, Dict[str, JobSpec]]):
 
     def resume(self) -> None:
         """Have a round run wherever jobs wait and one is due. A poller that has a thread needs no such reminder."""
-        for pools, poller in list(self._pollers.items()):
-            if self._waiting[pools] and not self._timer.threads:
+        for routes, poller in list(self._pollers.items()):
+            if self._waiting[routes] and not self._timer.threads:
                 poller.request()
 
-    def _describe(self, place: _Pools) -> str:
+    def _describe(self, place: _Routes) -> str:
         return f"{self._about(place[0], self._job_ids(place))} cannot be submitted yet"
 
-    def _round(self, place: _Pools) -> None:
+    def _round(self, place: _Routes) -> None:
         waiting = self._waiting[place]
         with self._lock:
             numbers = list(waiting)

@@ -11,7 +11,7 @@ import threading
 from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
-from ..core.destination import Destination, Pool, from_terms
+from ..core.destination import Destination, ScheddRoute
 from ..core.errors import ConfigurationError, ScheddError
 from ..core.group_commit import GroupCommit
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
@@ -30,7 +30,7 @@ from .monitor import Monitor, unreadable
 from .observer import ObservedClient, ObservedLedger, Observer, notify
 from .placement import Placement
 from .removals import RemovalQueue
-from .submit_once import SubmitOnce, by_pool, is_ours, pool_of
+from .submit_once import SubmitOnce, by_route, is_ours, route_of
 
 log = logging.getLogger(__name__)
 _LONGEST_REOPEN_WAIT = 3600.0
@@ -88,7 +88,7 @@ class Engine:
             steps=self._steps,
             destination_for=self.destination_for,
             log_directory=log_directory and os.path.abspath(log_directory),
-            placement=Placement(lambda pool: self._lookup(pool).client, lambda pool: self._about(pool, ()), timer),
+            placement=Placement(lambda route: self._lookup(route).client, lambda route: self._about(route, ()), timer),
             remove_strays=self._remove_strays,
             about=self._about,
             new_backoff=lambda patience: Backoff(patience, self._stop, timer),
@@ -118,26 +118,28 @@ class Engine:
         check_streams(destination)
         return destination
 
-    def _about(self, pool: Pool, job_ids: Sequence[str]) -> str:
+    def _about(self, route: ScheddRoute, job_ids: Sequence[str]) -> str:
         more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
         jobs = f"{'jobs' if len(job_ids) > 1 else 'job'} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
-        text = f"{self._name and self._name + ': '}{jobs}{pool.label}"
+        text = f"{self._name and self._name + ': '}{jobs}{route.label}"
         return text if self._name else text[0].upper() + text[1:]
 
-    def _lookup(self, pool: Pool) -> Lookup:
-        client, observer = self._clients[pool], self.observer
-        schedd = pool.name or pool.schedd or pool.collector or pool.config
+    def _lookup(self, route: ScheddRoute) -> Lookup:
+        client, observer = self._clients[route], self.observer
+        schedd = route.name or route.schedd or route.collector or route.config
         return Lookup(cast(ScheddClient, ObservedClient(client, schedd, observer, self._timer)) if observer else client)
 
-    def _steps(self, pool: Pool, patience: float = 0) -> SubmitOnce:
-        about = functools.partial(self._about, pool)
+    def _steps(self, route: ScheddRoute, patience: float = 0) -> SubmitOnce:
+        about = functools.partial(self._about, route)
 
         def open_new(attempts: Sequence[Attempt]) -> None:
-            self._openings.run_or_repeat_alone((pool, attempts), key=pool)
+            self._openings.run_or_repeat_alone((route, attempts), key=route)
 
-        return SubmitOnce(self._ledger, self._lookup(pool), patience, self._stop, self._timer, about, open_new=open_new)
+        return SubmitOnce(
+            self._ledger, self._lookup(route), patience, self._stop, self._timer, about, open_new=open_new
+        )
 
-    def _open_together(self, launches: Sequence[tuple[Pool, Sequence[Attempt]]]) -> list[None]:
+    def _open_together(self, launches: Sequence[tuple[ScheddRoute, Sequence[Attempt]]]) -> list[None]:
         """Open with one edit the barriers that concurrent launches have on one schedd."""
         self._lookup(launches[0][0]).open([attempt for _, attempts in launches for attempt in attempts])
         return [None] * len(launches)
@@ -172,12 +174,12 @@ class Engine:
     def _launch(
         self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
     ) -> dict[str, JobStatus]:
-        for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
-            steps = self._steps(pool, min(from_terms(group[0].terms).patience, most_patience))
-            if len(self.destination.pools) == 1:
+        for route, group in by_route(filter(_may_be_closed, attempts)).items():
+            steps = self._steps(route, min(group[0].policy.patience, most_patience))
+            if len(self.destination.routes) == 1:
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
             else:
-                self._try_to_open_barriers(pool, group)
+                self._try_to_open_barriers(route, group)
         launch = Launch(self._services, self._timer.now(), keep_going, most_patience)
         try:
             launch.run(jobs, attempts)
@@ -186,10 +188,10 @@ class Engine:
             self._monitor.note_stored([attempt for attempt in launch.attempts.values() if attempt.status.final])
         return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
 
-    def _try_to_open_barriers(self, pool: Pool, attempts: Sequence[Attempt]) -> None:
+    def _try_to_open_barriers(self, route: ScheddRoute, attempts: Sequence[Attempt]) -> None:
         """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._steps(pool).open_abandoned_barriers(attempts)
+            self._steps(route).open_abandoned_barriers(attempts)
 
     def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
         """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
@@ -197,14 +199,14 @@ class Engine:
         It returns within about a second, and the jobs may still be `submitting` then. Their specs are not stored, so
         after a restart call this again for those that are. Raises ConfigurationError for unusable settings.
         """
-        groups: dict[tuple[Pool, ...], dict[str, JobSpec]] = {}
+        groups: dict[tuple[ScheddRoute, ...], dict[str, JobSpec]] = {}
         job_ids = _ids_of(jobs, JobSpec)
         for job_id, spec in jobs.items():
             pinned = spec._replace(cwd=os.path.abspath(spec.cwd or "."))
-            groups.setdefault(self.destination_for(spec.settings).pools, {})[job_id] = pinned
+            groups.setdefault(self.destination_for(spec.settings).routes, {})[job_id] = pinned
         update(self._ledger, self._load(job_ids), _waiting)
-        for pools, group in () if self._stop.is_set() else groups.items():
-            self._deferred.add(pools, group)
+        for routes, group in () if self._stop.is_set() else groups.items():
+            self._deferred.add(routes, group)
         return self.status(jobs)
 
     def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> Container[str]:
@@ -223,9 +225,9 @@ class Engine:
 
     def _await_removal(self, attempts: Sequence[Attempt]) -> None:
         if attempts:
-            patience = min(from_terms(attempts[0].terms).patience, _LONGEST_REOPEN_WAIT)
+            patience = min(attempts[0].policy.patience, _LONGEST_REOPEN_WAIT)
             wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in attempts])
-            self._steps(pool_of(attempts[0]), patience).retry_schedd(wait)
+            self._steps(route_of(attempts[0]), patience).retry_schedd(wait)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
@@ -282,15 +284,15 @@ class Engine:
             return {job_id: unreadable(error) for job_id, error in damaged.items()}
         attempts = self._load(job_ids)
         unsent, errors = [attempt for attempt in attempts if attempt.phase == NEW], []
-        for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
+        for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
             try:
-                group = self._steps(pool).resolve(group)
-                self._steps(pool).remove_strays(group)
+                group = self._steps(route).resolve(group)
+                self._steps(route).remove_strays(group)
                 unsent += [attempt for attempt in group if attempt.unrecorded]
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
-        for pool, group in by_pool(filter(_may_be_closed, attempts)).items():
-            self._try_to_open_barriers(pool, group)
+        for route, group in by_route(filter(_may_be_closed, attempts)).items():
+            self._try_to_open_barriers(route, group)
         self._monitor.note_stored(give_up(self._ledger, unsent, INTERRUPTED), wait=True)
         if errors:
             raise errors[0]
@@ -344,8 +346,8 @@ class Engine:
         watches = self._monitor.look(id_list(job_ids))
         queued = [watch.attempt for watch in watches if watch.status.state == QUEUED and is_ours(watch.attempt)]
         reasons = {}
-        for pool, group in by_pool(queued).items():
-            reasons.update(why_idle(self._steps(pool).lookup, group))
+        for route, group in by_route(queued).items():
+            reasons.update(why_idle(self._steps(route).lookup, group))
         return reasons
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
@@ -354,9 +356,9 @@ class Engine:
         If a schedd does not answer, the others are swept before ScheddError is raised.
         """
         removed, errors = [], []
-        for pool in self.destination.for_job(settings or {}, self._lenient).pools:
+        for route in self.destination.for_job(settings or {}, self._lenient).routes:
             try:
-                removed += self._steps(pool).sweep()
+                removed += self._steps(route).sweep()
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         if errors:

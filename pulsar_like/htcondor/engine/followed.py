@@ -8,11 +8,11 @@ import math
 from typing import Iterable, Iterator
 
 from ..core.attempt import LIVE, Attempt
-from ..core.destination import Pool, from_terms
+from ..core.destination import ScheddRoute
 from ..core.status import LOST, JobStatus
 from ..eventlog.events import Reader, read_text
 from ..eventlog.log_file import EventLog
-from .submit_once import is_ours, pool_of
+from .submit_once import is_ours, route_of
 from .watch import LONG_AGO, Watch
 
 _LOST = JobStatus(LOST, message="The ledger has no such job.")
@@ -26,7 +26,7 @@ def _state(attempt: Attempt) -> Attempt:
 
 def _reader(attempt: Attempt) -> Reader:
     """Both readers give the same events, so a copy without the bindings uses the other."""
-    if from_terms(attempt.terms)["event_log_reader"] == "bindings":
+    if attempt.policy.event_log_reader == "bindings":
         with contextlib.suppress(ModuleNotFoundError):
             from ..schedd.bindings_reader import read_with_bindings
 
@@ -52,8 +52,8 @@ class Followed:
         """Whether a watch is no longer followed although its job is live, in another attempt than it began with."""
         return watch.attempt.phase == LIVE and watch not in self and is_ours(watch.attempt)
 
-    def of_pool(self, pool: Pool) -> list[Watch]:
-        return [watch for watch in self._watches.values() if pool_of(watch.attempt) == pool]
+    def of_route(self, route: ScheddRoute) -> list[Watch]:
+        return [watch for watch in self._watches.values() if route_of(watch.attempt) == route]
 
     def note_opened(self, tags: Iterable[str]) -> None:
         """Remember that this process opened these clusters' barriers, which saves asking the schedd whether it did."""

@@ -9,7 +9,7 @@ import os
 from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import INTENDED, LIVE, NOT_SUBMITTED, Attempt
-from ..core.destination import Destination, Pool, from_terms, terms_on
+from ..core.destination import Destination, ScheddRoute, terms_on
 from ..core.errors import (
     ConfigurationError,
     DescriptionRejected,
@@ -26,7 +26,7 @@ from ..submitfile.barrier import needs_hold
 from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
 from .placement import Placement
-from .submit_once import Submission, SubmitOnce, WarningSubject, by_pool, new_tag, pool_of
+from .submit_once import Submission, SubmitOnce, WarningSubject, by_route, new_tag, route_of
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class LaunchServices(NamedTuple):
 
     ledger: Ledger
     #: Returns the steps of the protocol for a schedd, with so many seconds of patience.
-    steps: Callable[[Pool, float], SubmitOnce]
+    steps: Callable[[ScheddRoute, float], SubmitOnce]
     destination_for: Callable[[Mapping[str, object]], Destination]
     log_directory: str | None
     placement: Placement
@@ -101,8 +101,8 @@ class Launch:
 
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
-        for pool, group in by_pool(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            steps = self._services.steps(pool, min(from_terms(group[0].terms).patience, self._most_patience))
+        for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
+            steps = self._services.steps(route, min(group[0].policy.patience, self._most_patience))
             self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
         self._give_up([self.attempts[attempt.job_id] for attempt in attempts], outcome)
 
@@ -113,10 +113,10 @@ class Launch:
     def _send(self, batch: Sequence[Attempt]) -> None:
         """Send a batch, in halves if it is refused, and to another schedd if its own fails to take it."""
         destination = self._members[batch[0].job_id].destination
-        patience, several = min(destination.patience, self._most_patience), len(destination.pools) > 1
+        patience, several = min(destination.patience, self._most_patience), len(destination.routes) > 1
         backoff = self._services.new_backoff(patience)
         # A batch that is intended for a schedd which has since been taken off the list goes to one that is on it.
-        drained = bool(batch[0].schedd) and not any(map(pool_of(batch[0]).is_reached_like, destination.pools))
+        drained = bool(batch[0].schedd) and not any(map(route_of(batch[0]).is_reached_like, destination.routes))
         if drained:
             batch = self._adopt_if_possible(batch)
         # Each entry is a part of the batch, and whether it needs a new tag.
@@ -124,11 +124,11 @@ class Launch:
         failures_in_a_row = 0
         while pending and not self._stopped:
             part, new = pending.pop()
-            pool = destination.pool if new else pool_of(part[0])._replace(name=None)
+            route = destination.route if new else route_of(part[0])._replace(name=None)
             try:
                 if several and new:
-                    pool = self._choose(destination, part)
-                halves = self._send_part(part, pool if new else None, 0 if several else patience)
+                    route = self._choose(destination, part)
+                halves = self._send_part(part, route if new else None, 0 if several else patience)
                 pending += [(half, True) for half in reversed(halves)]
                 taken_over = self._taken_over(part, halves)
                 if taken_over:
@@ -139,8 +139,8 @@ class Launch:
                 if not several:
                     raise
                 failures_in_a_row += 1
-                all_tried = failures_in_a_row >= len(destination.pools)
-                left = self._after_failure(part, pool, error, destination, backoff, all_tried)
+                all_tried = failures_in_a_row >= len(destination.routes)
+                left = self._after_failure(part, route, error, destination, backoff, all_tried)
                 pending += [(left, True)] if left else []
 
     def _taken_over(self, part: Sequence[Attempt], halves: Sequence[Sequence[Attempt]]) -> list[Attempt]:
@@ -154,24 +154,24 @@ class Launch:
 
     def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._keep(self._services.steps(pool_of(batch[0]), 0).resolve(batch))
+            self._keep(self._services.steps(route_of(batch[0]), 0).resolve(batch))
         return [attempt for attempt in self._latest(batch) if attempt.unrecorded]
 
     def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         return [self.attempts[attempt.job_id] for attempt in attempts]
 
-    def _choose(self, destination: Destination, part: Sequence[Attempt]) -> Pool:
+    def _choose(self, destination: Destination, part: Sequence[Attempt]) -> ScheddRoute:
         try:
-            return self._services.placement.choose(destination.pools, len(part))
+            return self._services.placement.choose(destination.routes, len(part))
         except ScheddError as error:
             # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
-            self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.pool, "")
+            self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.route, "")
             raise _NoSchedd(str(error)) from None
 
     def _after_failure(
         self,
         part: Sequence[Attempt],
-        pool: Pool,
+        route: ScheddRoute,
         error: Exception,
         destination: Destination,
         backoff: Backoff,
@@ -184,7 +184,7 @@ class Launch:
         services = self._services
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
-        for recorded_on, group in by_pool(attempt for attempt in stored if attempt.phase == LIVE).items():
+        for recorded_on, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
             steps = services.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
             with contextlib.suppress(ScheddError, ConfigurationError):
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
@@ -192,27 +192,29 @@ class Launch:
         if isinstance(error, _NoSchedd):
             another = False
         else:
-            another = services.placement.pass_over(destination.pools, pool) and not all_tried
+            another = services.placement.pass_over(destination.routes, route) and not all_tried
             if another and left:
-                about = services.about(pool, [attempt.job_id for attempt in left])
+                about = services.about(route, [attempt.job_id for attempt in left])
                 log.warning("%s will go to another schedd. %s", about, error)
         if left and not another:
             with contextlib.suppress(ScheddError):
                 if isinstance(error, ScheddFull) and self._most_patience:
-                    backoff.renew_while(services.steps(pool, 0).is_draining())
+                    backoff.renew_while(services.steps(route, 0).is_draining())
             if not backoff.pause():
                 raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
         return left
 
-    def _send_part(self, part: Sequence[Attempt], pool: Pool | None, patience: float) -> list[Sequence[Attempt]]:
-        """Send jobs to `pool` under a new tag, or else as they are intended. Return the halves of what is refused."""
+    def _send_part(
+        self, part: Sequence[Attempt], route: ScheddRoute | None, patience: float
+    ) -> list[Sequence[Attempt]]:
+        """Send jobs to `route` under a new tag, or else as they are intended. Return the halves of what is refused."""
         tag, halves = new_tag(), []
-        if pool is not None:
+        if route is not None:
             schedd = ""
             # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
             with contextlib.suppress(ScheddError, ConfigurationError):
-                schedd = self._services.steps(pool, 0).lookup.client.name()
-            self._intend(part, tag, pool, schedd)
+                schedd = self._services.steps(route, 0).lookup.client.name()
+            self._intend(part, tag, route, schedd)
         # Another submitter may replace an intent meanwhile with one that names no schedd either.
         while any(map(_names_no_schedd, self._latest(part))):
             self._name_schedd(self._latest(part), patience)
@@ -224,7 +226,7 @@ class Launch:
             halves += self._send_intended(batch, batch[0].tag == tag, patience)
         return halves
 
-    def _intend(self, attempts: Sequence[Attempt], tag: str, pool: Pool, schedd: str) -> None:
+    def _intend(self, attempts: Sequence[Attempt], tag: str, route: ScheddRoute, schedd: str) -> None:
         """Step 1. Replacing an attempt's tag gives up whatever was sent under the old one, in the same write."""
         before = {attempt.job_id: attempt for attempt in attempts}
         log_of = functools.lru_cache(maxsize=None)(lambda log, index: self._log_path(log, tag, index))
@@ -233,14 +235,14 @@ class Launch:
             if attempt.tag != before[attempt.job_id].tag:
                 return attempt
             member = self._members[attempt.job_id]
-            pools = member.destination.pools
-            log = log_of(member.log, pools.index(pool) if pool in pools else 0)
-            return attempt.intended(tag, schedd, terms_on(member.terms, pool), log, self._now)
+            routes = member.destination.routes
+            log = log_of(member.log, routes.index(route) if route in routes else 0)
+            return attempt.intended(tag, schedd, terms_on(member.terms, route), log, self._now)
 
         moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
         self._services.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
 
-    def _log_path(self, log: str, tag: str, pool_index: int) -> str:
+    def _log_path(self, log: str, tag: str, route_index: int) -> str:
         """Two schedds never write to one file, because their ids can be the same and only submit events have a tag."""
         directory = self._services.log_directory
         if log == directory:
@@ -248,20 +250,20 @@ class Launch:
                 os.makedirs(log, exist_ok=True)
         if log == directory or os.path.isdir(log):
             return os.path.join(log, f"{tag}.log")
-        return f"{log}.{pool_index + 1}" if log and pool_index else log
+        return f"{log}.{route_index + 1}" if log and route_index else log
 
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
-        for pool, group in by_pool(filter(_names_no_schedd, attempts)).items():
-            steps = self._services.steps(pool, patience)
+        for route, group in by_route(filter(_names_no_schedd, attempts)).items():
+            steps = self._services.steps(route, patience)
             name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
     def _send_intended(self, batch: Sequence[Attempt], fresh: bool, patience: float) -> list[Sequence[Attempt]]:
         describe = functools.partial(describe_batch, members=self._members, owner=self._ledger.owner)
-        spool, held = from_terms(batch[0].terms)["spool"], needs_hold(self._members[batch[0].job_id].shared)
+        spool, held = bool(batch[0].policy.spool), needs_hold(self._members[batch[0].job_id].shared)
         try:
-            steps = self._services.steps(pool_of(batch[0]), patience)
+            steps = self._services.steps(route_of(batch[0]), patience)
             self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
             if fresh:
                 self.opened.append(batch[0].tag)

@@ -16,7 +16,7 @@ import threading
 from typing import Callable, Iterable, Mapping, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Pool, from_terms
+from ..core.destination import ScheddRoute
 from ..core.errors import StoreError, StoreUnavailable
 from ..core.log_once import LogOnce
 from ..core.retrying import Timer
@@ -33,7 +33,7 @@ from .followed import Followed
 from .poller import ScheddPoller
 from .questions import Answers, ask
 from .removals import RemovalQueue
-from .submit_once import SubmitOnce, WarningSubject, awaits_input, pool_of
+from .submit_once import SubmitOnce, WarningSubject, awaits_input, route_of
 from .watch import LONG_AGO, UNREAD, Watch
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Monitor:
     def __init__(
         self,
         ledger: Ledger,
-        steps: Callable[[Pool], SubmitOnce],
+        steps: Callable[[ScheddRoute], SubmitOnce],
         removals: RemovalQueue,
         about: WarningSubject,
         timer: Timer,
@@ -59,9 +59,9 @@ class Monitor:
         self._about = about
         self._lock = threading.RLock()
         self.followed = Followed()
-        self.pollers: dict[Pool, ScheddPoller] = {}
+        self.pollers: dict[ScheddRoute, ScheddPoller] = {}
         #: For each schedd, the earliest time at which one of its jobs needs a question.
-        self._ask_at: dict[Pool, float] = {}
+        self._ask_at: dict[ScheddRoute, float] = {}
         self._unanswered_since: dict[str, float] = {}
         #: For each thread that is reading the ledger, the attempts that other threads have written since it began.
         self._loads: dict[int, dict[str, Attempt]] = {}
@@ -73,11 +73,11 @@ class Monitor:
         rounds = self._removals.add(self._ledger, [watch.attempt for watch in watches if watch.attempt.removal_owed])
         with self._lock:
             now = self._timer.now()
-            due = [pool for pool, ask_at in self._ask_at.items() if ask_at <= now]
+            due = [route for route, ask_at in self._ask_at.items() if ask_at <= now]
         if due:
-            concerned = {pool_of(watch.attempt) for watch in watches if watch in self.followed}
-            started = [(pool, self._poller(pool).request()) for pool in due]
-            rounds += [(self.pollers[pool], number) for pool, number in started if pool in concerned]
+            concerned = {route_of(watch.attempt) for watch in watches if watch in self.followed}
+            started = [(route, self._poller(route).request()) for route in due]
+            rounds += [(self.pollers[route], number) for route, number in started if route in concerned]
         self._wait(rounds, SCHEDD_WAIT_SECONDS)
         return dict(zip(job_ids, [watch.status for watch in watches]))
 
@@ -149,19 +149,19 @@ class Monitor:
                 unlogged = (watch for watch in watches if not watch.log_answers() and watch in self.followed)
                 return [watch for watch in unlogged if watch.asked_at + _slack(watch) + SCHEDD_WAIT_SECONDS < began]
 
-        for pool, poller in self._ask_at_once(unconfirmed()).items():
+        for route, poller in self._ask_at_once(unconfirmed()).items():
             if not poller.error:
-                poller.finish_round(pool.timeout)
-            if not poller.error and not poller.busy and any(pool_of(w.attempt) == pool for w in unconfirmed()):
-                poller.run_once(pool.timeout)
+                poller.finish_round(route.timeout)
+            if not poller.error and not poller.busy and any(route_of(w.attempt) == route for w in unconfirmed()):
+                poller.run_once(route.timeout)
         return min((max(watch.attempt.began, watch.attempt.changed_at) for watch in unconfirmed()), default=None)
 
-    def _ask_at_once(self, watches: Sequence[Watch]) -> dict[Pool, ScheddPoller]:
+    def _ask_at_once(self, watches: Sequence[Watch]) -> dict[ScheddRoute, ScheddPoller]:
         """Make these jobs part of their schedds' next rounds, and return the pollers."""
         with self._lock:
             for watch in watches:
-                watch.ask_at = watch.asked_at = self._ask_at[pool_of(watch.attempt)] = LONG_AGO
-        return {pool: self._poller(pool) for pool in dict.fromkeys(pool_of(watch.attempt) for watch in watches)}
+                watch.ask_at = watch.asked_at = self._ask_at[route_of(watch.attempt)] = LONG_AGO
+        return {route: self._poller(route) for route in dict.fromkeys(route_of(watch.attempt) for watch in watches)}
 
     def stop(self) -> None:
         for poller in list(self.pollers.values()):
@@ -218,8 +218,8 @@ class Monitor:
                 changes.append((watch, (old, new)))
                 continue
             watch.status = old.status if new.status == old.status else new.status
-            watch.review_at, watch.ask_at, pool = review_at, watch.next_question(evidence), pool_of(old)
-            self._ask_at[pool] = min(self._ask_at.get(pool, math.inf), watch.ask_at)
+            watch.review_at, watch.ask_at, route = review_at, watch.next_question(evidence), route_of(old)
+            self._ask_at[route] = min(self._ask_at.get(route, math.inf), watch.ask_at)
         return changes
 
     def _record(self, changes: Sequence[tuple[Watch, Change]]) -> list[Watch]:
@@ -244,29 +244,29 @@ class Monitor:
         self.note_stored(stored, own=written)
         return [watch for watch, _ in changes if watch in self.followed]
 
-    def _poller(self, pool: Pool) -> ScheddPoller:
+    def _poller(self, route: ScheddRoute) -> ScheddPoller:
         with self._lock:
-            if pool not in self.pollers:
-                about, work = functools.partial(self._unanswered, pool), functools.partial(self._ask, pool)
-                self.pollers[pool] = ScheddPoller(about, work, lambda: False, self._timer)
-            return self.pollers[pool]
+            if route not in self.pollers:
+                about, work = functools.partial(self._unanswered, route), functools.partial(self._ask, route)
+                self.pollers[route] = ScheddPoller(about, work, lambda: False, self._timer)
+            return self.pollers[route]
 
-    def _unanswered(self, pool: Pool) -> str:
+    def _unanswered(self, route: ScheddRoute) -> str:
         with self._lock:
-            job_ids = [watch.attempt.job_id for watch in self.followed.of_pool(pool)]
-        return f"{self._about(pool, job_ids)} could not be asked about"
+            job_ids = [watch.attempt.job_id for watch in self.followed.of_route(route)]
+        return f"{self._about(route, job_ids)} could not be asked about"
 
     def census(self) -> collections.Counter[str]:
         with self._lock:
             return collections.Counter(watch.status.state for watch in self.followed)
 
-    def _ask(self, pool: Pool) -> None:
+    def _ask(self, route: ScheddRoute) -> None:
         """Run one round of questions to a schedd, on its poller's thread."""
         with self._lock:
             now = self._timer.now()
             # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
-            due = [watch for watch in self.followed.of_pool(pool) if watch.ask_at <= now + _slack(watch)]
-        steps = self._steps(pool)
+            due = [watch for watch in self.followed.of_route(route) if watch.ask_at <= now + _slack(watch)]
+        steps = self._steps(route)
         watches = {watch.attempt.job_id: watch for watch in self._without_opened(steps.lookup, due, now)}
         stuck: list[Watch] = []
         ads: dict[str, list[Ad]] = {}
@@ -279,7 +279,7 @@ class Monitor:
                     ads[attempt.job_id] = own
         with self._lock:
             live = [watch.attempt for watch in stuck if watch in self.followed]
-            self._ask_at[pool] = min((watch.ask_at for watch in self.followed.of_pool(pool)), default=math.inf)
+            self._ask_at[route] = min((watch.ask_at for watch in self.followed.of_route(route)), default=math.inf)
         # These come last, so that a refusal does not cost the other jobs their answers.
         steps.open_barriers(live, ads)
         steps.remove_unspooled([a for a in live if _lacks_input_for_good(a, ads[a.job_id], now)])
@@ -320,7 +320,7 @@ class Monitor:
                 if job_id in answers.unanswered:  # That is not the same as "no such job".
                     watch.asked_at = asked_at
                     since = watch.attempt.doubted_since or self._unanswered_since.setdefault(job_id, asked_at)
-                    if asked_at >= since + from_terms(watch.attempt.terms)["forgotten_job_grace"]:
+                    if asked_at >= since + watch.attempt.policy.forgotten_job_grace:
                         given_up.setdefault(answers.unanswered[job_id], []).append(watch.attempt)
                         self._unanswered_since.pop(job_id, None)
                     continue
@@ -350,13 +350,13 @@ def _is_worth_a_write(old: Attempt, new: Attempt) -> bool:
 
 
 def _slack(watch: Watch) -> float:
-    destination = from_terms(watch.attempt.terms)
+    policy = watch.attempt.policy
     merely_silent = watch.log_answers() and watch.attempt.doubted_since is None
-    return float(destination["silence_interval"] / 2 if merely_silent else destination["query_interval"])
+    return policy.silence_interval / 2 if merely_silent else policy.query_interval
 
 
 def _lacks_input_for_good(attempt: Attempt, ads: Sequence[Ad], now: float) -> bool:
     """Whether a spooled job has no input files, although its submitter has had all the time that it could take."""
-    destination = from_terms(attempt.terms)
-    waited = now > attempt.began + 2 * (destination["transfer_timeout"] + min(destination.patience, 3600))
+    policy = attempt.policy
+    waited = now > attempt.began + 2 * (policy.route.transfer_timeout + min(policy.patience, 3600))
     return waited and any(awaits_input(attempt, ad) for ad in ads)

@@ -7,7 +7,7 @@ import math
 import threading
 from typing import Callable, Sequence
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import PulsarLikeError, ScheddUnreachable
 from ..core.retrying import Timer
 from ..schedd.base import ScheddClient
@@ -42,16 +42,18 @@ class Placement:
     Each schedd is asked on a thread of its own, so one that is stalled delays nothing but the first choice after that.
     """
 
-    def __init__(self, client: Callable[[Pool], ScheddClient], about: Callable[[Pool], str], timer: Timer) -> None:
+    def __init__(
+        self, client: Callable[[ScheddRoute], ScheddClient], about: Callable[[ScheddRoute], str], timer: Timer
+    ) -> None:
         self._client, self._about, self._timer = client, about, timer
         self._changed = threading.Condition()
-        self._schedds: dict[Pool, _Schedd] = {}
+        self._schedds: dict[ScheddRoute, _Schedd] = {}
 
-    def choose(self, pools: Sequence[Pool], jobs: int) -> Pool:
+    def choose(self, routes: Sequence[ScheddRoute], jobs: int) -> ScheddRoute:
         """Return the pool for a batch of so many jobs. Raises ScheddUnreachable if no schedd answers."""
         now = self._timer.monotonic()
         with self._changed:
-            schedds = [self._schedd(pool) for pool in pools]
+            schedds = [self._schedd(route) for route in routes]
             due = [one for one in schedds if one.replied and now - one.asked_at >= FRESH_SECONDS]
             for schedd in due:
                 schedd.asked_at, schedd.replied = now, False
@@ -72,16 +74,16 @@ class Placement:
                 grace = max(STRAGGLER_SECONDS, min(2 * max(one.took for one in schedds), FRESH_SECONDS))
                 self._changed.wait_for(lambda: not any(map(worth_waiting_for, schedds)), grace)
             candidates = [
-                (pool, schedd)
-                for pool, schedd in zip(pools, schedds)
+                (route, schedd)
+                for route, schedd in zip(routes, schedds)
                 if usable(schedd) or (schedd in answered and not schedd.error)
             ]
             if not candidates:
-                reasons = (f"{pool.label}: {schedd.error}" for pool, schedd in zip(pools, schedds))
-                raise ScheddUnreachable(f"None of the {len(pools)} schedds answers. {' '.join(reasons)}")
-            pool, schedd = min(candidates, key=lambda one: (max(now, one[1].rests_until), one[1].jobs))
+                reasons = (f"{route.label}: {schedd.error}" for route, schedd in zip(routes, schedds))
+                raise ScheddUnreachable(f"None of the {len(routes)} schedds answers. {' '.join(reasons)}")
+            route, schedd = min(candidates, key=lambda one: (max(now, one[1].rests_until), one[1].jobs))
             schedd.jobs += jobs
-            return pool
+            return route
 
     def _start_questions(self, due: Sequence[_Schedd]) -> None:
         for index, schedd in enumerate(due):
@@ -94,17 +96,17 @@ class Placement:
                     self._changed.notify_all()
                 raise
 
-    def answering(self, pools: Sequence[Pool]) -> list[Pool]:
+    def answering(self, routes: Sequence[ScheddRoute]) -> list[ScheddRoute]:
         """Return those of the pools whose schedd has answered the question of the last `choose`."""
         with self._changed:
-            return [pool for pool in pools if self._schedd(pool).replied and not self._schedd(pool).error]
+            return [route for route in routes if self._schedd(route).replied and not self._schedd(route).error]
 
-    def pass_over(self, pools: Sequence[Pool], failed: Pool) -> bool:
+    def pass_over(self, routes: Sequence[ScheddRoute], failed: ScheddRoute) -> bool:
         """Rest a schedd that has failed to take a batch. Return whether another one is worth trying at once."""
         now = self._timer.monotonic()
         with self._changed:
             self._schedd(failed).rests_until = now + REST_SECONDS
-            return any(self._schedd(pool).rests_until <= now and not self._schedd(pool).error for pool in pools)
+            return any(self._schedd(route).rests_until <= now and not self._schedd(route).error for route in routes)
 
     def stop(self) -> None:
         with self._changed:
@@ -114,17 +116,17 @@ class Placement:
                 schedd.error = ScheddUnreachable("The connection to the pool has been shut down.")
             self._changed.notify_all()
 
-    def _schedd(self, pool: Pool) -> _Schedd:
-        if pool not in self._schedds:
-            schedd = self._schedds[pool] = _Schedd()
-            work, about = functools.partial(self._ask, pool, schedd), f"{self._about(pool)} is passed over"
+    def _schedd(self, route: ScheddRoute) -> _Schedd:
+        if route not in self._schedds:
+            schedd = self._schedds[route] = _Schedd()
+            work, about = functools.partial(self._ask, route, schedd), f"{self._about(route)} is passed over"
             schedd.poller = ScheddPoller(lambda: about, work, lambda: False, self._timer)
-        return self._schedds[pool]
+        return self._schedds[route]
 
-    def _ask(self, pool: Pool, schedd: _Schedd) -> None:
+    def _ask(self, route: ScheddRoute, schedd: _Schedd) -> None:
         jobs, error = 0, None
         try:
-            jobs = self._client(pool).job_count()
+            jobs = self._client(route).job_count()
         except Exception as caught:
             error = caught if isinstance(caught, PulsarLikeError) else ScheddUnreachable(repr(caught))
             raise

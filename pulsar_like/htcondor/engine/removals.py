@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Callable, Collection, Dict, Iterable, Sequence, Tuple
 
 from ..core.attempt import Attempt
-from ..core.destination import Pool, from_terms
+from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, PulsarLikeError, ScheddError
 from ..core.retrying import Timer
 from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
 from .poller import RUNNING_AND_DUE, Backlog, ScheddPoller
-from .submit_once import WarningSubject, pool_of
+from .submit_once import WarningSubject, route_of
 
 # The ledger that records a removal as owed, and the job's id in it.
 _Key = Tuple[Ledger, str]
@@ -37,37 +37,37 @@ class _Removal:
 _Batch = Dict[str, Tuple[Ledger, _Removal]]
 
 
-class RemovalQueue(Backlog[Pool, _Key, _Removal]):
+class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
     """Holds the attempts that owe a removal, and works through them in the background, with a poller for each schedd.
 
     The queue itself is not durable. Each attempt says in its ledger that a removal is owed, until it is confirmed here.
     """
 
-    def __init__(self, lookup: Callable[[Pool], Lookup], about: WarningSubject, timer: Timer):
+    def __init__(self, lookup: Callable[[ScheddRoute], Lookup], about: WarningSubject, timer: Timer):
         super().__init__(timer)
         self._lookup, self._about = lookup, about
-        self._skipping_since: dict[Pool, float] = {}
+        self._skipping_since: dict[ScheddRoute, float] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.
         self.on_confirmed: Callable[[Ledger], None] = lambda _: None
 
     def add(self, ledger: Ledger, attempts: Iterable[Attempt]) -> list[tuple[ScheddPoller, int]]:
         """Take those of the attempts that owe a removal. Return the rounds that this starts, to wait for."""
-        has_news: dict[Pool, bool] = {}
+        has_news: dict[ScheddRoute, bool] = {}
         with self._lock:
             for attempt in (attempt for attempt in attempts if attempt.removal_owed):
-                pool, key = pool_of(attempt), (ledger, attempt.job_id)
-                pending = self._items_of(pool)
+                route, key = route_of(attempt), (ledger, attempt.job_id)
+                pending = self._items_of(route)
                 known = pending.get(key)
                 if known is not None and known.attempt.tag == attempt.tag:
                     known.attempt = attempt
-                    has_news.setdefault(pool, False)
+                    has_news.setdefault(route, False)
                 else:
-                    pending[key], has_news[pool] = _Removal(attempt), True
+                    pending[key], has_news[route] = _Removal(attempt), True
         # A poller with a thread goes on by itself, so only a new removal requests a round.
-        due = [(self._pollers[pool], news) for pool, news in has_news.items() if news or not self._timer.threads]
+        due = [(self._pollers[route], news) for route, news in has_news.items() if news or not self._timer.threads]
         return [(poller, poller.request(urgent=news)) for poller, news in due]
 
-    def _describe(self, place: Pool) -> str:
+    def _describe(self, place: ScheddRoute) -> str:
         job_ids = sorted({job_id for _, job_id in list(self._waiting[place])})
         return f"{self._about(place, job_ids)} may still be in the queue"
 
@@ -88,15 +88,15 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
         with self._lock:  # Removals that are added later must not keep this call waiting for ever.
             wanted = None if job_ids is None else set(job_ids)
             watched = {
-                pool: [key for key in pending if wanted is None or key[1] in wanted]
-                for pool, pending in self._waiting.items()
+                route: [key for key in pending if wanted is None or key[1] in wanted]
+                for route, pending in self._waiting.items()
             }
 
-        def left(pool: Pool) -> int:
-            return sum(wanted is None or job_id in wanted for _, job_id in list(self._waiting[pool]))
+        def left(route: ScheddRoute) -> int:
+            return sum(wanted is None or job_id in wanted for _, job_id in list(self._waiting[route]))
 
         def steps_left() -> int:
-            removals = (self._waiting[pool].get(key) for pool, keys in watched.items() for key in keys)
+            removals = (self._waiting[route].get(key) for route, keys in watched.items() for key in keys)
             return sum(1 if removal.sent else 2 for removal in removals if removal)
 
         deadline, fewest = self._timer.monotonic() + timeout, steps_left()
@@ -109,15 +109,15 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
             return deadline - self._timer.monotonic()
 
         problems = []
-        for pool, poller in list(self._pollers.items()):
-            poller.run_until(lambda: not left(pool), time_left)  # noqa: B023
-            if left(pool):
+        for route, poller in list(self._pollers.items()):
+            poller.run_until(lambda: not left(route), time_left)  # noqa: B023
+            if left(route):
                 why = poller.error or "they are still shutting down"
-                problems.append(f"{left(pool)} ended job(s) may still be in the queue; the removal stays owed: {why}")
+                problems.append(f"{left(route)} ended job(s) may still be in the queue; the removal stays owed: {why}")
         if problems:
             raise ScheddError("\n".join(problems))
 
-    def _round(self, place: Pool) -> None:
+    def _round(self, place: ScheddRoute) -> None:
         """Remove what the queue still has of the pending jobs, and confirm those that are gone."""
         lookup = self._lookup(place)
         # Two ledgers can have the same job id, and one call to the schedd takes each id once.
@@ -134,23 +134,25 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
         if errors:
             raise errors[0]
 
-    def _check(self, pool: Pool, lookup: Lookup, batch: _Batch, errors: list[PulsarLikeError]) -> None:
+    def _check(self, route: ScheddRoute, lookup: Lookup, batch: _Batch, errors: list[PulsarLikeError]) -> None:
         """Confirm the removals of which the queue shows nothing, and repeat those that have had no effect."""
         now = self._timer.monotonic()
-        since = self._skipping_since.pop(pool, now)
+        since = self._skipping_since.pop(route, now)
         for part in parts([removal.attempt for _, removal in batch.values()]):
             gone: dict[Ledger, list[Attempt]] = {}
             for attempt in _remove_from_queue(lookup, part, errors):
                 gone.setdefault(batch[attempt.job_id][0], []).append(attempt)
             for ledger, attempts in gone.items():
-                self._confirm(pool, ledger, attempts, errors)
+                self._confirm(route, ledger, attempts, errors)
             many_leaving = len(part) - sum(map(len, gone.values())) >= _MANY_LEAVING
             # A round that has been requested has new removals to send, for which the schedd should not have to wait.
-            if (many_leaving or self._pollers[pool].state == RUNNING_AND_DUE) and now < since + _LONGEST_SKIP:
-                self._skipping_since[pool] = since
+            if (many_leaving or self._pollers[route].state == RUNNING_AND_DUE) and now < since + _LONGEST_SKIP:
+                self._skipping_since[route] = since
                 return
 
-    def _confirm(self, pool: Pool, ledger: Ledger, attempts: list[Attempt], errors: list[PulsarLikeError]) -> None:
+    def _confirm(
+        self, route: ScheddRoute, ledger: Ledger, attempts: list[Attempt], errors: list[PulsarLikeError]
+    ) -> None:
         tags = {attempt.job_id: attempt.tag for attempt in attempts}
         try:
             update(ledger, attempts, lambda a: a.removal_confirmed() if a.tag == tags[a.job_id] else a)
@@ -159,10 +161,10 @@ class RemovalQueue(Backlog[Pool, _Key, _Removal]):
             return
         with self._lock:
             for job_id, tag in tags.items():
-                latest = self._waiting[pool].get((ledger, job_id))
+                latest = self._waiting[route].get((ledger, job_id))
                 if latest and latest.attempt.tag == tag:
-                    del self._waiting[pool][ledger, job_id]
-        self._pollers[pool].note_progress()
+                    del self._waiting[route][ledger, job_id]
+        self._pollers[route].note_progress()
         self.on_confirmed(ledger)
 
 
@@ -194,4 +196,4 @@ def _remove_from_queue(lookup: Lookup, attempts: Sequence[Attempt], errors: list
 
 def _is_gone(attempt: Attempt, ads: Sequence[Ad]) -> bool:
     """A job with `leave_in_queue` stays in the queue after its removal, as its owner asked."""
-    return all(from_terms(attempt.terms)["leave_in_queue"] and ad.get("JobStatus") == 3 for ad in ads)
+    return all(attempt.policy.leave_in_queue and ad.get("JobStatus") == 3 for ad in ads)

@@ -20,7 +20,7 @@ import threading
 from typing import Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
 from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
-from ..core.destination import Pool, from_terms
+from ..core.destination import ScheddRoute
 from ..core.errors import (
     AccessDenied,
     DescriptionRejected,
@@ -32,6 +32,7 @@ from ..core.errors import (
 )
 from ..core.holds import BARRIER_ATTRIBUTE, is_closed
 from ..core.machine_lock import machine_lock
+from ..core.policy import parse_terms
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import Ledger, give_up, load, load_readable, update
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 #: A function that names a manager, one of its schedds and some jobs there, to begin a warning with.
-WarningSubject = Callable[[Pool, Sequence[str]], str]
+WarningSubject = Callable[[ScheddRoute, Sequence[str]], str]
 _Opener = Callable[[Sequence[Attempt]], None]
 
 # A submit that fails this soon has not timed out. One job is given up after this many such failures in a row.
@@ -61,20 +62,20 @@ def new_tag() -> str:
     return "pl-" + os.urandom(10).hex()
 
 
-def pool_of(attempt: Attempt) -> Pool:
+def route_of(attempt: Attempt) -> ScheddRoute:
     """The way to the one schedd that an attempt belongs to."""
-    return _named_pool(attempt.terms, attempt.schedd)
+    return _named_route(attempt.terms, attempt.schedd)
 
 
 @functools.lru_cache(maxsize=1024)
-def _named_pool(terms: str, name: str) -> Pool:
-    return from_terms(terms).pool._replace(name=name or None)
+def _named_route(terms: str, name: str) -> ScheddRoute:
+    return parse_terms(terms).route._replace(name=name or None)
 
 
-def by_pool(attempts: Iterable[Attempt]) -> dict[Pool, list[Attempt]]:
-    groups: dict[Pool, list[Attempt]] = {}
+def by_route(attempts: Iterable[Attempt]) -> dict[ScheddRoute, list[Attempt]]:
+    groups: dict[ScheddRoute, list[Attempt]] = {}
     for attempt in attempts:
-        groups.setdefault(pool_of(attempt), []).append(attempt)
+        groups.setdefault(route_of(attempt), []).append(attempt)
     return groups
 
 
@@ -85,7 +86,7 @@ def is_ours(attempt: Attempt) -> bool:
 
 def awaits_input(attempt: Attempt, ad: Ad) -> bool:
     """Whether a spooled job still lacks its input files, which only its own submitter can send."""
-    return bool(from_terms(attempt.terms)["spool"]) and not ad.get("StageInFinish")
+    return bool(attempt.policy.spool) and not ad.get("StageInFinish")
 
 
 def _spooling(tag: str, cluster: int | None) -> ContextManager[bool]:
@@ -255,7 +256,7 @@ class SubmitOnce:
             if not attempt.log or os.path.getsize(attempt.log):
                 return False
         with contextlib.suppress(ScheddError):
-            return "spool" not in from_terms(attempt.terms).as_dict() and self.lookup.client.is_remote()
+            return attempt.policy.spool is None and self.lookup.client.is_remote()
         return False
 
     def _spool(self, attempts: list[Attempt]) -> list[Attempt]:
@@ -306,7 +307,7 @@ class SubmitOnce:
 
     def open_abandoned_barriers(self, attempts: Sequence[Attempt]) -> None:
         """Open the barriers that a submitter may have left closed when it died."""
-        spooled = {(a.tag, a.cluster) for a in attempts if from_terms(a.terms)["spool"]}
+        spooled = {(a.tag, a.cluster) for a in attempts if a.policy.spool}
         being_sent = {key for key in spooled if _is_being_spooled(*key)}
         attempts = [attempt for attempt in attempts if (attempt.tag, attempt.cluster) not in being_sent]
         self.open_barriers(attempts)

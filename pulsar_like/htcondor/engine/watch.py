@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from ..core.attempt import Attempt
-from ..core.destination import from_terms
 from ..core.holds import is_idle_hold
 from ..core.status import HELD, RUNNING, JobStatus
 from ..eventlog.log_file import EventLog
@@ -141,7 +140,7 @@ class Watch:
 
     def silent_at(self) -> float:
         """Return the time at which the job has been without news for `silence_interval`."""
-        return max(self.asked_at, self.last_event_at) + float(from_terms(self.attempt.terms)["silence_interval"])
+        return max(self.asked_at, self.last_event_at) + self.attempt.policy.silence_interval
 
     def doubts_only_barrier(self) -> bool:
         """Tell whether all is well by the job's log, but that nothing shows whether its start barrier is open."""
@@ -152,10 +151,10 @@ class Watch:
 
     def next_question(self, evidence: Evidence) -> float:
         """Return the time at which the schedd should next be asked about this job."""
-        attempt, destination, logged = self.attempt, from_terms(self.attempt.terms), self.log_summary
+        attempt, policy, logged = self.attempt, self.attempt.policy, self.log_summary
         if attempt.status.final:
             return math.inf
-        interval: float = destination["query_interval"]
+        interval = policy.query_interval
         soon = self.asked_at + interval
         if self.obstacle and self.obstacle.failure:
             return self.asked_at + interval * _REFETCH_INTERVALS
@@ -164,7 +163,7 @@ class Watch:
         if self.log is None or self.ad_summary is not None or self.waits_for_idle_reason() or self.needs_exit_status():
             return soon
         if attempt.doubted_since is not None:
-            return max(soon, attempt.doubted_since + doubt_grace(evidence, destination))
+            return max(soon, attempt.doubted_since + doubt_grace(evidence, policy))
         if self.log.suspect or (logged is not None and logged.contact_lost):
             return soon
         if attempt.tag and logged is not None and logged.untouched and (logged.hold or not self.opened):

@@ -6,9 +6,8 @@ import math
 from typing import NamedTuple
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination, from_terms
 from ..core.holds import HOLD_REASON_SYSTEM_POLICY, HOLD_REASON_USER, RUNS_PER_MEMORY_SIZE, classify_hold, is_idle_hold
-from ..core.settings import NEVER
+from ..core.policy import Policy
 from ..core.status import (
     FAILED,
     FAILURE_EXIT_CODE,
@@ -57,11 +56,11 @@ class Decision(NamedTuple):
     review_at: float = math.inf
 
 
-def doubt_grace(evidence: Evidence, destination: Destination) -> float:
+def doubt_grace(evidence: Evidence, policy: Policy) -> float:
     """Return for how long a job keeps its state when its log gives no answer, or its schedd does not know it."""
     if not evidence.log_problem and not evidence.from_schedd and evidence.summary and evidence.summary.phase is RUNNING:
-        return float(destination["forgotten_job_grace"])
-    return float(destination["status_error_grace" if evidence.log_error else "missing_log_grace"])
+        return policy.forgotten_job_grace
+    return policy.status_error_grace if evidence.log_error else policy.missing_log_grace
 
 
 def decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
@@ -88,9 +87,9 @@ def _is_only_submitted(attempt: Attempt, evidence: Evidence) -> bool:
 
 
 def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
-    destination, summary = from_terms(attempt.terms), evidence.summary
+    policy, summary = attempt.policy, evidence.summary
     if summary is not None and summary.ended:
-        return Decision(attempt.closed(status_of(summary, destination), remove=False))
+        return Decision(attempt.closed(status_of(summary, policy), remove=False))
 
     doubted = evidence.log_problem or evidence.unknown_at is not None
     since = (now if attempt.doubted_since is None else attempt.doubted_since) if doubted else None
@@ -98,7 +97,7 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
         attempt = attempt._replace(doubted_since=since)
     if since is not None and evidence.unknown_at is not None:
         # Only an answer to a question that was asked after the grace period can fail the job.
-        if evidence.unknown_at >= since + doubt_grace(evidence, destination):
+        if evidence.unknown_at >= since + doubt_grace(evidence, policy):
             problem = evidence.log_problem or "no event log tells how it ended"
             message = f"The job's outcome cannot be learned: {problem}, and the schedd has no record of it."
             return Decision(attempt.closed(JobStatus(FAILED, FAILURE_UNKNOWN, message=message)))
@@ -118,16 +117,16 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
             holds = min(holds, summary.most_holds or holds)
         since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
         attempt = attempt._replace(holds=holds, held_since=since)
-        status, review_at = judge_hold(summary, destination, holds, since, now, evidence.idle_reason)
+        status, review_at = judge_hold(summary, policy, holds, since, now, evidence.idle_reason)
     else:
         attempt = attempt._replace(held_since=None)
-        status = evidence.obstacle or status_of(summary, destination)
+        status = evidence.obstacle or status_of(summary, policy)
         # A job that is released as fast as it is held may never be seen on hold. A run that has begun may finish.
         if summary.phase is QUEUED and summary.holds and not evidence.from_schedd:
-            why = _held_too_often(summary, destination, len(summary.holds))
+            why = _held_too_often(summary, policy, len(summary.holds))
             if why is not None:
-                held = hold_status(summary, summary.holds[-1], destination)._replace(usage=status.usage)
-                status = stopped(with_note(held, why), summary, destination)
+                held = hold_status(summary, summary.holds[-1], policy)._replace(usage=status.usage)
+                status = stopped(with_note(held, why), summary, policy)
     if status.final:
         return Decision(attempt.closed(status))
     status = status._replace(attempt=attempt.status.attempt, external_id=attempt.status.external_id)
@@ -140,53 +139,52 @@ def is_counted_hold(summary: EventLogSummary) -> bool:
 
 
 def judge_hold(
-    summary: EventLogSummary, destination: Destination, holds: int, since: float, now: float, idle_reason: str | None
+    summary: EventLogSummary, policy: Policy, holds: int, since: float, now: float, idle_reason: str | None
 ) -> tuple[JobStatus, float]:
     """Return the status of a job that has been on its `holds`-th hold from `since`, and when that status expires.
 
     The status is `failed` once the job should not be waited for any longer.
     """
-    status = status_of(summary, destination)
-    configured = math.inf if destination["hold_grace"] == NEVER else destination["hold_grace"]
-    stepping = status.failure == FAILURE_MEMORY and _gets_more_memory(summary, destination, holds)
+    status = status_of(summary, policy)
+    stepping = status.failure == FAILURE_MEMORY and _gets_more_memory(summary, policy, holds)
     if stepping:
-        grace = max(configured or 0, DEFAULT_HOLD_GRACE)
+        grace = max(policy.hold_grace or 0, DEFAULT_HOLD_GRACE)
     elif is_idle_hold(summary.hold):
         grace = CAUSE_GRACE if idle_reason is None else 0
         status = with_note(status, idle_reason or "")
-    elif configured is not None:
-        grace = configured
+    elif policy.hold_grace is not None:
+        grace = policy.hold_grace
     else:
-        grace = DEFAULT_HOLD_GRACE if _may_be_released(summary, status, destination) else 0
+        grace = DEFAULT_HOLD_GRACE if _may_be_released(summary, status, policy) else 0
 
-    why = None if stepping else _held_too_often(summary, destination, holds)
+    why = None if stepping else _held_too_often(summary, policy, holds)
     if why is None and now >= since + grace:
         why = f"Nothing released it within {format_duration(grace)} (hold_grace)." if grace else ""
     if why is not None:
-        return stopped(with_note(status, why), summary, destination), math.inf
+        return stopped(with_note(status, why), summary, policy), math.inf
     if stepping:
         status = status._replace(message="The job ran out of memory, and is about to run again with more.")
     return status, since + grace
 
 
-def _may_be_released(summary: EventLogSummary, status: JobStatus, destination: Destination) -> bool:
+def _may_be_released(summary: EventLogSummary, status: JobStatus, policy: Policy) -> bool:
     """Tell whether to expect a release. A site that holds failed jobs may do so in order to run them again."""
     by_site = summary.hold is not None and summary.hold.code == HOLD_REASON_SYSTEM_POLICY
     site_may_retry = by_site and status.failure in (FAILURE_EXIT_CODE, FAILURE_KILLED)
-    return site_may_retry or status.failure == FAILURE_HOLD or bool(destination["periodic_release"])
+    return site_may_retry or status.failure == FAILURE_HOLD or policy.periodic_release
 
 
-def _gets_more_memory(summary: EventLogSummary, destination: Destination, holds: int) -> bool:
+def _gets_more_memory(summary: EventLogSummary, policy: Policy, holds: int) -> bool:
     """Tell whether the schedd is about to release a job from its memory hold with a larger request."""
-    steps = destination.memory_steps
+    steps = policy.memory_steps
     if not steps or (summary.provisioned_memory_mib or 0) >= steps[-1]:
         return False
-    return _stepping_holds(summary, destination, holds) < RUNS_PER_MEMORY_SIZE * len(steps)
+    return _stepping_holds(summary, policy, holds) < RUNS_PER_MEMORY_SIZE * len(steps)
 
 
-def _stepping_holds(summary: EventLogSummary, destination: Destination, holds: int) -> int:
+def _stepping_holds(summary: EventLogSummary, policy: Policy, holds: int) -> int:
     """Count the memory holds below the last size of retry_request_memory. Holds that the summary lacks may be such."""
-    steps, rules = destination.memory_steps, destination.hold_rules
+    steps, rules = policy.memory_steps, policy.hold_rules
     if not steps:
         return 0
     known = zip(summary.holds, summary.memory_at_holds)
@@ -194,10 +192,10 @@ def _stepping_holds(summary: EventLogSummary, destination: Destination, holds: i
     return holds - others
 
 
-def _held_too_often(summary: EventLogSummary, destination: Destination, holds: int) -> str | None:
+def _held_too_often(summary: EventLogSummary, policy: Policy, holds: int) -> str | None:
     """Return the words for a job that has reached max_held_count, or None. Memory retries do not count towards it."""
-    most_steps = RUNS_PER_MEMORY_SIZE * len(destination.memory_steps)
-    counted = holds - min(most_steps, _stepping_holds(summary, destination, holds))
-    if not 0 < destination["max_held_count"] <= counted:
+    most_steps = RUNS_PER_MEMORY_SIZE * len(policy.memory_steps)
+    counted = holds - min(most_steps, _stepping_holds(summary, policy, holds))
+    if not 0 < policy.max_held_count <= counted:
         return None
     return f"It has been held {counted} times (max_held_count)." if counted > 1 else ""

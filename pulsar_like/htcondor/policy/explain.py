@@ -9,6 +9,7 @@ import re
 
 from ..core.destination import Destination
 from ..core.errors import ConfigurationError
+from ..core.policy import policy_of
 from ..core.status import JobStatus
 from ..core.values import decode_text
 from ..eventlog.events import Reader, read_text
@@ -54,5 +55,5 @@ def summarize(path: str | os.PathLike[str], reader: Reader = read_text) -> list[
 
 def explain(path: str | os.PathLike[str], destination: Destination | None = None) -> list[JobStatus]:
     """Return the status of each job in a log. No policy is applied, so a log that ends in a hold gives `held`."""
-    destination = destination or Destination()
-    return [status_of(summary, destination) for summary in summarize(path)]
+    policy = policy_of(destination or Destination())
+    return [status_of(summary, policy) for summary in summarize(path)]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Callable
 
-from ..core.destination import Destination
 from ..core.holds import HOLD_REASON_EXECUTE_DURATION, HOLD_REASON_JOB_DURATION, Hold, is_walltime_hold
+from ..core.policy import Policy
 from ..core.values import format_duration, format_size, parse_duration
 from ..eventlog.summary import EventLogSummary
 
@@ -17,11 +17,11 @@ _DURATION_COMMANDS = {
 _LIMIT_IN_REASON = re.compile(r"(?:request_walltime|duration) of +([\d+:. dhms]+)")
 
 
-def memory_message(summary: EventLogSummary, destination: Destination) -> str:
-    steps, slot = destination.memory_steps, summary.provisioned_memory_mib
+def memory_message(summary: EventLogSummary, policy: Policy) -> str:
+    steps, slot = policy.memory_steps, summary.provisioned_memory_mib
     use = f" (it reached {format_size(summary.peak_memory_mib)})" if summary.peak_memory_mib else ""
     if not steps:
-        return _size_message("memory", destination, summary.requested_memory_mib, slot, use, format_size)
+        return _size_message("memory", policy, summary.requested_memory_mib, slot, use, format_size)
     if slot and slot < steps[-1]:
         over = f"The job used more memory than its limit of {format_size(slot)}{use}."
         return f"{over} The pool did not give it the {format_size(steps[-1])} of retry_request_memory."
@@ -29,36 +29,30 @@ def memory_message(summary: EventLogSummary, destination: Destination) -> str:
     return f"The job ran out of memory at each size tried: {tried}{use}. Raise retry_request_memory."
 
 
-def disk_message(summary: EventLogSummary, destination: Destination) -> str:
+def disk_message(summary: EventLogSummary, policy: Policy) -> str:
     use = f" (it reached {_format_kib(summary.peak_disk_kib)})" if summary.peak_disk_kib else ""
     slot = summary.provisioned_disk_kib
-    return _size_message("disk", destination, summary.requested_disk_kib, slot, use, _format_kib)
+    return _size_message("disk", policy, summary.requested_disk_kib, slot, use, _format_kib)
 
 
-def time_message(summary: EventLogSummary, hold: Hold, destination: Destination) -> str:
+def time_message(summary: EventLogSummary, hold: Hold, policy: Policy) -> str:
     ran = summary.usage.wall_seconds
     use = f" (it ran for {format_duration(ran)})" if ran else ""
     setting = "request_walltime" if is_walltime_hold(hold) else _DURATION_COMMANDS.get(hold.code)
     if setting is None:
         return f"The job ran longer than the pool allows{use}. Ask for more time in the way that the site documents."
-    asked = whole_setting(destination, setting) or None
+    asked = policy.limits.get(setting)
     limit = _limit_in(hold.reason) or asked
     of = f" of {format_duration(limit)}" if limit else ""
     return f"The job ran longer than its time limit{of}{use}. {_advice(setting, asked, limit, format_duration)}"
 
 
-def whole_setting(destination: Destination, name: str) -> int | None:
-    """Return a setting or submit command as a whole number, or None if it is absent or an expression."""
-    text = str(destination[name])
-    return int(text) if text.isdecimal() else None
-
-
 def _size_message(
-    resource: str, destination: Destination, in_ad: int | None, slot: int | None, use: str, show: Callable[[int], str]
+    resource: str, policy: Policy, in_ad: int | None, slot: int | None, use: str, show: Callable[[int], str]
 ) -> str:
-    """The destination's request can be changed twice: in the job's ad by a transform, and by the size of the slot."""
+    """The job's request can be changed twice: in the job's ad by a transform, and by the size of the slot."""
     setting = f"request_{resource}"
-    asked = whole_setting(destination, setting)
+    asked = policy.limits.get(setting)
     limit = min(filter(None, (asked and (in_ad or asked), slot)), default=None)
     of = f" of {show(limit)}" if limit else ""
     if limit and slot and show(slot) != show(limit):

@@ -6,7 +6,6 @@ import signal
 import time
 
 from ..core.attempt import INTERRUPTED
-from ..core.destination import Destination
 from ..core.errors import redact
 from ..core.holds import (
     BARRIER_ATTRIBUTE,
@@ -21,6 +20,7 @@ from ..core.holds import (
     without_expression,
 )
 from ..core.markers import KILLED, NOT_STARTED_SIGNAL, STOPPED_IN_TIME
+from ..core.policy import Policy
 from ..core.status import (
     COMPLETE,
     FAILED,
@@ -39,7 +39,7 @@ from ..core.status import (
     JobStatus,
 )
 from ..eventlog.summary import ABORTED, TERMINATED, EventLogSummary
-from .limits import disk_message, memory_message, time_message, whole_setting
+from .limits import disk_message, memory_message, time_message
 
 _SCRATCH_NOTE = (
     "It ran in a scratch directory, because its machine does not share this one's files. Only new files at the top of"
@@ -47,12 +47,6 @@ _SCRATCH_NOTE = (
     " outputs."
 )
 _SPOOL_NOTE = "What it wrote to stdout and stderr was lost with its scratch directory."
-_STREAMS = {"stream_output": "stdout", "stream_error": "stderr"}
-
-
-def success_code(destination: Destination) -> int:
-    """Return the exit code that means success for a destination's jobs."""
-    return whole_setting(destination, "success_exit_code") or 0
 
 
 def exit_status(exit_code: int | None, signal_number: int | None, success_code: int = 0) -> JobStatus:
@@ -70,19 +64,18 @@ def exit_status(exit_code: int | None, signal_number: int | None, success_code: 
     return JobStatus(FAILED, FAILURE_EXIT_CODE, exit_code, message=f"The job exited with code {exit_code}{expected}.")
 
 
-def status_of(summary: EventLogSummary, destination: Destination) -> JobStatus:
+def status_of(summary: EventLogSummary, policy: Policy) -> JobStatus:
     """Return the status that a summary shows. A held job has the state `held`, and its cause as the failure."""
     if summary.phase is TERMINATED and summary.signal == NOT_STARTED_SIGNAL and not summary.in_scratch:
         status = JobStatus(FAILED, FAILURE_EXECUTABLE, message="The job's program could not be started: see stderr.")
     elif summary.phase is TERMINATED:
-        status = exit_status(summary.exit_code, summary.signal, success_code(destination))
-        # A job that names no files has IF_NEEDED in its terms. Its owner expects it to run in its own directory.
-        if summary.in_scratch and destination["should_transfer_files"] == "IF_NEEDED":
+        status = exit_status(summary.exit_code, summary.signal, policy.success_exit_code)
+        if summary.in_scratch and policy.runs_in_place:
             status = with_note(status, _SCRATCH_NOTE)
     elif summary.phase is HELD and summary.hold:
-        status = hold_status(summary, summary.hold, destination)
+        status = hold_status(summary, summary.hold, policy)
     elif summary.phase is ABORTED:
-        status = _removal_status(summary, destination)
+        status = _removal_status(summary, policy)
     elif summary.phase is RUNNING and summary.contact_lost:
         status = JobStatus(RUNNING, message=_lost_contact_message(summary))
     else:
@@ -100,21 +93,21 @@ def _lost_contact_message(summary: EventLogSummary) -> str:
     )
 
 
-def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) -> JobStatus:
+def hold_status(summary: EventLogSummary, hold: Hold, policy: Policy) -> JobStatus:
     """Name the cause of a hold. If the program had failed before it, the hold is only a detail of that failure."""
     if hold == KILLED:
         number = summary.signal or (summary.exit_code and summary.exit_code - 128)
         if not number:
             return JobStatus(HELD, FAILURE_KILLED, message="The job was killed by a signal.")
         return exit_status(None, number)._replace(state=HELD)
-    kind, reason = classify_hold(hold, destination.hold_rules), _readable(hold.reason)
+    kind, reason = classify_hold(hold, policy.hold_rules), _readable(hold.reason)
     if kind in (FAILURE_FILES, FAILURE_HOLD) and may_follow_exit(hold) and _has_exited(summary):
-        ending = exit_status(summary.exit_code, summary.signal, success_code(destination))
+        ending = exit_status(summary.exit_code, summary.signal, policy.success_exit_code)
         if ending.state != COMPLETE:
             then = "Its output could not be copied back" if hold.code in OUTPUT_HOLDS else "It was then put on hold"
             return with_note(ending._replace(state=HELD), f"{then}: {reason}.")
     if kind != FAILURE_HOLD:
-        message = f"{_cause_message(summary, hold, kind, destination)} HTCondor: {reason}."
+        message = f"{_cause_message(summary, hold, kind, policy)} HTCondor: {reason}."
     elif is_idle_hold(hold):
         message = f"The job did not start in time: {reason}."
     else:
@@ -122,7 +115,7 @@ def hold_status(summary: EventLogSummary, hold: Hold, destination: Destination) 
     return JobStatus(HELD, kind, message=message)
 
 
-def stopped(status: JobStatus, summary: EventLogSummary, destination: Destination) -> JobStatus:
+def stopped(status: JobStatus, summary: EventLogSummary, policy: Policy) -> JobStatus:
     """Make a failure of a held or removed job's status, and say so if the job's stdout and stderr are lost."""
     status = status._replace(state=FAILED)
     if not summary.in_scratch or status.failure == FAILURE_EXECUTABLE or summary.hold in (STOPPED_IN_TIME, KILLED):
@@ -130,10 +123,14 @@ def stopped(status: JobStatus, summary: EventLogSummary, destination: Destinatio
     # A program that ends by itself has its stdout and stderr copied back, even when another output file is missing.
     if _has_exited(summary) or summary.exit_unknown or status.failure == FAILURE_FILES:
         return status
-    if destination["spool"]:
+    if policy.spool:
         return with_note(status, _SPOOL_NOTE)
-    lost = [command for command in _STREAMS if destination[command] != "true"]
-    streams, cure = " and ".join(map(_STREAMS.__getitem__, lost)), " and ".join(f"{name} = true" for name in lost)
+    lost = {}
+    if not policy.stream_output:
+        lost["stdout"] = "stream_output = true"
+    if not policy.stream_error:
+        lost["stderr"] = "stream_error = true"
+    streams, cure = " and ".join(lost), " and ".join(lost.values())
     note = f"What it wrote to {streams} was lost with its scratch directory. To keep it, set {cure}."
     return with_note(status, note) if lost else status
 
@@ -146,21 +143,21 @@ def _has_exited(summary: EventLogSummary) -> bool:
     return summary.exit_code is not None or summary.signal is not None
 
 
-def _removal_status(summary: EventLogSummary, destination: Destination) -> JobStatus:
+def _removal_status(summary: EventLogSummary, policy: Policy) -> JobStatus:
     hold, reason = summary.hold, _readable(summary.remove_reason)
     if _removed_at_barrier(summary):
         return INTERRUPTED
-    status = hold_status(summary, hold, destination) if hold else None
-    kind = classify_removal(summary.remove_reason, destination.hold_rules)
+    status = hold_status(summary, hold, policy) if hold else None
+    kind = classify_removal(summary.remove_reason, policy.hold_rules)
     if status and status.failure != FAILURE_HOLD:
         status = with_note(status, f"It was then removed: {reason}.")
     elif kind != FAILURE_REMOVED:
-        cause = _cause_message(summary, Hold(0), kind, destination)
+        cause = _cause_message(summary, Hold(0), kind, policy)
         status = JobStatus(FAILED, kind, message=f"{cause} The pool removed it: {reason}.")
     else:
         held = f" It was on hold: {_readable(hold.reason)}." if hold and hold.code not in NEW_JOB_HOLDS else ""
         status = JobStatus(FAILED, kind, message=f"The job was removed from the queue: {reason}.{held}")
-    return stopped(status, summary, destination)
+    return stopped(status, summary, policy)
 
 
 def _removed_at_barrier(summary: EventLogSummary) -> bool:
@@ -173,13 +170,13 @@ def _removed_at_barrier(summary: EventLogSummary) -> bool:
     return summary.untouched and (expired or (summary.hold is not None and summary.hold.code == HOLD_REASON_SPOOLING))
 
 
-def _cause_message(summary: EventLogSummary, hold: Hold, kind: str, destination: Destination) -> str:
+def _cause_message(summary: EventLogSummary, hold: Hold, kind: str, policy: Policy) -> str:
     if kind == FAILURE_MEMORY:
-        return memory_message(summary, destination)
+        return memory_message(summary, policy)
     if kind == FAILURE_DISK:
-        return disk_message(summary, destination)
+        return disk_message(summary, policy)
     if kind == FAILURE_WALLTIME:
-        return time_message(summary, hold, destination)
+        return time_message(summary, hold, policy)
     if kind == FAILURE_EXECUTABLE:
         return "The job's program could not be started."
     unusable = "An input file, an output file or a directory of the job is missing or unusable."

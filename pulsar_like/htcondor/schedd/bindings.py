@@ -13,7 +13,7 @@ import threading
 import warnings
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, ConfigurationError, ScheddError
 from .base import REASON, RELEASE, Ad
 from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
@@ -29,8 +29,10 @@ _submit_numbers = itertools.count(1)
 class BindingsClient(DirectClient):
     """`warn` takes each warning about a submit."""
 
-    def __init__(self, bindings: Any, pool: Pool, warn: Callable[[str], None] = submit_warnings.warning) -> None:
-        super().__init__(pool)
+    def __init__(
+        self, bindings: Any, route: ScheddRoute, warn: Callable[[str], None] = submit_warnings.warning
+    ) -> None:
+        super().__init__(route)
         self._bindings = bindings
         self._classad = importlib.import_module("classad2")
         self._warn = warn
@@ -65,7 +67,7 @@ class BindingsClient(DirectClient):
         return self._schedd_at(ad["MyAddress"])
 
     def _schedd_ads(self, source: str | None, constraint: str) -> list[Ad]:
-        with self._errors(f"find the schedd {self._pool.name or self._pool.schedd or ''}".rstrip(), _UNLOCATED):
+        with self._errors(f"find the schedd {self._route.name or self._route.schedd or ''}".rstrip(), _UNLOCATED):
             collector = self._bindings.Collector(source)
             return _plain(collector.query(self._bindings.AdType.Schedd, constraint, list(LOCATION_ATTRIBUTES)))
 
@@ -167,7 +169,7 @@ class BindingsClient(DirectClient):
 
     def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         """The bindings cannot read the file, but a machine that runs a schedd has condor_history."""
-        tools = ToolsClient(self._pool, directory=self._settings(None, "BIN").get("BIN", ""))
+        tools = ToolsClient(self._route, directory=self._settings(None, "BIN").get("BIN", ""))
         return tools._read_history(path, constraint, attributes, until)
 
     def act(self, action: str, constraint: str) -> None:
@@ -188,7 +190,7 @@ class BindingsClient(DirectClient):
 
     def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
         with self._errors("query the collector"):
-            collector = self._bindings.Collector(self._pool.collector)
+            collector = self._bindings.Collector(self._route.collector)
             return _plain(collector.query(self._bindings.AdType.Startd, constraint, list(attributes)))
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import ConfigurationError, ScheddUnreachable
 from .base import ScheddClient
 from .tools import ToolsClient
 
 
-def connect(pool: Pool) -> ScheddClient:
+def connect(route: ScheddRoute) -> ScheddClient:
     """Return a new client for a destination's pool. Nothing is sent until it is first used."""
-    if pool.client == "tools":
-        return ToolsClient(pool)
+    if route.client == "tools":
+        return ToolsClient(route)
     try:
         from .bindings import BindingsClient
         from .helper import HelperClient, bindings_config, import_bindings
@@ -23,29 +23,29 @@ def connect(pool: Pool) -> ScheddClient:
             "This copy was vendored without the bindings. Set `htcondor_client: tools`, or vendor it `--with bindings`."
         ) from None
     # The bindings read their configuration once for the whole process, so any other one needs a helper.
-    if pool.client == "in_process" and pool.config == bindings_config():
-        return BindingsClient(import_bindings(), pool)
-    return HelperClient(pool)
+    if route.client == "in_process" and route.config == bindings_config():
+        return BindingsClient(import_bindings(), route)
+    return HelperClient(route)
 
 
 class Clients:
     """The clients of one engine, made on first use."""
 
     def __init__(self) -> None:
-        self._clients: dict[Pool, ScheddClient] = {}
+        self._clients: dict[ScheddRoute, ScheddClient] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def connect(self, pool: Pool) -> ScheddClient:
-        return connect(pool)
+    def connect(self, route: ScheddRoute) -> ScheddClient:
+        return connect(route)
 
-    def __getitem__(self, pool: Pool) -> ScheddClient:
+    def __getitem__(self, route: ScheddRoute) -> ScheddClient:
         with self._lock:
             if self._closed:
                 raise ScheddUnreachable("The connection to the pool has been shut down")
-            if pool not in self._clients:
-                self._clients[pool] = self.connect(pool)
-            return self._clients[pool]
+            if route not in self._clients:
+                self._clients[route] = self.connect(route)
+            return self._clients[route]
 
     def close(self) -> None:
         """Close every client, even if one of them raises."""

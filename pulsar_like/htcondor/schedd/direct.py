@@ -10,7 +10,7 @@ import time
 from abc import abstractmethod
 from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
 from ..core.quoting import quote_string
 from .base import NAME_SECONDS, Ad, ScheddClient
@@ -61,8 +61,8 @@ def address_settings(daemon: str, address: str, version: str) -> Iterator[dict[s
 class DirectClient(ScheddClient):
     """A client that talks to HTCondor itself. It keeps to the schedd that it has found until a call fails."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, route: ScheddRoute) -> None:
+        self._route = route
         self._location: Location | None = None
         self._located_at = 0.0
 
@@ -91,7 +91,7 @@ class DirectClient(ScheddClient):
         """Scan a history file of this machine, and its rotated copies."""
 
     def name(self) -> str:
-        if not self._pool.name and time.monotonic() - self._located_at > NAME_SECONDS:
+        if not self._route.name and time.monotonic() - self._located_at > NAME_SECONDS:
             self._location = None
         return self._locate().name
 
@@ -111,7 +111,7 @@ class DirectClient(ScheddClient):
             raise
         except ScheddError as error:
             self._location = None
-            prompt = time.monotonic() - began < min(_PROMPT_SECONDS, self._pool.timeout / 2)
+            prompt = time.monotonic() - began < min(_PROMPT_SECONDS, self._route.timeout / 2)
             if not (known and prompt and (repeatable or isinstance(error, ScheddUnreachable))):
                 raise
         return self._call(call, repeatable)
@@ -120,14 +120,14 @@ class DirectClient(ScheddClient):
         location = self._location
         if not location:
             try:
-                location = self._named_schedd(self._pool.name) if self._pool.name else self._configured_schedd()
+                location = self._named_schedd(self._route.name) if self._route.name else self._configured_schedd()
             except ScheddError as error:
                 raise error if isinstance(error, ScheddUnreachable) else ScheddUnreachable(str(error)) from None
             self._location, self._located_at = location, time.monotonic()
         return location
 
     def _configured_schedd(self) -> Location:
-        name, collector = self._pool.schedd, self._pool.collector
+        name, collector = self._route.schedd, self._route.collector
         if name:
             location = self._schedd_at(name) if name[0] == "<" else self._advertised(name) or self._schedd_of_host(name)
             if not location:
@@ -165,14 +165,14 @@ class DirectClient(ScheddClient):
             location, why = None, f"could not be asked for it ({error})"
         if not location:
             raise ScheddUnreachable(
-                f"The jobs belong to the schedd {name}, but the HTCondor configuration ({self._pool.config}) now leads"
+                f"The jobs belong to the schedd {name}, but the HTCondor configuration ({self._route.config}) now leads"
                 f" to {configured.name}, and the collector {why}. Run this on the access point of {name}, or try again"
                 " when that schedd is back in the pool."
             )
         return location
 
     def _advertised(self, name: str) -> Location | None:
-        for ad in self._schedd_ads(self._pool.collector, f"Name == {quote_string(name)}"):
+        for ad in self._schedd_ads(self._route.collector, f"Name == {quote_string(name)}"):
             return _from_collector(ad)
         return None
 
@@ -180,7 +180,7 @@ class DirectClient(ScheddClient):
         """Find a schedd by its short host name, which HTCondor's tools also accept."""
         if "." in host or "@" in host:
             return None
-        ads = self._schedd_ads(self._pool.collector, "true")
+        ads = self._schedd_ads(self._route.collector, "true")
         names = {ad["Name"] for ad in ads if ad["Name"].lower().startswith(f"{host.lower()}.")}
         return self._advertised(names.pop()) if len(names) == 1 else None
 

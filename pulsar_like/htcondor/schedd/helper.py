@@ -18,7 +18,7 @@ import weakref
 from typing import Any, Hashable, Iterator, Sequence
 
 from ..core import errors
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
 from ..core.settings import ambient_config
 from .base import NAME_SECONDS, Ad, ScheddClient, client_environment
@@ -181,8 +181,8 @@ def _sharing_lock() -> threading.Lock:
 class HelperClient(ScheddClient):
     """Every call has a deadline. A helper that dies or hangs is replaced, and none outlives this process."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, route: ScheddRoute) -> None:
+        self._route = route
         self._number = next(_client_numbers)
         #: The helpers that this client has joined, by process id and number. Number 0 makes all calls but transfers.
         self._joined: dict[tuple[int, int], _SharedHelper] = {}
@@ -196,10 +196,10 @@ class HelperClient(ScheddClient):
         """Return one of the schedd's helpers. The caller holds the sharing lock."""
         if self._closed:
             raise ScheddUnreachable(_SHUT_DOWN)
-        key, pool = (os.getpid(), number), self._pool
+        key, route = (os.getpid(), number), self._route
         if key not in self._joined:
-            route = (key, pool.config, pool.collector, pool.schedd)
-            self._joined[key] = _shared_helpers.setdefault(route, _SharedHelper(pool.config))
+            way = (key, route.config, route.collector, route.schedd)
+            self._joined[key] = _shared_helpers.setdefault(way, _SharedHelper(route.config))
             self._joined[key].join(self)
         return self._joined[key]
 
@@ -217,7 +217,7 @@ class HelperClient(ScheddClient):
             now = time.monotonic()
             helpers = (self._join(number + 1) for number in range(_MOST_TRANSFER_HELPERS))
             shared = shared or min(helpers, key=lambda helper: max(now, helper.booked_until))
-            shared.booked_until = now + self._pool.transfer_timeout
+            shared.booked_until = now + self._route.transfer_timeout
         try:
             yield shared
         except BaseException:
@@ -232,7 +232,7 @@ class HelperClient(ScheddClient):
     def _call(self, *request: Any, timeout: float | None = None, shared: _SharedHelper | None = None) -> Any:
         try:
             kind, value, warnings = self._exchange(
-                shared or self._main_helper(), request, timeout or self._pool.timeout
+                shared or self._main_helper(), request, timeout or self._route.timeout
             )
             for warning in warnings:
                 submit_warnings.warning(warning)
@@ -252,14 +252,14 @@ class HelperClient(ScheddClient):
             with shared.turn(self, timeout) as helper:
                 if not helper.ready:
                     began = time.monotonic()
-                    helper.await_start(self._pool.config)
+                    helper.await_start(self._route.config)
                     deadline += time.monotonic() - began
                 if not request:
                     return "ok", None, []
                 # Like condor_submit, the helper is to see today's variables, for getenv and for credentials.
-                environment = client_environment(self._pool.config, check=False)
+                environment = client_environment(self._route.config, check=False)
                 changed, helper.environment = environment != helper.environment, environment
-                helper.send([self._number, self._pool, environment if changed else None, *request], deadline)
+                helper.send([self._number, self._route, environment if changed else None, *request], deadline)
                 return helper.receive(deadline)
         except TimeoutError:
             raise ScheddError(f"The schedd did not answer within {timeout:g} s (htcondor_timeout)") from None
@@ -278,18 +278,18 @@ class HelperClient(ScheddClient):
             cluster, count = self._call("submit", description, spool)
             return cluster, count
         # The booking runs out by itself, because a cluster that loses the race to be recorded is never spooled.
-        with self._transfer_helper(keep_for=self._pool.timeout) as shared:
+        with self._transfer_helper(keep_for=self._route.timeout) as shared:
             cluster, count = self._call("submit", description, spool, shared=shared)
         self._unspooled[cluster] = shared
         return cluster, count
 
     def spool(self, cluster: int) -> None:
         with self._transfer_helper(self._unspooled.pop(cluster, None)) as shared:
-            self._call("spool", cluster, timeout=self._pool.transfer_timeout, shared=shared)
+            self._call("spool", cluster, timeout=self._route.transfer_timeout, shared=shared)
 
     def retrieve(self, constraint: str) -> None:
         with self._transfer_helper() as shared:
-            self._call("retrieve", constraint, timeout=self._pool.transfer_timeout, shared=shared)
+            self._call("retrieve", constraint, timeout=self._route.transfer_timeout, shared=shared)
 
     def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
         return list(self._call("query", constraint, attributes))
@@ -337,7 +337,7 @@ def import_bindings() -> Any:
     with _import_lock:
         config = bindings_config()
         if "htcondor2" not in sys.modules:
-            probe = HelperClient(Pool(config=config))
+            probe = HelperClient(ScheddRoute(config=config))
             try:
                 probe._call()
             except ScheddError as error:

@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any, BinaryIO, Sequence
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, HistoryIncomplete, PulsarLikeError, ScheddError, SubmitRejected
 from .bindings import BindingsClient
 from .direct import Location
@@ -68,17 +68,17 @@ def main() -> None:
     warnings: list[str] = []
 
     @functools.lru_cache(maxsize=_MOST_CLIENTS)
-    def client(number: int, pool: Pool) -> BindingsClient:
-        return _ReloadingClient(htcondor2, pool, warnings.append)
+    def client(number: int, route: ScheddRoute) -> BindingsClient:
+        return _ReloadingClient(htcondor2, route, warnings.append)
 
     for line in requests:
-        number, pool, environment, method, *arguments = json.loads(line)
+        number, route, environment, method, *arguments = json.loads(line)
         if environment is not None:
             _set_environment(environment)
         os.ftruncate(2, os.lseek(2, 0, os.SEEK_SET))
         warnings.clear()
         try:
-            _reply(replies, "ok", getattr(client(number, Pool(*pool)), method)(*arguments), warnings)
+            _reply(replies, "ok", getattr(client(number, ScheddRoute(*route)), method)(*arguments), warnings)
         except HistoryIncomplete as error:
             _reply(replies, type(error).__name__, [str(error), error.ads])
         except PulsarLikeError as error:

@@ -9,7 +9,7 @@ import re
 import subprocess
 from typing import Iterator, Mapping, Sequence
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
 from ..submitfile.description import for_condor_submit
 from .base import REASON, RELEASE, Ad, client_environment
@@ -26,18 +26,18 @@ _CREDENTIALS = re.compile(r"(?s)Failed to process job credential requests(?: \(-
 class ToolsClient(DirectClient):
     """Runs the tools from `directory`, or else from PATH."""
 
-    def __init__(self, pool: Pool, directory: str = "") -> None:
-        super().__init__(pool)
+    def __init__(self, route: ScheddRoute, directory: str = "") -> None:
+        super().__init__(route)
         self._directory = directory
-        self._collector = ["-pool", pool.collector] if pool.collector else []
+        self._collector = ["-pool", route.collector] if route.collector else []
         self._spool_errors: dict[int, str] = {}
 
     def _run(
         self, tool: str, *arguments: str, feed: str = "", settings: Mapping[str, str] | None = None, timeout: float = 0
     ) -> tuple[int, str, str]:
-        environment = client_environment(self._pool.config)
+        environment = client_environment(self._route.config)
         environment.update((f"_CONDOR_{name}", value) for name, value in (settings or {}).items())
-        limit = f"{timeout:g} s (transfer_timeout)" if timeout else f"{self._pool.timeout:g} s (htcondor_timeout)"
+        limit = f"{timeout:g} s (transfer_timeout)" if timeout else f"{self._route.timeout:g} s (htcondor_timeout)"
         try:
             done = subprocess.run(
                 [os.path.join(self._directory, tool), *arguments],
@@ -45,7 +45,7 @@ class ToolsClient(DirectClient):
                 capture_output=True,
                 env=environment,
                 cwd="/",
-                timeout=timeout or self._pool.timeout,
+                timeout=timeout or self._route.timeout,
                 start_new_session=True,
             )
         except FileNotFoundError:
@@ -56,7 +56,7 @@ class ToolsClient(DirectClient):
             raise ScheddError(f"{tool} could not be run: {error}") from None
         out, err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         if done.returncode and re.search(r"(?i)Configuration Error", err):
-            raise ConfigurationError(f"HTCondor cannot load its configuration ({self._pool.config}): {err.strip()}")
+            raise ConfigurationError(f"HTCondor cannot load its configuration ({self._route.config}): {err.strip()}")
         return done.returncode, out, err
 
     def _target(self, location: Location, address_option: str = "-addr") -> list[str]:
@@ -109,7 +109,7 @@ class ToolsClient(DirectClient):
         raise ScheddUnreachable(f"The collector knows no schedd named {heading.group(1)}")
 
     def _schedd_ads(self, source: str | None, constraint: str) -> list[Ad]:
-        doing = f"find the schedd {self._pool.name or self._pool.schedd or ''}".rstrip()
+        doing = f"find the schedd {self._route.name or self._route.schedd or ''}".rstrip()
         command = ["condor_status", "-schedd", *(["-pool", source] if source else [])]
         return self._ads(doing, command, constraint, LOCATION_ATTRIBUTES)
 
@@ -144,7 +144,7 @@ class ToolsClient(DirectClient):
         def submit(location: Location) -> tuple[int, int]:
             # With -disable, a missing file gives the same result as it does through the bindings.
             options = [*(["-spool"] if spool else []), "-terse", "-disable", "-"]
-            timeout = self._pool.transfer_timeout if spool else 0
+            timeout = self._route.transfer_timeout if spool else 0
             with self._submit_target(location) as (target, settings):
                 code, out, err = self._run(
                     "condor_submit", *target, *options, feed=feed, settings=settings, timeout=timeout
@@ -169,7 +169,7 @@ class ToolsClient(DirectClient):
     def retrieve(self, constraint: str) -> None:
         def retrieve(location: Location) -> None:
             options = [*self._target(location), "-constraint", constraint]
-            code, out, err = self._run("condor_transfer_data", *options, timeout=self._pool.transfer_timeout)
+            code, out, err = self._run("condor_transfer_data", *options, timeout=self._route.transfer_timeout)
             if code:
                 raise schedd_error("fetch the output files", err or out)
 
@@ -236,7 +236,7 @@ class ToolsClient(DirectClient):
             self._run("condor_reschedule", "-addr", location.address)
 
     def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
-        client = ToolsClient(self._pool._replace(timeout=timeout), self._directory) if timeout else self
+        client = ToolsClient(self._route._replace(timeout=timeout), self._directory) if timeout else self
         return client._ads("query the collector", ["condor_status", *self._collector], constraint, attributes)
 
 

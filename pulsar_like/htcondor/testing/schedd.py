@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 from unittest import mock
 
-from ..core.destination import Pool
+from ..core.destination import ScheddRoute
 from ..core.errors import PulsarLikeError, ScheddError, ScheddUnreachable
 from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, HOLD_REASON_SPOOLING
 from ..core.retrying import SYSTEM_TIMER
@@ -194,7 +194,7 @@ class FakeSchedd(ScheddClient):
                 raise ScheddError(f"The schedd's reply to the call `{call}` was lost")
             if how == "commit_late":
                 self.late.append(functools.partial(_unanswered, request))
-        self.timer.sleep(Pool().timeout)
+        self.timer.sleep(ScheddRoute().timeout)
         raise ScheddError(f"The schedd did not answer the call `{call}` in time")
 
     def _commit(self, description: str, spool: bool, submitted_at: float) -> tuple[int, int]:
@@ -244,10 +244,10 @@ class FakeSchedd(ScheddClient):
         return [job for job in self.queue if test(job.ad)]
 
 
-def _choose(pool: Pool) -> FakeSchedd:
+def _choose(route: ScheddRoute) -> FakeSchedd:
     """Return the schedd that a destination names. Where there is none, it is one that cannot be reached."""
     for schedd in _entered:
-        if schedd._name is None or (pool.name or pool.schedd) in (None, schedd._name):
+        if schedd._name is None or (route.name or route.schedd) in (None, schedd._name):
             return schedd
     missing = FakeSchedd()
     missing.down = True
