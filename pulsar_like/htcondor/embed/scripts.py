@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import threading
@@ -12,6 +13,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 from ..core.attempt import Attempt
 from ..core.destination import Destination
 from ..core.errors import ConfigurationError, ScheddError, StoreError
+from ..core.log_once import LogOnce
 from ..core.policy import parse_terms
 from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id
@@ -21,6 +23,8 @@ from ..engine.submit_once import route_of
 from ..ledger.base import Change, load, update
 from ..ledger.files import FileLedger
 from ..ledger.journal import DamagedJournal, salvage
+
+log = logging.getLogger(__name__)
 
 #: Every user of a schedd can read a job's environment, so a job inherits only the variables that a script needs.
 _INHERITED = (
@@ -59,23 +63,34 @@ class _Job:
 
 
 class _ScriptLedger(FileLedger):
-    """Keeps each job in its own directory. It can locate a job for as long as somebody holds that job's `_Job`."""
+    """Keeps each job in its own directory, and knows that directory for as long as somebody holds the job's `_Job`.
 
-    def __init__(self, root: str) -> None:
-        self.jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
-        super().__init__(root, lambda job_id: self.jobs.get(job_id, _Job()).ledger_directory)
+    A call holds it while it works, and the engine while the job is live. So nothing is left of a job that has ended,
+    and no background work can write to a directory that the host is deleting.
+    """
+
+    def __init__(self, root: str, name: str) -> None:
+        self._name, self._adding = name, threading.Lock()
+        self._jobs: weakref.WeakValueDictionary[str, _Job] = weakref.WeakValueDictionary()
+        super().__init__(root, lambda job_id: self._jobs.get(job_id, _Job()).ledger_directory)
+
+    def job(self, script: Script) -> _Job:
+        with self._adding:
+            job = self._jobs.setdefault(check_job_id(script.job_id), _Job())
+            job.ledger_directory = os.path.join(script.directory, self._name)
+            return job
 
     def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
         found = super().read(job_ids)
         for job_id, attempt in found.items():
-            self.jobs.get(job_id, _Job()).attempt = attempt
+            self._jobs.get(job_id, _Job()).attempt = attempt
         return found
 
     def write(self, changes: Sequence[Change]) -> bool:
         made = super().write(changes)
         if made:
             for _, attempt in changes:
-                self.jobs.get(attempt.job_id, _Job()).attempt = attempt
+                self._jobs.get(attempt.job_id, _Job()).attempt = attempt
         return made
 
 
@@ -94,18 +109,12 @@ class ScriptEngine(Engine):
         ledger_name: str = ".pulsar_like",
         timer: Timer = SYSTEM_TIMER,
     ) -> None:
-        self._ledger_name, self._lock, self._repairing = ledger_name, threading.Lock(), threading.Lock()
-        ledger = _ScriptLedger(root)
-        self._jobs = ledger.jobs
-        self._live: dict[str, _Job] = {}
-        destination = host_destination(settings, source=source)
+        ledger, destination = _ScriptLedger(root, ledger_name), host_destination(settings, source=source)
         super().__init__(ledger, destination, lenient=True, timer=timer, removal_directory=root)
-
-    def _job(self, script: Script) -> _Job:
-        with self._lock:
-            job = self._jobs.setdefault(check_job_id(script.job_id), _Job())
-            job.ledger_directory = os.path.join(script.directory, self._ledger_name)
-            return job
+        self._job, self._now = ledger.job, timer.now
+        self._live: dict[str, _Job] = {}
+        self._repairing, self._store_errors = threading.Lock(), LogOnce(log)
+        self._is_shutting_down = False
 
     def _attempt(self, script: Script, adopt: Callable[[], None] = lambda: None) -> Attempt:
         """Read a job's record. A damaged one is set aside and its job failed, after `adopt` has recorded its id."""
@@ -134,7 +143,8 @@ class ScriptEngine(Engine):
         with contextlib.suppress(StoreError, ConfigurationError):
             attempt = self._attempt(script)
             route = route_of(attempt) if attempt.terms else route
-        return self._about(route, [script.job_id])
+        source, job = self.destination.source, f"{script.job_id} on {route.label}"
+        return f"{source}: job {job}" if source else f"Job {job}"
 
     def knows(self, script: Script) -> bool:
         """Say whether the ledger has the script, which may then be running and must not be written again."""
@@ -175,7 +185,7 @@ class ScriptEngine(Engine):
             else:
                 self.launch({job_id: spec})
         except (ScheddError, ConfigurationError) as error:
-            if not self._stop.is_set():
+            if not self._is_shutting_down:
                 self.abandon([job_id], f"The job could not be submitted. {error}")
         status = self._attempt(script).status
         if status.final:
@@ -228,8 +238,13 @@ class ScriptEngine(Engine):
                         self._release(script)
                     statuses[script.job_id] = status
             except StoreError as error:
-                self._monitor.warnings.warning(f"Job {script.job_id} keeps its state: {error}")
+                self._store_errors.warning(f"Job {script.job_id} keeps its state: {error}")
         return statuses
+
+    def shutdown(self, timeout: float = 10.0) -> None:
+        """Stop as any engine does. A job that is being sent stays `submitting`, for the next start to send."""
+        self._is_shutting_down = True
+        super().shutdown(timeout)
 
     def _judge(self, script: Script, job: _Job, status: JobStatus) -> JobStatus | None:
         """Turn the script's status into the tool's. Return None while a missing ledger may yet appear."""
@@ -261,7 +276,7 @@ class ScriptEngine(Engine):
 
     def _missed_for_long(self, job: _Job) -> bool:
         """Say whether a file has been missing for `missing_log_grace`, since a shared filesystem can show it late."""
-        now = self._timer.now()
+        now = self._now()
         job.missing_since = now if job.missing_since is None else job.missing_since
         policy = job.attempt.policy if job.attempt and job.attempt.terms else parse_terms(self.destination.terms)
         return now >= job.missing_since + policy.missing_log_grace
