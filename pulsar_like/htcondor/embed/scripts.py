@@ -227,8 +227,8 @@ class ScriptEngine(Engine):
         statuses = {}
         for script, job in zip(scripts, jobs):
             self._live[script.job_id] = job
+            polled = found.get(script.job_id)
             try:
-                polled = found.get(script.job_id)
                 if polled is None or polled.state == LOST:
                     self._attempt(script)  # This fails the job if its record is damaged.
                     polled = self.status([script.job_id])[script.job_id]
@@ -238,7 +238,8 @@ class ScriptEngine(Engine):
                         self._release(script)
                     statuses[script.job_id] = status
             except StoreError as error:
-                self._store_errors.warning(f"Job {script.job_id} keeps its state: {error}")
+                if polled is None or polled.state != LOST:  # Otherwise `status` has logged it.
+                    self._store_errors.warning(f"Job {script.job_id} keeps its state: {error}")
         return statuses
 
     def shutdown(self, timeout: float = 10.0) -> None:
