@@ -19,6 +19,8 @@ _MACRO = re.compile(r"(?<!\$)\$(\w*)\(\s*([\w.]*)")
 #: HTCondor gives these their values when a proc is submitted, so they are left as they are.
 _LATE = {"cluster", "clusterid", "jobid", "node", "dollar", "submit_time", "year", "month", "day"}
 _HIDDEN_DOLLAR = "\ue024"
+_HIDDEN_CLUSTER = re.compile(rf"(?i){_HIDDEN_DOLLAR}\(cluster(id)?\)")
+_HIDDEN_PATH_FUNCTION = re.compile(rf"{_HIDDEN_DOLLAR}(F[a-z]*\(([\w.]+)\))")
 _EMPTY_ITEM = "its items have an empty line, for which condor_submit would run the item before it again. Delete it."
 
 
@@ -75,6 +77,17 @@ def _hide_late_macros(submit: Any, commands: dict[str, str]) -> None:
         submit[key] = _MACRO.sub(lambda m: hidden(m) if m[1] or m[2].lower() in _LATE else m[0], value)
 
 
+def _value(submit: Any, key: str) -> str:
+    """Expand a command. The cluster's id is only digits, so a function such as $Fn need not wait for it."""
+
+    def worked_out(function: re.Match[str]) -> str:
+        argument = _HIDDEN_CLUSTER.sub("1", _expanded(submit, f"$({function[2]})"))
+        must_wait = function[2].lower() in _LATE or _HIDDEN_DOLLAR in argument
+        return function[0] if must_wait else _expanded(submit, f"${function[1]}")
+
+    return _HIDDEN_PATH_FUNCTION.sub(worked_out, _expanded(submit, f"$({key})")).replace(_HIDDEN_DOLLAR, "$")
+
+
 def procs(path: str, assignments: list[str]) -> Iterator[dict[str, str]]:
     import htcondor2
 
@@ -91,10 +104,7 @@ def procs(path: str, assignments: list[str]) -> Iterator[dict[str, str]]:
         for variables in _steps(submit):
             submit.update({**variables, "Process": str(number), "ProcId": str(number)})
             own = {key: value for key, value in variables.items() if key not in ("Row", "ItemIndex", "Step", "Item")}
-            yield {
-                key: _expanded(submit, f"$({key})").replace(_HIDDEN_DOLLAR, "$") if "$" in value else value
-                for key, value in {**commands, **own}.items()
-            }
+            yield {key: _value(submit, key) if "$" in value else value for key, value in {**commands, **own}.items()}
             number += 1
 
 

@@ -24,6 +24,7 @@ MAX_FETCHED_BYTES = 32 * 1024 * 1024
 _PIECE_BYTES = 1024 * 1024
 #: The pickled results of a map's subjob begin with this. They follow what it has printed, and are no part of that.
 _RESULTS = b"\0pulsar_like result "
+_MACRO = re.compile(r"\$\w*\(")
 _LAST_LINE_BYTES = 8192
 _FAILURES_BEFORE_THE_START = (FAILURE_SUBMIT, FAILURE_FILES, FAILURE_EXECUTABLE)
 _POLL_SECONDS = 0.5
@@ -155,6 +156,11 @@ class _Reader:
         path = subjob.stderr if self._stderr else subjob.stdout
         # A file that the user has named can be left from an earlier attempt, until this one replaces it.
         size = _size(path, _earliest_write(subjob, attempt))
+        if subjob.final and subjob.external_id and _MACRO.search(path) and not os.path.exists(path):
+            self._notes.warning(
+                f"The name of {path} cannot be known: HTCondor filled in its macro at the submit, and logs no file"
+                " names. Look in that directory, or name the file with $(Cluster) and $(Process)."
+            )
         if 0 < size < position.offset:  # HTCondor has started the subjob again, and it has written its file anew.
             position.offset = 0
         if size > position.offset:

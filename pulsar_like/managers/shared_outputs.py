@@ -1,6 +1,7 @@
 """Refuses a job in which two subjobs would write the same file."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from ..htcondor import ConfigurationError, JobSpec
@@ -25,13 +26,22 @@ class SharedOutputs:
                 check_output_name(output)
             for given in filter(None, (*spec.outputs, spec.stdout, spec.stderr)):
                 path = os.path.normpath(os.path.join(spec.cwd or "", given))
-                first = self._first_writers.setdefault(hash(path), index)
+                first = self._first_writers.setdefault(hash((path, *_late_values(spec, given, index))), index)
                 if first != index and not _can_be_shared(given, path):
                     raise ConfigurationError(
                         f"Subjobs {first} and {index} would both write {path!r}, and only one's would survive. Give"
                         " each a path of its own, with {} for a line of --each, {column} for a cell of --table or"
                         " $(Process) in a submit file. If it is a directory for them all, end it in a slash."
                     )
+
+
+def _late_values(spec: JobSpec, path: str, index: int) -> list[object]:
+    """Return what tells a submit file's path from another of the same text, once HTCondor has filled in its macros."""
+    if not spec.submit_commands:
+        return []
+    values = [spec.submit_commands.get(name.lower(), "") for name in re.findall(r"\$\w+\(\s*([\w.]+)", path)]
+    differs_in_each = re.search(r"(?i)\$RANDOM_|\$\w*\(jobid\b", " ".join((path, *values)))
+    return [index] if differs_in_each else [*values]
 
 
 def _can_be_shared(given: str, path: str) -> bool:

@@ -40,6 +40,8 @@ FILES = {
         memory = $(size)
         request_memory = $(memory)
         arguments = $(name) $Fn(file) $(Row) $(ItemIndex) $(Step) $(request_memory) $CHOICE(Step, a, b)
+        stem = ../o.$(Cluster).$(Process).txt
+        output = $Fp(stem)$Fn(stem)
         initialdir = sub
         transfer_input_files = ../$(file)
         transfer_output_files = made
@@ -111,6 +113,19 @@ def test_outcomes_logs_retry_and_update(pool, tmp_path):
     assert [row["attempt"] for row in cli_json("run", "--update", *command)["subjobs"]] == [2, 3, 2]
 
 
+def test_streams_that_are_named_after_the_cluster(pool):
+    names = ("$Fn(x)", "$Fn(x)", "i$INT(Cluster,%05d)-$(Process)", "j$(JobId)", "j$(JobId)", "$INT(n)", "$INT(n)")
+    Path("job.sub").write_text(
+        "executable = run.sh\narguments = p$(Process)\nx = sub/o.$(Cluster).$(Process).txt\n"
+        "n = $(Cluster) * 100 + $(Process)\n" + "".join(f"output = {name}\nqueue\n" for name in names)
+    )
+    rows = cli_json("run", "--name", "job", "job.sub")["subjobs"]
+    assert Path(rows[1]["stdout"]).name == f"o.{rows[1]['external_id'].partition('.')[0]}.1"
+    printed, notices = cli("logs", "job")
+    assert [line for line in printed.splitlines() if "==>" not in line] == [f"p{n}" for n in range(5)]
+    assert "$INT(n) cannot be known" in notices
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -122,6 +137,7 @@ def test_outcomes_logs_retry_and_update(pool, tmp_path):
         ("executable = run.sh\nmax_idle = 5\nqueue 9\n", ["max_idle", "max_in_flight"]),
         ("executable = run.sh\narguments = $$([ProcId])\nqueue\n", ["ProcId", "$(Process)"]),
         ("executable = run.sh\noutput = out\nqueue 2\n", ["would both write"]),
+        ("executable = run.sh\nx = $(Process)/o$(Cluster)\noutput = $Fn(x)\nqueue 2\n", ["would both write"]),
     ],
 )
 def test_what_cannot_be_read_or_honoured_is_refused_by_name(pool, text, words):
