@@ -16,6 +16,7 @@ from ..htcondor import (
     FAILURE_EXIT_CODE,
     FAILURE_FILES,
     FAILURE_KILLED,
+    FAILURE_UNKNOWN,
     FAILURE_WALLTIME,
     JobStatus,
     StoreError,
@@ -139,6 +140,8 @@ class Results:
         status, left = self._status, self._count
         # After any other failure, the files that the calls wrote may not have come back.
         usable = status.state == COMPLETE or status.failure in (FAILURE_EXIT_CODE, FAILURE_KILLED, FAILURE_WALLTIME)
+        # The results say how each call went, so it is enough that the job was seen to end.
+        usable = usable or (status.failure == FAILURE_UNKNOWN and status.usage.ended_at is not None)
         try:
             with contextlib.suppress(FileNotFoundError), open(self._stdout, "rb") as file:
                 start = _first_result(file)

@@ -20,6 +20,10 @@ from .local_outputs import OutputWatch
 
 #: A job that is being stopped has this long between SIGTERM and SIGKILL.
 GRACE_SECONDS = 2.0
+_REAPED = exit_status(None, None)._replace(
+    message="The job ended, but other code in the process that ran it took its exit status. That process has to wait"
+    " for its own children by their ids, not with os.wait(), and must not ignore SIGCHLD."
+)
 
 
 class LocalJob(NamedTuple):
@@ -94,7 +98,10 @@ def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool],
     began = checked = time.monotonic()
     stopped_at, overran, pause = None, False, 0.001
     while True:
-        pid, code, used = os.wait4(child.process.pid, os.WNOHANG)
+        try:
+            pid, code, used = os.wait4(child.process.pid, os.WNOHANG)
+        except ChildProcessError:
+            return _REAPED._replace(usage=Usage(started_at=started_at, ended_at=time.time()))
         now = time.monotonic()
         if pid:
             break

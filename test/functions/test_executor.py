@@ -283,6 +283,21 @@ with pulsar_like.Executor(type="local") as executor:
     assert out == "1\n" and "after a fork" in err
 
 
+def test_a_program_that_reaps_the_executors_children_gets_values_or_the_true_cause():
+    script = """
+import os, signal, pulsar_like
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # This does to every child what os.wait() does when it wins the race.
+def kill_the_worker():
+    os.kill(os.getppid(), 9)
+with pulsar_like.Executor(type="local") as executor:
+    print(executor.submit(abs, -1).result())
+    error = executor.submit(kill_the_worker).exception()
+    print(error.failure, error)
+"""
+    out = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert out.startswith("1\nunknown The job ended, but other code") and "os.wait()" in out
+
+
 def test_an_earlier_ctrl_c_at_the_prompt_removes_nothing_at_exit():
     lines = "import pulsar_like\nraise KeyboardInterrupt\npulsar_like.Executor(type='local').submit(print, 'made')\n"
     done = subprocess.run([sys.executable, "-i"], input=lines, capture_output=True, text=True, timeout=60)
