@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -11,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from ..htcondor.core.status import DETAIL_CONTAINER, DETAIL_POOL_LIMIT
 from ..htcondor.schedd.idle import NeverMatches
 from ..htcondor.submitfile.layout import in_environment
 from ..htcondor.submitfile.paths import leaves_directory
@@ -25,7 +25,7 @@ Key = TypeVar("Key", bound=Hashable)
 _MOST_LISTED = 20
 _MOST_LAST_LINES = 5
 _WIDEST_LABEL = 30
-#: For each failure, what to do before a retry, and the retry's options.
+#: For each failure or detail of one, what to do before a retry, and the retry's options.
 _REMEDIES: dict[str | None, tuple[str, tuple[str, ...]]] = {
     "killed": ("If it ran out of memory, give it more", ("--memory", "SIZE")),
     "memory": ("Give it more memory", ("--memory", "SIZE")),
@@ -37,9 +37,9 @@ _REMEDIES: dict[str | None, tuple[str, tuple[str, ...]]] = {
     "removed": ("Find out why it was removed, then", ()),
     "submit": ("Fix the cause, adding --set KEY=VALUE if it is a setting, then", ()),
     "unknown": ("See from its output whether it did its work. If not", ()),
+    DETAIL_CONTAINER: ("Give it an image that the machines can start", ("--container", "IMAGE")),
+    DETAIL_POOL_LIMIT: ("A larger request will not help. Make it need less, or ask the pool's administrator, then", ()),
 }
-_CONTAINER = re.compile("its container failed|Singularity test failed")
-_POOLS_LIMIT = re.compile("The pool lowered|than the pool allows")
 #: These failures can come from a mistake in the command or the sheet, which a retry would repeat.
 _MENDED_BY_UPDATE = frozenset(("exit_code", "files", "executable", "submit"))
 
@@ -95,8 +95,8 @@ def failure_lines(report: Report, common: Common, every_last_line: bool = False)
     for message, group in _grouped(noted, lambda result: result.message)[:_MOST_LAST_LINES]:
         yield from ("", f"{_how_many(group, partly)} complete, with a note: {which(group)}", _indented(message))
     failed = [result for result in report.subjobs if result.state == "failed"]
-    causes = _grouped(failed, lambda result: (result.failure, result.interrupted))
-    for (_, interrupted), group in causes:
+    causes = _grouped(failed, lambda result: (result.failure, result.failure_detail, result.interrupted))
+    for (*_, interrupted), group in causes:
         yield ""
         yield f"{_how_many(group, partly)} failed ({group[0].failure}): {which(group)}"
         messages = list(dict.fromkeys(result.message for result in group))
@@ -133,7 +133,7 @@ def _stderr_lines(group: list[Result], common: Common, most: int | None) -> Iter
 def _portable_command_lines(result: Result) -> Iterator[str]:
     """Show how to do without a program that this machine has and the pool's machine could not start."""
     program, *arguments = result.command or [""]
-    is_only_here = os.path.isabs(program) and os.path.isfile(program) and not _failed_container(result)
+    is_only_here = os.path.isabs(program) and os.path.isfile(program) and not result.failure_detail
     if result.failure != "executable" or not result.external_id or not is_only_here:
         return
     relative = os.path.relpath(program, result.cwd)
@@ -149,16 +149,12 @@ def _portable_command_lines(result: Result) -> Iterator[str]:
     yield one_line(f"  If the machines lack {program}, {how}: {shlex.join(words)}", 1000)
 
 
-def _failed_container(result: Result) -> bool:
-    return result.failure == "executable" and bool(_CONTAINER.search(result.message))
+def _remedy_for(result: Result) -> tuple[str, tuple[str, ...]]:
+    return _REMEDIES.get(result.failure_detail or result.failure, ("Fix the cause, then", ()))
 
 
 def _remedy(group: list[Result], common: Common, pick: bool) -> str:
-    advice, options = _REMEDIES.get(group[0].failure, ("Fix the cause, then", ()))
-    if _failed_container(group[0]):
-        advice, options = "Give it an image that the machines can start", ("--container", "IMAGE")
-    if options and all(_POOLS_LIMIT.search(result.message) for result in group):
-        advice, options = "A larger request will not help. Make it need less, or ask the pool's administrator, then", ()
+    advice, options = _remedy_for(group[0])
     if not common.can_retry:
         return f"  {advice}: run it again with {' '.join(options)}." if options else f"  {advice}: run it again."
     return f"  {advice}: {common.line('retry', group[0].job, *options, *(index_arguments(group) if pick else ()))}"
@@ -181,20 +177,15 @@ def replace_line(group: list[Result], reason: str, common: Common) -> Iterator[s
     """Yield the remedy for subjobs that are held, or that no machine can ever run."""
     state = group[0].state
     if common.can_retry and (state == "held" or state == "queued" and isinstance(reason, NeverMatches)):
-        options = ("--force", *_request_to_change(reason), *index_arguments(group))
+        options = ("--force", *_request_to_change(group[0], reason), *index_arguments(group))
         yield f"  To replace {'them' if len(group) > 1 else 'it'}: {common.line('retry', group[0].job, *options)}"
 
 
-def _request_to_change(reason: str) -> tuple[str, str]:
-    """A hold's reason is in the pool's own words, so there we can only look for the name of a resource."""
+def _request_to_change(result: Result, reason: str) -> tuple[str, ...]:
     for resource, value in (("gpus", "N"), ("memory", "SIZE"), ("disk", "SIZE"), ("cpus", "N")):
-        if isinstance(reason, NeverMatches):
-            is_meant = resource in reason.unmet_requests
-        else:
-            is_meant = resource.rstrip("s") in reason.lower()
-        if is_meant:
+        if isinstance(reason, NeverMatches) and resource in reason.unmet_requests:
             return f"--{resource}", value
-    return "--set", "KEY=VALUE"
+    return _remedy_for(result)[1] or ("--set", "KEY=VALUE")
 
 
 def status_lines(report: Report, common: Common, every_subjob: bool) -> Iterator[str]:

@@ -22,8 +22,9 @@ from .specs import Row
 MOST_FLAT = 10_000
 PER_DIRECTORY = 1000
 _REQUESTS = ("request_cpus", "request_memory", "request_walltime", "request_disk")
+_FORMATTED_CLUSTER = re.compile(r"\$INT\((?i:cluster(id)?)(,(?P<format>[^%)]*%0?\d{0,2}(\.\d\d?)?[dixX][^%)]*))?\)")
 # A Result is made without keywords, which are slow in a report of many thousands.
-_status_fields = operator.attrgetter(*(name for name in Result._fields if name in JobStatus._fields))
+_status_fields = operator.attrgetter(*(name for name in JobStatus._fields if name != "failure_detail"))
 
 
 def directory_of(record: JobRecord, number: int) -> str:
@@ -70,8 +71,7 @@ class Describer:
                 status = INTERRUPTED
         stdout, stderr = self._streams(row, subjob.number, status.attempt)
         if "submit_commands" in row and status.external_id:
-            cluster = status.external_id.partition(".")[0]
-            stdout, stderr = (re.sub(r"(?i)\$\(cluster(id)?\)", cluster, path) for path in (stdout, stderr))
+            stdout, stderr = _with_ids(stdout, status.external_id), _with_ids(stderr, status.external_id)
         command = list(map(self._shared_word, row["command"]))
         settings = row["ran_with"] if "ran_with" in row else settings_of(row)
         earlier, requested = attempt.earlier[: status.attempt - 1], self._requests_in(settings)
@@ -79,7 +79,7 @@ class Describer:
         set_aside = set_aside_in(stem_of(record, subjob.number), status.attempt) if earlier else None
         origin = (self._shared_word(row["cwd"]), row.get("inputs", ()), row.get("outputs", ()), image)
         details = (stdout, stderr, earlier, row.get("label"), command, requested, set_aside, *origin)
-        return Result._make((record.name, subjob.position, *_status_fields(status), *details))
+        return Result._make((record.name, subjob.position, *_status_fields(status), *details, status.failure_detail))
 
     def spec(self, subjob: Subjob) -> JobSpec:
         """Return what the manager is to run for a subjob's present attempt."""
@@ -110,6 +110,13 @@ class Describer:
         if key not in self._variables:
             self._variables[key] = picked_variables(record.manager["settings"], settings, record.environment or {})
         return self._variables[key]
+
+
+def _with_ids(path: str, external_id: str) -> str:
+    """Fill in the macros of a submit file's path that stand for the id which HTCondor gave to the proc."""
+    cluster = int(external_id.partition(".")[0])
+    path = re.sub(r"(?i)\$\(cluster(id)?\)", str(cluster), re.sub(r"(?i)\$\(jobid\)", external_id, path))
+    return _FORMATTED_CLUSTER.sub(lambda macro: (macro["format"] or "%d") % cluster, path)
 
 
 def with_batch_name(specs: dict[str, JobSpec], name: str, destination: object) -> dict[str, JobSpec]:

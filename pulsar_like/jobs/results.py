@@ -91,6 +91,7 @@ class Result(NamedTuple):
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     image: str | None = None
+    failure_detail: str | None = None
 
     @property
     def final(self) -> bool:

@@ -491,6 +491,17 @@ def test_the_limit_is_the_one_that_applied(new, settings, events, words):
     job = new(**settings)
     job.logs(SUBMIT, EXECUTE, *events)
     assert words in job.message
+    assert job.attempt.status.failure_detail == ("pool_limit" if "lowered" in job.message else None)
+
+
+@pytest.mark.parametrize(
+    "hold, detail",
+    [((3, 7603, "3 times"), "container"), ((6, 0, "Singularity test failed"), "container"), ((6, 2, "No file"), None)],
+)
+def test_a_container_that_does_not_start_is_told_from_a_program(new, hold, detail):
+    job = new()
+    assert job.logs(SUBMIT, held(*hold)) == ("failed", "executable")
+    assert job.attempt.status.failure_detail == detail
 
 
 def test_a_run_at_a_size_that_was_already_too_small_uses_up_no_step(new):

@@ -26,6 +26,11 @@ FAILURE_REMOVED = "removed"
 FAILURE_SUBMIT = "submit"
 FAILURE_UNKNOWN = "unknown"
 
+#: It is the job's container that could not be started, rather than the program in it.
+DETAIL_CONTAINER = "container"
+#: The limit that the job went over is the pool's own, so a larger request does not help.
+DETAIL_POOL_LIMIT = "pool_limit"
+
 
 class Usage(NamedTuple):
     """What a job's latest run used. A figure that is not known is None, not zero."""
@@ -56,6 +61,8 @@ class JobStatus(NamedTuple):
     attempt: int = 1
     #: The job failed as `submit` only because its submitter stopped, so sending it again is safe.
     interrupted: bool = False
+    #: One of the DETAIL_* values, where the failure's usual remedy is the wrong one.
+    failure_detail: str | None = None
 
     @property
     def final(self) -> bool:

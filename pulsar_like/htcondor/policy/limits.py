@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from ..core.holds import HOLD_REASON_EXECUTE_DURATION, HOLD_REASON_JOB_DURATION, Hold, is_walltime_hold
 from ..core.policy import Policy
+from ..core.status import DETAIL_POOL_LIMIT
 from ..core.values import format_duration, format_size, parse_duration
 from ..eventlog.summary import EventLogSummary
 
@@ -17,39 +18,45 @@ _DURATION_COMMANDS = {
 _LIMIT_IN_REASON = re.compile(r"(?:request_walltime|duration) of +([\d+:. dhms]+)")
 
 
-def memory_message(summary: EventLogSummary, policy: Policy) -> str:
+class Cause(NamedTuple):
+    message: str
+    failure_detail: str | None = None
+
+
+def memory_cause(summary: EventLogSummary, policy: Policy) -> Cause:
     steps, slot = policy.memory_steps, summary.provisioned_memory_mib
     use = f" (it reached {format_size(summary.peak_memory_mib)})" if summary.peak_memory_mib else ""
     if not steps:
-        return _size_message("memory", policy, summary.requested_memory_mib, slot, use, format_size)
+        return _size_cause("memory", policy, summary.requested_memory_mib, slot, use, format_size)
     if slot and slot < steps[-1]:
         over = f"The job used more memory than its limit of {format_size(slot)}{use}."
-        return f"{over} The pool did not give it the {format_size(steps[-1])} of retry_request_memory."
+        return Cause(f"{over} The pool did not give it the {format_size(steps[-1])} of retry_request_memory.")
     tried = ", ".join(map(format_size, steps))
-    return f"The job ran out of memory at each size tried: {tried}{use}. Raise retry_request_memory."
+    return Cause(f"The job ran out of memory at each size tried: {tried}{use}. Raise retry_request_memory.")
 
 
-def disk_message(summary: EventLogSummary, policy: Policy) -> str:
+def disk_cause(summary: EventLogSummary, policy: Policy) -> Cause:
     use = f" (it reached {_format_kib(summary.peak_disk_kib)})" if summary.peak_disk_kib else ""
     slot = summary.provisioned_disk_kib
-    return _size_message("disk", policy, summary.requested_disk_kib, slot, use, _format_kib)
+    return _size_cause("disk", policy, summary.requested_disk_kib, slot, use, _format_kib)
 
 
-def time_message(summary: EventLogSummary, hold: Hold, policy: Policy) -> str:
+def time_cause(summary: EventLogSummary, hold: Hold, policy: Policy) -> Cause:
     ran = summary.usage.wall_seconds
     use = f" (it ran for {format_duration(ran)})" if ran else ""
     setting = "request_walltime" if is_walltime_hold(hold) else _DURATION_COMMANDS.get(hold.code)
     if setting is None:
-        return f"The job ran longer than the pool allows{use}. Ask for more time in the way that the site documents."
+        advice = "Ask for more time in the way that the site documents."
+        return Cause(f"The job ran longer than the pool allows{use}. {advice}", DETAIL_POOL_LIMIT)
     asked = policy.limits.get(setting)
     limit = _limit_in(hold.reason) or asked
     of = f" of {format_duration(limit)}" if limit else ""
-    return f"The job ran longer than its time limit{of}{use}. {_advice(setting, asked, limit, format_duration)}"
+    return _with_advice(f"The job ran longer than its time limit{of}{use}.", setting, asked, limit, format_duration)
 
 
-def _size_message(
+def _size_cause(
     resource: str, policy: Policy, in_ad: int | None, slot: int | None, use: str, show: Callable[[int], str]
-) -> str:
+) -> Cause:
     """The job's request can be changed twice: in the job's ad by a transform, and by the size of the slot."""
     setting = f"request_{resource}"
     asked = policy.limits.get(setting)
@@ -57,13 +64,14 @@ def _size_message(
     of = f" of {show(limit)}" if limit else ""
     if limit and slot and show(slot) != show(limit):
         of += f", which the machine raised to {show(slot)}"
-    return f"The job used more {resource} than its limit{of}{use}. {_advice(setting, asked, limit, show)}"
+    return _with_advice(f"The job used more {resource} than its limit{of}{use}.", setting, asked, limit, show)
 
 
-def _advice(setting: str, asked: int | None, limit: int | None, show: Callable[[int], str]) -> str:
+def _with_advice(over: str, setting: str, asked: int | None, limit: int | None, show: Callable[[int], str]) -> Cause:
     if asked and limit and limit < asked:
-        return f"The pool lowered {setting} from {show(asked)}, so ask its administrator how to get more."
-    return f"Raise {setting}."
+        advice = f"The pool lowered {setting} from {show(asked)}, so ask its administrator how to get more."
+        return Cause(f"{over} {advice}", DETAIL_POOL_LIMIT)
+    return Cause(f"{over} Raise {setting}.")
 
 
 def _limit_in(reason: str) -> int | None:

@@ -12,6 +12,7 @@ from ..core.holds import (
     HOLD_REASON_SPOOLING,
     NEW_JOB_HOLDS,
     OUTPUT_HOLDS,
+    SUBCODE_NO_START,
     Hold,
     classify_hold,
     classify_removal,
@@ -23,6 +24,7 @@ from ..core.markers import KILLED, NOT_STARTED_SIGNAL, STOPPED_IN_TIME
 from ..core.policy import Policy
 from ..core.status import (
     COMPLETE,
+    DETAIL_CONTAINER,
     FAILED,
     FAILURE_DISK,
     FAILURE_EXECUTABLE,
@@ -39,7 +41,7 @@ from ..core.status import (
     JobStatus,
 )
 from ..eventlog.summary import ABORTED, TERMINATED, EventLogSummary
-from .limits import disk_message, memory_message, time_message
+from .limits import Cause, disk_cause, memory_cause, time_cause
 
 _SCRATCH_NOTE = (
     "It ran in a scratch directory, because its machine does not share this one's files. Only new files at the top of"
@@ -107,8 +109,9 @@ def hold_status(summary: EventLogSummary, hold: Hold, policy: Policy) -> JobStat
             then = "Its output could not be copied back" if hold.code in OUTPUT_HOLDS else "It was then put on hold"
             return with_note(ending._replace(state=HELD), f"{then}: {reason}.")
     if kind != FAILURE_HOLD:
-        message = f"{_cause_message(summary, hold, kind, policy)} HTCondor: {reason}."
-    elif is_idle_hold(hold):
+        cause, detail = _cause(summary, hold, kind, policy)
+        return JobStatus(HELD, kind, message=f"{cause} HTCondor: {reason}.", failure_detail=detail)
+    if is_idle_hold(hold):
         message = f"The job did not start in time: {reason}."
     else:
         message = f"The job was put on hold (code {hold.code}, subcode {hold.subcode}): {reason}."
@@ -152,8 +155,8 @@ def _removal_status(summary: EventLogSummary, policy: Policy) -> JobStatus:
     if status and status.failure != FAILURE_HOLD:
         status = with_note(status, f"It was then removed: {reason}.")
     elif kind != FAILURE_REMOVED:
-        cause = _cause_message(summary, Hold(0), kind, policy)
-        status = JobStatus(FAILED, kind, message=f"{cause} The pool removed it: {reason}.")
+        cause, detail = _cause(summary, Hold(0), kind, policy)
+        status = JobStatus(FAILED, kind, message=f"{cause} The pool removed it: {reason}.", failure_detail=detail)
     else:
         held = f" It was on hold: {_readable(hold.reason)}." if hold and hold.code not in NEW_JOB_HOLDS else ""
         status = JobStatus(FAILED, kind, message=f"The job was removed from the queue: {reason}.{held}")
@@ -170,19 +173,21 @@ def _removed_at_barrier(summary: EventLogSummary) -> bool:
     return summary.untouched and (expired or (summary.hold is not None and summary.hold.code == HOLD_REASON_SPOOLING))
 
 
-def _cause_message(summary: EventLogSummary, hold: Hold, kind: str, policy: Policy) -> str:
+def _cause(summary: EventLogSummary, hold: Hold, kind: str, policy: Policy) -> Cause:
     if kind == FAILURE_MEMORY:
-        return memory_message(summary, policy)
+        return memory_cause(summary, policy)
     if kind == FAILURE_DISK:
-        return disk_message(summary, policy)
+        return disk_cause(summary, policy)
     if kind == FAILURE_WALLTIME:
-        return time_message(summary, hold, policy)
+        return time_cause(summary, hold, policy)
     if kind == FAILURE_EXECUTABLE:
-        return "The job's program could not be started."
+        # HTCondor has no code of its own for a container that fails its test.
+        is_container = hold.subcode == SUBCODE_NO_START or "Singularity test failed" in hold.reason
+        return Cause("The job's program could not be started.", DETAIL_CONTAINER if is_container else None)
     unusable = "An input file, an output file or a directory of the job is missing or unusable."
     if summary.exit_unknown and hold.code in OUTPUT_HOLDS:
-        return f"{unusable} The program may have failed first, but the log does not say: see its stderr."
-    return unusable
+        return Cause(f"{unusable} The program may have failed first, but the log does not say: see its stderr.")
+    return Cause(unusable)
 
 
 def _readable(reason: str) -> str:
