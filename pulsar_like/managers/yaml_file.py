@@ -1,9 +1,10 @@
 """Reads a YAML file however an editor saved it, and refuses one that is too large or too deep."""
 
-import contextlib
 import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
 import yaml
 
@@ -22,16 +23,6 @@ _LAYOUT = re.compile(r"(?m)^[ \xa0-]*(?:[\w+<][\w+.<-]*:[ \xa0]+)?")
 class _Loader(yaml.SafeLoader):
     """Keeps numbers and dates as they were written: YAML 1.1 would read the account 0123 as 83."""
 
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
 
 def _as_written(loader: yaml.SafeLoader, node: Any) -> object:
     return int(node.value) if re.fullmatch(r"0|-?[1-9]\d{0,17}", node.value) else str(node.value)
@@ -41,49 +32,32 @@ for _kind in ("int", "float", "timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_written)
 
 
-class _Extent(NamedTuple):
-    values: int
-    characters: int
-    levels: int
+def _nodes(node: yaml.Node, depth: int = 0) -> Iterator[yaml.Node]:
+    """Yield a node and all that is in it, with every alias written out."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    yield node
+    if not isinstance(node, yaml.ScalarNode):
+        for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _nodes(child, depth + 1)
 
 
-def _measure(node: yaml.Node, known: dict[int, _Extent], depth: int = 0) -> _Extent:
-    """Refuse a node that exceeds the limits, or has a key that is given twice, of which YAML would drop one."""
-    if isinstance(node, yaml.ScalarNode):
-        if "\ufffd" in node.value:
-            raise ValueError(f"line {node.start_mark.line + 1} does not decode. Save the file as UTF-8")
-        return _Extent(1, len(node.value), 0)
-    if id(node) not in known and depth < MAX_DEPTH:
-        children = node.value
-        if isinstance(node, yaml.MappingNode):
-            children, seen = [part for pair in node.value for part in pair], set()
+def _check(root: yaml.Node) -> None:
+    """Refuse a document that exceeds the limits, or has a key that is given twice, of which YAML would drop one."""
+    characters = 0
+    for count, node in enumerate(_nodes(root), 1):
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+            if "\ufffd" in node.value:
+                raise ValueError(f"line {node.start_mark.line + 1} does not decode. Save the file as UTF-8")
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
             for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
                 if key.value in seen:
                     raise ValueError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice")
                 seen.add(key.value)
-        values, characters, levels = zip((1, 0, 0), *(_measure(c, known, depth + 1) for c in children), strict=True)
-        known[id(node)] = _Extent(sum(values), sum(characters), max(levels) + 1)
-    extent = known.get(id(node))
-    if extent is None or extent.levels > MAX_DEPTH:
-        raise ValueError(f"its aliases nest deeper than the limit of {MAX_DEPTH} levels")
-    if extent.values > MAX_VALUES or extent.characters > MAX_CHARACTERS:
-        raise ValueError(f"with its aliases written out it exceeds the limit of {MAX_VALUES} values or 16 MiB")
-    return extent
-
-
-def _count_values(text: str) -> None:
-    """Refuse a text with too many values. libyaml counts them in a fraction of the time that loading them takes."""
-    if len(text) <= MAX_VALUES:
-        return
-    values = depth = 0
-    with contextlib.suppress(yaml.YAMLError):  # The loader reports such faults, and too deep a nesting.
-        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            values += isinstance(event, yaml.NodeEvent)
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if values > MAX_VALUES:
-                raise ValueError(f"it holds more than the limit of {MAX_VALUES} values")
-            if depth > MAX_DEPTH:
-                return
+        if count > MAX_VALUES or characters > MAX_CHARACTERS:
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES} values or 16 MiB, counting its aliases")
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -94,12 +68,14 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
         text = _LAYOUT.sub(lambda layout: layout.group().replace("\xa0", " "), decode_text(data))
-        _count_values(text)
-        loader = _Loader(text)
-        node = loader.get_single_node()
-        document = loader.construct_document(node) if node and _measure(node, {}) else None
+        loader, document = _Loader(text), None
+        if node := loader.get_single_node():
+            _check(node)
+            document = loader.construct_document(node)
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}") from None
+    except RecursionError:
+        raise ConfigurationError(f"{path}: it is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except yaml.MarkedYAMLError as error:
         # PyYAML's own text quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
