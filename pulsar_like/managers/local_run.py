@@ -44,8 +44,7 @@ def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
         return missing
     try:
         with OutputWatch(spec, job.layout) as outputs, working_directory(spec, job.layout) as (directory, program):
-            status = _run_in(directory, program, job, unwanted)
-        outputs.write_manifest()
+            status = _run_in(directory, program, job, outputs, unwanted)
     except (OSError, ValueError) as error:
         if status.failure:
             return status._replace(message=f"{status.message} Its files could not be copied back either: {error}")
@@ -58,7 +57,9 @@ def run(job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
     return status
 
 
-def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], bool]) -> JobStatus:
+def _run_in(
+    directory: str, program: str, job: LocalJob, outputs: OutputWatch, unwanted: Callable[[], bool]
+) -> JobStatus:
     spec, started_at = job.spec, time.time()
     with contextlib.ExitStack() as files:
         try:
@@ -83,7 +84,7 @@ def _run_in(directory: str, program: str, job: LocalJob, unwanted: Callable[[], 
             why = f"the interpreter that {program!r} names is missing. Check its #! line." if exists else error
             return JobStatus(FAILED, FAILURE_EXECUTABLE, message=f"The job's program could not be started: {why}")
     with contextlib.closing(child):
-        return _supervise(child, job, unwanted, started_at)
+        return _supervise(child, job, outputs, unwanted, started_at)
 
 
 def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
@@ -93,7 +94,9 @@ def _missing(spec: JobSpec, paths: list[str]) -> JobStatus | None:
     return None
 
 
-def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool], started_at: float) -> JobStatus:
+def _supervise(
+    child: ChildProcess, job: LocalJob, outputs: OutputWatch, unwanted: Callable[[], bool], started_at: float
+) -> JobStatus:
     walltime = job.walltime
     began = checked = time.monotonic()
     stopped_at, overran, pause = None, False, 0.001
@@ -109,6 +112,7 @@ def _supervise(child: ChildProcess, job: LocalJob, unwanted: Callable[[], bool],
             overran = bool(walltime) and now - began > walltime
             if overran or now - checked > 0.25:
                 checked = now
+                outputs.note_progress()
                 if overran or unwanted():
                     stopped_at = now
                     child.signal(signal.SIGTERM)

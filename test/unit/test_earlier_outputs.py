@@ -2,11 +2,13 @@
 
 import errno
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.driving import finish, manager_of, shell
+from support import wait_for
+from support.driving import finish, manager_of, python, shell
 from support.layouts import tree
 
 from pulsar_like import StoreError
@@ -63,3 +65,37 @@ def test_what_an_update_no_longer_names_or_now_reads_stays(failed, update):
     updated = spec._replace(**update)
     set_aside(updated, stem, 2)
     assert tree(updated.cwd) == WRITTEN
+
+
+def test_what_a_killed_process_had_let_its_job_write_is_set_aside(tmp_path):
+    work, stem = tmp_path / "work", str(tmp_path / "0")
+    (work / "out").mkdir(parents=True)
+    (work / "out/mine").write_text("mine")
+    script = "echo broken | tee out/1 r; sleep 100"
+    spec = set_aside(shell(script, work, outputs=["out", "r"]), stem, 1)
+    host = python(f"""
+        manager, job = manager_of("local"), shell({script!r}, {str(work)!r}, outputs=["out", "r"])
+        finish(manager, manager.launch({{"job": job._replace(manifest={spec.manifest!r})}}))
+    """)
+    manifest = Path(spec.manifest)
+    try:
+        wait_for(lambda: manifest.exists() and manifest.read_bytes().count(b"\0") == 2)
+        wait_for(lambda: manifest.stat().st_mtime > time.time())
+    finally:
+        host.kill(), host.wait()
+    (work / "out/later").write_text("mine")
+    set_aside(spec, stem, 2)
+    assert tree(work) == {"out/mine": "mine", "out/later": "mine"}
+    assert tree(f"{stem}.earlier/1").keys() == {"out/1", "r"}
+
+
+def test_a_retry_waits_for_what_a_cancelled_attempt_writes_as_it_stops(tmp_path):
+    work, stem = tmp_path / "work", str(tmp_path / "0")
+    work.mkdir()
+    spec = shell("trap 'echo broken > r; exit' TERM; touch ../ready; sleep 100 & wait", work, outputs=["r"])
+    with manager_of("local") as manager:
+        manager.launch({"job": set_aside(spec, stem, 1)})
+        wait_for((tmp_path / "ready").exists)
+        manager.kill(["job"])
+        set_aside(spec, stem, 2)
+    assert (tree(work), tree(f"{stem}.earlier/1")) == ({}, {"r": "broken\n"})
