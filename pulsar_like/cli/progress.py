@@ -2,53 +2,22 @@
 
 import contextlib
 import math
-import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.status import FINAL_STATES
 from ..jobs import WAITING, Job
 from ..jobs.results import job_state
+from ..progress_bar import can_show_bar, progress_bar
 from .options import Common
-from .output import notice, safe
+from .output import notice
 from .reports import headline, replace_line
 
 _LINE_SECONDS = 5.0
 #: Once a job has only waited for this long, the pool is asked why. It is asked again each time the wait doubles.
 _IDLE_SECONDS = 15.0
-_COLOURS = {"complete": "green", "failed": "red", "cancelled": "magenta", "held": "yellow", "running": "cyan"}
-
-
-def _bar(job: Job) -> Any:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.progress_bar import ProgressBar
-    from rich.table import Table
-    from rich.text import Text
-
-    began, counts = time.monotonic(), job.counts
-
-    def picture() -> Table:
-        nonlocal counts
-        with contextlib.suppress(PulsarLikeError):  # The command itself reports it.
-            counts = job.counts
-        elapsed = int(time.monotonic() - began)
-        done = sum(count for state, count in counts.items() if state in FINAL_STATES)
-        words = Text(", ").join(Text(f"{count:,} {state}", _COLOURS.get(state, "")) for state, count in counts.items())
-        figures = Text(f"{done:,}/{job.size:,}  {elapsed // 60}:{elapsed % 60:02}")
-        bar = ProgressBar(job.size, done, width=24, complete_style="blue", finished_style="blue")
-        row = Table.grid(padding=(0, 2))
-        row.add_row(Text(safe(job.name), "bold", no_wrap=True, overflow="ellipsis"), bar, figures)
-        table = Table.grid()
-        table.add_row(row)
-        table.add_row(words)
-        return table
-
-    return Live(console=Console(stderr=True), get_renderable=picture, transient=True, redirect_stdout=False)
 
 
 def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> None:
@@ -86,10 +55,9 @@ def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> No
 
 @contextlib.contextmanager
 def progress(job: Job, common: Common) -> Iterator[None]:
-    terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    over = threading.Event()
-    with _bar(job) if terminal else contextlib.nullcontext():
-        threading.Thread(target=_narrate, args=(job, common, over, not terminal), daemon=True).start()
+    over, lines = threading.Event(), not can_show_bar()
+    with progress_bar(job):
+        threading.Thread(target=_narrate, args=(job, common, over, lines), daemon=True).start()
         try:
             yield
         finally:

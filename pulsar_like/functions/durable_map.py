@@ -8,13 +8,13 @@ import os
 import re
 import shlex
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..htcondor import CANCELLED, FAILED, RUNNING, ConfigurationError, JobStatus
 from ..jobs import Client, Job, JobExists, NoSuchJob, Result
+from ..progress_bar import progress_bar
 from .calls import PYTHON_VERSION, CallFiles
 from .chunks import Chunking, in_chunks
 from .dispatcher import IDLE_SECONDS, report_idle
@@ -143,12 +143,11 @@ class DurableMap:
         job, ended, count, has_failed = self.job, dict[int, Result](), 0, False
         results = _outcomes(job)
         try:
-            with _progress(job) as advance:
+            with progress_bar(job):
                 for index in range(job.size):
                     while index not in ended:
                         result = next(results)
                         ended[result.index], count = result, count + 1
-                        advance()
                     outcomes = self._read(ended.pop(index))
                     if advise and index == 0 and not job.ran_nothing:
                         self._advise(outcomes)
@@ -199,24 +198,3 @@ def _outcomes(job: Job) -> Iterator[Result]:
             if len(remaining) == before and RUNNING not in job.counts:
                 patience *= 2
                 report_idle(lambda: job.why_idle().values())
-
-
-@contextlib.contextmanager
-def _progress(job: Job) -> Iterator[Callable[[], None]]:
-    """Show a bar if stderr is a terminal, and give the function that advances it."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    from rich import console, progress
-
-    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
-    # Where stdout is the terminal too, what the program prints has to go above the bar.
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        *columns,
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
-    ) as bar:
-        task = bar.add_task(job.name, total=job.size)
-        yield lambda: bar.advance(task)
