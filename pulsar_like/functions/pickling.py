@@ -22,8 +22,6 @@ from .worker import describe
 
 cloudpickle = import_cloudpickle()
 
-__all__ = ["CallPickler", "Pickler", "modules_reached", "shared_parts", "unpicklable"]
-
 _CACHED_FUNCTION = type(functools.cache(abs))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 #: The pickler writes a long string or an array's data in one go. One of this size is a piece by itself.
@@ -127,6 +125,13 @@ def shared_parts(function: object, first: Sequence[object] = (), last: Sequence[
     return [*large, *_large_parts(function), (function, *map(type, first))]
 
 
+@functools.lru_cache(maxsize=1)
+def _import_paths(cwd: str, *entries: str) -> dict[str, list[str]]:
+    """Return sys.path for a job that has this interpreter, and for one that has another."""
+    path = [os.path.join(cwd, entry) if entry else cwd for entry in entries]
+    return {"path": path, "own_path": list(filter(is_own, path))}
+
+
 class CallPickler:
     """Pickles calls of one function. The `shared` objects are pickled only once, and begin every call."""
 
@@ -159,10 +164,9 @@ class CallPickler:
         """Return the current directory, and the pickle of all that a job needs before it can load a call."""
         if names not in self._contexts:
             cwd, inode = current_directory()
-            path = [os.path.join(cwd, entry) if entry else cwd for entry in sys.path if isinstance(entry, str)]
+            paths = _import_paths(cwd, *(entry for entry in sys.path if isinstance(entry, str)))
             modules = {name: tuple(module) for name, module in own_modules(names).items()}
-            context = {"cwd": cwd, "inode": inode, "prefix": sys.prefix, "path": path, "modules": modules}
-            context["own_path"] = list(filter(is_own, path))
+            context = {"cwd": cwd, "inode": inode, "prefix": sys.prefix, "modules": modules, **paths}
             self._contexts[names] = cwd, self._files.piece([pickle.dumps(context)])
         return self._contexts[names]
 
