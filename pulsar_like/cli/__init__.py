@@ -1,5 +1,6 @@
 """The pulsar-like command. It parses, calls the library and prints."""
 
+import atexit
 import gc
 import logging
 import os
@@ -57,6 +58,9 @@ class _Commands(click.Group):
                 formatter.write_dl([(name, _load(name).get_short_help_str(width)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Imports and a large job make very many small objects and hardly any cycles, and the exit frees them all.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except PulsarLikeError as error:
@@ -86,7 +90,6 @@ def main() -> None:
     Exit status: 0 done; 1 a job failed or was cancelled, or a check found a fault; 2 wrong usage or configuration;
     3 the pool or the store cannot be reached; 124 `wait --timeout` gave up.
     """
-    gc.set_threshold(20_000)  # A large job is very many small objects, and hardly any cycles.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed by the shell.
             setattr(sys, name, open(os.devnull, "w"))

@@ -10,7 +10,7 @@ import click
 
 from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError
 from ..htcondor.core.values import parse_duration
-from ..jobs import Client, JobNotFinished, NoSuchJob
+from ..jobs import JobNotFinished, NoSuchJob
 from .options import Common, common_options, request_options, requested_settings
 from .output import exit_status, notice, show, show_json
 from .reports import headline, is_abridged
@@ -140,7 +140,7 @@ def forget(names: tuple[str, ...], older_than: float | None, force: bool, common
         # Later jobs go first, because they may be waiting for earlier ones.
         for name in dict.fromkeys(names or reversed(client.names())):
             try:
-                if older_than is None or _is_older(client, name, older_than):
+                if older_than is None or client.job(name).created < time.time() - older_than:
                     forgotten[name] = False
                     client.forget(name, force)
                     forgotten[name] = True
@@ -159,7 +159,3 @@ def forget(names: tuple[str, ...], older_than: float | None, force: bool, common
     if not forgotten and not status:
         notice("No job is that old.")
     sys.exit(status)
-
-
-def _is_older(client: Client, name: str, seconds: float) -> bool:
-    return client.job(name).created < time.time() - seconds

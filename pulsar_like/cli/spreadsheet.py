@@ -3,48 +3,34 @@
 import csv
 import io
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 
 from ..jobs import Result
 from ..jobs.output import last_stderr_line
 from .output import one_line, show
 
-_COLUMNS: dict[str, Callable[[Result], object]] = {
-    "job": lambda result: result.job,
-    "index": lambda result: result.index,
-    "label": lambda result: result.label,
-    "state": lambda result: result.state,
-    "failure": lambda result: result.failure,
-    "exit_code": lambda result: result.exit_code,
-    "signal": lambda result: result.signal,
-    "message": lambda result: result.message,
-    "last_stderr_line": lambda result: last_stderr_line(result) if result.state == "failed" else None,
-    "attempt": lambda result: result.attempt,
-    "external_id": lambda result: result.external_id,
-    "host": lambda result: result.usage.host,
-    "cpu_seconds": lambda result: result.usage.cpu_seconds,
-    "wall_seconds": lambda result: result.usage.wall_seconds,
-    "peak_memory_mib": lambda result: result.usage.peak_memory_mib,
-    "requested_cpus": lambda result: result.requested.cpus,
-    "requested_memory_mib": lambda result: result.requested.memory_mib,
-    "requested_walltime_seconds": lambda result: result.requested.walltime_seconds,
-    "command": lambda result: shlex.join(result.command or ()),
-    "stdout": lambda result: result.stdout,
-    "stderr": lambda result: result.stderr,
-    "cwd": lambda result: result.cwd,
-    "inputs": lambda result: shlex.join(result.inputs),
-    "outputs": lambda result: shlex.join(result.outputs),
-    "image": lambda result: result.image,
-    "started_at": lambda result: _time(result.usage.started_at),
-    "ended_at": lambda result: _time(result.usage.ended_at),
-}
+_COLUMNS = """job index label state failure exit_code signal message last_stderr_line attempt external_id host
+cpu_seconds wall_seconds peak_memory_mib requested_cpus requested_memory_mib requested_walltime_seconds command stdout
+stderr cwd inputs outputs image started_at ended_at""".split()
 # A spreadsheet computes a cell that starts with one of these, even if the cell is in quotes.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def _time(moment: float | None) -> str | None:
     return None if moment is None else datetime.fromtimestamp(moment).astimezone().isoformat(timespec="seconds")
+
+
+def _values(result: Result) -> dict[str, object]:
+    return {
+        **result._asdict(),
+        **result.usage._asdict(),
+        **{f"requested_{name}": amount for name, amount in result.requested._asdict().items()},
+        **{name: shlex.join(getattr(result, name) or ()) for name in ("command", "inputs", "outputs")},
+        "last_stderr_line": last_stderr_line(result) if result.state == "failed" else None,
+        "started_at": _time(result.usage.started_at),
+        "ended_at": _time(result.usage.ended_at),
+    }
 
 
 def _cell(value: object) -> object:
@@ -58,7 +44,7 @@ def show_csv(results: Iterable[Result]) -> None:
     """Print a header, and a row for each subjob. Text is in quotes, and numbers are not."""
     show(",".join(_COLUMNS))
     for result in results:
-        line = io.StringIO()
+        line, values = io.StringIO(), _values(result)
         writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC, lineterminator="")
-        writer.writerow(_cell(column(result)) for column in _COLUMNS.values())
+        writer.writerow(_cell(values[column]) for column in _COLUMNS)
         show(line.getvalue())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from ..htcondor import ConfigurationError
-from ..jobs import Job, Result
+from ..jobs import Job, Result, RowUpdate
 from ..managers.config import nearest
 from .output import one_line
 
@@ -72,7 +72,7 @@ def _ranges(results: Iterable[Result]) -> list[str]:
     return [str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans]
 
 
-def name_of(result: Result) -> str:
+def name_of(result: Result | RowUpdate) -> str:
     """Return a subjob's index, and its label if it has one."""
     return f"{result.index} ({one_line(result.label)})" if result.label else str(result.index)
 

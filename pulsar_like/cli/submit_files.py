@@ -8,7 +8,6 @@ from typing import Any
 
 from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.core.settings import overlaid
-from ..inputs import from_submit_file
 from .options import pairs
 
 _OF_A_COMMAND = {"each": "--each", "table": "--table", "inputs": "--input", "outputs": "--output", "env": "--env"}
@@ -33,6 +32,8 @@ def is_submit_file(path: str) -> bool:
 
 def specs_of(options: Mapping[str, Any], settings: Mapping[str, Any]) -> Sequence[JobSpec]:
     """Read the submit file that is the command. `settings` beat the file's own."""
+    from ..inputs import from_submit_file
+
     path, *variables = options["command"]
     for key, option in _OF_A_COMMAND.items():
         if options[key]:

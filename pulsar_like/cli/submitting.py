@@ -12,7 +12,6 @@ import click
 
 from ..htcondor import ConfigurationError, JobSpec
 from ..htcondor.core.settings import canonical_key
-from ..inputs import from_lines, from_table
 from ..jobs import Client, Job, Report
 from ..jobs.output import file_pieces
 from ..managers import Config, ManagerConfig, load_config
@@ -93,16 +92,14 @@ def _specs(options: dict[str, Any]) -> Sequence[JobSpec]:
         settings=settings,
         **{key: options[key] for key in ("inputs", "outputs", "stdout", "stderr")},
     )
-    if table is not None:
-        return from_table(
-            table,
-            template,
-            key=options["key"],
-            source=f"--table {table}",
-            encoding=encoding,
-            section=options["section"],
-        )
-    return [template] if each is None else from_lines(each, template, source=f"--each {each}", encoding=encoding)
+    if table is None and each is None:
+        return [template]
+    from ..inputs import from_lines, from_table
+
+    if each is not None:
+        return from_lines(each, template, source=f"--each {each}", encoding=encoding)
+    chosen = {name: options[name] for name in ("key", "section", "encoding")}
+    return from_table(table, template, source=f"--table {table}", **chosen)
 
 
 def _what_became_of_the_name(job: Job, common: Common) -> str:

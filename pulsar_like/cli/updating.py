@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from ..jobs import Job, RowUpdate
 from .options import Common
 from .output import notice, one_line, show, show_json
+from .subjob_selection import name_of
 
 _MOST_NAMED = 10
-
-
-def _subjob(row: RowUpdate) -> str:
-    return f"{row.index} ({one_line(row.label)})" if row.label else str(row.index)
 
 
 def _line(row: RowUpdate) -> str:
@@ -19,7 +16,7 @@ def _line(row: RowUpdate) -> str:
     if row.cancelled:
         action = f"cancel and {action}"
     stays = f". Its output stays: {', '.join(row.outputs)}" if row.dropped and row.outputs else ""
-    return f"  {action} {_subjob(row)}: {one_line(row.reason + stays)}"
+    return f"  {action} {name_of(row)}: {one_line(row.reason + stays)}"
 
 
 def print_dry_run(name: str, rows: Sequence[RowUpdate], common: Common) -> None:
@@ -42,6 +39,6 @@ def print_update(job: Job) -> None:
     notice(f"Updated {job.name}: {counts}.{' There was nothing to run.' if job.ran_nothing else ''}")
     left = [row for row in job.updated if row.dropped and row.outputs]
     for row in left[:_MOST_NAMED]:
-        notice(f"  Subjob {_subjob(row)} is dropped. Its output stays: {one_line(', '.join(row.outputs))}")
+        notice(f"  Subjob {name_of(row)} is dropped. Its output stays: {one_line(', '.join(row.outputs))}")
     if len(left) > _MOST_NAMED:
         notice(f"  So does that of {len(left) - _MOST_NAMED:,} more dropped subjobs.")

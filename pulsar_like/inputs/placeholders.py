@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
 from typing import NamedTuple
 
+from ..managers.config import nearest
 from .table import column_name, position_of
 
 _BRACES = re.compile(r"(?P<dollar>\$?)(?P<open>\{+)(?P<name>[^{}\n]*)(?P<close>\}+)")
@@ -53,7 +53,7 @@ def _looks_like_a_column(name: str, columns: Sequence[str]) -> bool:
     if _WORD.fullmatch(name):
         return True
     folded = [column.casefold() for column in columns if column]
-    return not _CODE.search(name) and bool(get_close_matches(name.casefold(), folded, 1, 0.75))
+    return not _CODE.search(name) and bool(nearest(name.casefold(), folded))
 
 
 def parse(text: str, columns: Sequence[str]) -> Pieces:

@@ -84,7 +84,7 @@ def from_lines(path: Path, template: Spec, *, source: str = "", encoding: str | 
 
     `template` is a command or a JobSpec, in which {index} is the subjob's index. `source` names the file in errors.
     """
-    spec, lines = _as_spec(template), read_lines(path, source, encoding)
+    spec, lines = _as_spec(template), read_lines(path, source or str(path), encoding)
     if len(lines) > 1 and not any(map(_IN_A_LIST.search, _texts(spec))):
         raise ConfigurationError(f"The command has no {{}}, so no subjob would get its line. {_FOR_REPEATS}")
 

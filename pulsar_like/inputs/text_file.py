@@ -66,9 +66,8 @@ def all_lines(path: Path, source: str, encoding: str | None) -> list[str]:
     return lines
 
 
-def read_lines(path: Path, source: str = "", encoding: str | None = None) -> list[str]:
+def read_lines(path: Path, source: str, encoding: str | None) -> list[str]:
     """Return the lines that are not blank, without the spaces at their ends. `source` names the file in errors."""
-    source = source or str(path)
     lines = all_lines(path, source, encoding)
     for number, line in enumerate(lines, 1):
         if UNDECODED.search(line):
