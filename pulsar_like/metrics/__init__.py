@@ -1,7 +1,6 @@
 """Prometheus metrics of an engine, which the setting `metrics` switches on. No trouble with them affects a job."""
 
 import logging
-import weakref
 from collections.abc import Callable
 
 from ..htcondor import Census, ConfigurationError, Destination, Engine, Observer
@@ -19,19 +18,13 @@ def observe(engine: Engine, manager: str, at_once: bool = True) -> None:
 
     Without `at_once`, nothing is opened or written until the engine is first used.
     """
-    engine.observer = observer_for(engine.destination, manager, weakref.WeakMethod(engine.census), at_once)
+    engine.observer = observer_for(engine.destination, manager, engine.census, at_once)
 
 
 def observer_for(
-    destination: Destination,
-    manager: str,
-    census: Callable[[], Callable[[], Census] | None] = lambda: None,
-    at_once: bool = True,
+    destination: Destination, manager: str, census: Callable[[], Census] | None = None, at_once: bool = True
 ) -> Observer | None:
-    """Return an observer that exports what it is told, or None if metrics are off or cannot be had.
-
-    `census` is a weak reference to the function that gives the gauges.
-    """
+    """Return an observer that exports what it is told and the gauges of `census`, or None if metrics are off."""
     try:
         target = parse_target(destination["metrics"])
     except ConfigurationError as error:

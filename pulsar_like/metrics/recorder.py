@@ -14,9 +14,7 @@ _OUTCOMES = ((htcondor.COMPLETE, ""), (htcondor.CANCELLED, ""), *((htcondor.FAIL
 
 
 class Recorder(Observer):
-    def __init__(
-        self, exporter: Exporter, manager: str, census: Callable[[], Callable[[], Census] | None], at_once: bool
-    ) -> None:
+    def __init__(self, exporter: Exporter, manager: str, census: Callable[[], Census] | None, at_once: bool) -> None:
         self._exporter, self._manager, self._census = exporter, manager, census
         exporter.gauges.add(self)
         # Prometheus sees no increase in a counter that first appears as 1.
@@ -46,10 +44,9 @@ class Recorder(Observer):
 
     def levels(self) -> Figures:
         """Return the present values of the gauges."""
-        take_census = self._census()
-        if take_census is None:
+        if self._census is None:
             return {}
-        census = take_census()
+        census = self._census()
         figures = series.PENDING_REMOVALS.figures(census.pending_removals, self._manager)
         for state in dict.fromkeys((*_STATES, *census.jobs)):
             add(figures, series.JOBS.figures(census.jobs.get(state, 0), self._manager, state))
