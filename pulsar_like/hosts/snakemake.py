@@ -20,6 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Optional
 
+from packaging.version import Version
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
@@ -143,14 +144,6 @@ def _title(job: Any) -> str:
     return " ".join([job.name, *(f"{name}={value}" for name, value in wildcards.items())])
 
 
-def _own_name(manager: ManagerInterface) -> dict[str, Any]:
-    return {key: value for key, value in manager.settings.items() if key == "batch_name"}
-
-
-def _version_numbers(release: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", release)]
-
-
 def _cause(status: JobStatus, log: str) -> str:
     """Say why a job failed. A job is a second Snakemake, which exits with 1 and logs what its rule did."""
     if status.failure != FAILURE_EXIT_CODE:
@@ -173,7 +166,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     """Runs Snakemake's jobs. Snakemake submits them on its main thread, and checks them on another."""
 
     def __post_init__(self) -> None:
-        if _version_numbers(installed := version("snakemake")) < _version_numbers(_OLDEST_SNAKEMAKE):
+        if Version(installed := version("snakemake")) < Version(_OLDEST_SNAKEMAKE):
             raise WorkflowError(
                 f"Snakemake {installed} would ask for the wrong memory. The executor pulsar-like needs"
                 f" {_OLDEST_SNAKEMAKE} or later: pip install --upgrade snakemake"
@@ -262,9 +255,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         settings |= {key: f"{resources[name]}{unit}" for name, (key, unit) in _RESOURCES.items() if resources.get(name)}
         settings |= {name: value for name, value in resources.items() if name.startswith("submit_")}
         # HTCondor would read some characters as a macro or an escape.
-        settings = overlaid(
-            overlaid({"batch_name": re.sub(r"[^\w.,= /-]", "_", _title(job))}, _own_name(manager)), settings
-        )
+        name = manager.settings.get("batch_name") or re.sub(r"[^\w.,= /-]", "_", _title(job))
+        settings = overlaid({"batch_name": name}, settings)
         script, log = self.get_jobscript(job), str(self._logs / f"{job_id}.log")
         self.write_jobscript(job, script)
         if self._carries_files:
