@@ -21,7 +21,6 @@ from ..htcondor import (
     FAILURE_MEMORY,
     FAILURE_SUBMIT,
     FAILURE_WALLTIME,
-    HELD,
     RUNNING,
     SUBMITTING,
     ConfigurationError,
@@ -61,8 +60,6 @@ class _State(AsynchronousJobState):  # type: ignore[misc]
         self.script = Script(tag, directory, *files)
         self.settings = galaxy_settings(wrapper.job_destination.params)
         self.embeds_metadata = asbool(self.settings.get("embed_metadata_in_job", True))
-        #: The state and the message that were last reported to Galaxy.
-        self.reported = ("", "")
         self.has_entry_points = False
 
 
@@ -235,8 +232,11 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self._save_external_id(state, status)
             if status.final:
                 return not self._report_outcome(state, status)
-            if (status.state, status.message) != state.reported:
-                self._report_progress(state, status)
+            if (running := status.state == RUNNING) != state.running:
+                if state.job_wrapper.get_state() in (Job.states.QUEUED, Job.states.RUNNING):
+                    state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
+                state.start_time = None  # Galaxy's own time limits count from here.
+                state.running = running
             if state.running and not state.has_entry_points:
                 state.has_entry_points = state.job_wrapper.check_for_entry_points()
             if state.check_limits():
@@ -246,17 +246,6 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
             log.exception("%s: Galaxy could not be told of its state; trying again", self._about(state))
             self.sa_session.rollback()
         return True
-
-    def _report_progress(self, state: _State, status: JobStatus) -> None:
-        running = status.state == RUNNING
-        if status.state == HELD:
-            log.warning("%s is held: %s", self._about(state), status.message)
-        if running != state.running:
-            if state.job_wrapper.get_state() in (Job.states.QUEUED, Job.states.RUNNING):
-                state.job_wrapper.change_state(Job.states.RUNNING if running else Job.states.QUEUED)
-            state.start_time = None  # Galaxy's own time limits count from here.
-            state.running = running
-        state.reported = (status.state, status.message)
 
     def _report_outcome(self, state: _State, status: JobStatus) -> bool:
         """Hand an ended job back to Galaxy. Return False if Galaxy is still stopping it."""

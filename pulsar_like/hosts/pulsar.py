@@ -17,7 +17,6 @@ from ..htcondor import (
     CANCELLED,
     COMPLETE,
     FAILED,
-    HELD,
     QUEUED,
     RUNNING,
     SUBMITTING,
@@ -55,7 +54,6 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         self._settings = own_settings(options)
         refuse_misspelt_keys(without_pulsars_own(options), f"Manager {name}")
         self._failure_exit_code = failure_exit_code(options)
-        self._holds: dict[str, str] = {}
         #: The live jobs that this process has given to the engine to send.
         self._started: set[str] = set()
         # Managers share the staging directory, and each has to tell its own jobs there.
@@ -141,9 +139,6 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
         except (OSError, ValueError, PulsarLikeError):  # Galaxy would take an error for the end of the job.
             log.exception("%s: its status cannot be learned just now", self._about(job_id))
             status = JobStatus(QUEUED)
-        if status.state == HELD and self._holds.get(job_id) != status.message:
-            self._holds[job_id] = status.message
-            log.warning("%s is held: %s", self._about(job_id), status.message)
         return _STATUSES.get(status.state, _STATUSES[QUEUED])
 
     def _report(self, job_id: str, status: JobStatus) -> JobStatus:
@@ -196,8 +191,7 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
             log.exception("%s could not be cancelled", self._about(job_id))
 
     def _kill_external(self, external_id: str) -> None:
-        for job_id in [job_id for job_id, known in list(self._external_ids.items()) if known == external_id]:
-            self.kill(job_id)
+        """Do nothing. Pulsar requires this method, but calls it only from the `kill` that ours replaces."""
 
     def clean(self, job_id: str) -> None:
         # Without its directory, nobody would own a job that still runs. So an error here keeps the directory.
@@ -229,7 +223,6 @@ class HTCondorQueueManager(ExternalBaseManager):  # type: ignore[misc]
 
     def _deactivate_job(self, job_id: str) -> None:
         self._external_ids.pop(job_id, None)
-        self._holds.pop(job_id, None)
         self._started.discard(job_id)
 
     def shutdown(self, timeout: float | None = None) -> None:

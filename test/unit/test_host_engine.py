@@ -67,6 +67,14 @@ def test_an_exit_code_that_never_comes(host, tmp_path, script_code, failure):
     restarted.engine.shutdown(0)
 
 
+def test_a_hold_is_logged_once(host, caplog):
+    held = "012 (007.000.000) 2026-01-05 10:00:02 Job was held.\n\tvia condor_hold\n\tCode 1 Subcode 0\n...\n"
+    script = host.job("job", RUNNING + held)
+    assert [host.status(script).state for _ in range(2)] == ["held", "held"]
+    [message] = caplog.messages
+    assert message.startswith("Job job on ") and " is held: " in message and "via condor_hold" in message
+
+
 def test_an_ignored_submit_command_is_logged_once(tmp_path, caplog):
     engine = ScriptEngine(str(tmp_path), own_settings({"max_idle": 5}))
     assert "max_idle is ignored" in caplog.text

@@ -17,7 +17,7 @@ from ..core.log_once import LogOnce
 from ..core.policy import parse_terms
 from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id
-from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, LOST, RUNNING, JobStatus
+from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, HELD, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
 from ..engine.submit_once import route_of
 from ..ledger.base import Change, load, update
@@ -60,6 +60,8 @@ class _Job:
     #: The attempt as it was last read or written, by which the job can be removed if its ledger is lost.
     attempt: Attempt | None = None
     missing_since: float | None = None
+    #: The reason for the hold that was last logged.
+    hold = ""
 
 
 class _ScriptLedger(FileLedger):
@@ -234,6 +236,9 @@ class ScriptEngine(Engine):
                     polled = self.status([script.job_id])[script.job_id]
                 status = self._judge(script, job, polled)
                 if status is not None:
+                    if status.state == HELD and status.message != job.hold:  # The hosts have no such state to show.
+                        log.warning("%s is held: %s", self.about(script), status.message)
+                    job.hold = status.message if status.state == HELD else ""
                     if status.final:
                         self._release(script)
                     statuses[script.job_id] = status
