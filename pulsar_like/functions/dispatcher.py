@@ -27,7 +27,7 @@ from ..htcondor import (
     PulsarLikeError,
     ScheddFull,
 )
-from .calls import Call, CallFiles, Stored
+from .calls import Call, Stored
 from .chunks import MOST_BYTES, MOST_FILES, SLOW_JOB_SECONDS, Chunking
 from .errors import JobFailed
 from .results import Results
@@ -93,8 +93,8 @@ class _Job:
 class Dispatcher:
     """Runs the calls of one executor, with at most `limit` jobs in the queue."""
 
-    def __init__(self, workspace: Workspace, files: CallFiles, limit: int) -> None:
-        self._workspace, self._manager, self._files, self._limit = workspace, workspace.manager, files, limit
+    def __init__(self, workspace: Workspace, limit: int) -> None:
+        self._workspace, self._manager, self._files, self._limit = workspace, workspace.manager, workspace.files, limit
         self._process = os.getpid()
         self._numbers = itertools.count()
         self._changed = threading.Condition()

@@ -12,7 +12,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..htcondor import ConfigurationError, Destination, overlaid
 from ..managers import Config, ConfigSource, load_config, manager_config
-from .calls import CallFiles
 from .chunks import Chunking, in_chunks
 from .dispatcher import BATCH_SIZE, Backlog, Dispatcher
 from .workspace import Workspace
@@ -59,20 +58,14 @@ class Executor(concurrent.futures.Executor):
         if settings:
             given = manager_config(chosen.name, settings, "Executor", "")
             chosen = chosen._replace(type=given.type or chosen.type, settings=overlaid(chosen.settings, given.settings))
+        limit = {key: value for key, value in chosen.settings.items() if key.lower().endswith("request_walltime")}
+        self._walltime = float(Destination(limit, source=chosen.source)["request_walltime"])
         _wait_at_exit()
-        workspace = Workspace(chosen)
-        try:
-            self._files = files = CallFiles(workspace.directory, temporary=True)
-            files.write_worker(python)
-            workspace.manager.prepare([files.spec()])
-            limit = {key: value for key, value in chosen.settings.items() if key.lower().endswith("request_walltime")}
-            self._walltime = float(Destination(limit)["request_walltime"])
-        except BaseException:
-            workspace.close()
-            raise
+        workspace = Workspace(chosen, python)
+        self._files = workspace.files
         # Dask reads this to decide how many tasks to submit at a time.
         self._max_workers = max_workers or BATCH_SIZE
-        self._dispatcher = Dispatcher(workspace, files, max_workers or sys.maxsize)
+        self._dispatcher = Dispatcher(workspace, max_workers or sys.maxsize)
         _dispatchers.add(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close)
 

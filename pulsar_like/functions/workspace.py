@@ -13,7 +13,7 @@ import uuid
 from ..home import make_home
 from ..htcondor import ConfigurationError, MemoryLedger, PulsarLikeError
 from ..managers import ManagerConfig, ManagerInterface
-from .calls import writing
+from .calls import CallFiles, writing
 
 log = logging.getLogger(__name__)
 
@@ -29,23 +29,25 @@ def _build(config: ManagerConfig, directory: str, ledger: MemoryLedger) -> Manag
 class Workspace:
     """Holds a lock in its directory for as long as it lives, which tells other processes to leave its jobs alone."""
 
-    def __init__(self, config: ManagerConfig) -> None:
+    def __init__(self, config: ManagerConfig, python: str | os.PathLike[str] | None) -> None:
         # Some network filesystems keep a lock to one machine, so a machine judges only its own executors.
         machine = hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:6]
         self._prefix = os.path.join(make_home(), "functions", f"executor-{machine}-")
         self.directory = self._prefix + uuid.uuid4().hex
         config = config.resolved()
-        self.ledger = MemoryLedger()
+        self.files, self.ledger = CallFiles(self.directory, temporary=True), MemoryLedger()
         self.manager = _build(config, self.directory, self.ledger)
         with writing(self.directory), contextlib.ExitStack() as undo:
             undo.callback(self.manager.shutdown)
             os.makedirs(self.directory, 0o700)
             undo.callback(shutil.rmtree, self.directory, ignore_errors=True)
-            self._lock = undo.enter_context(open(os.path.join(self.directory, _LOCK), "wb"))
+            self._lock = undo.enter_context(open(self.files.path(_LOCK), "wb"))
             with contextlib.suppress(OSError):  # Where there are no locks, nobody can take this one either.
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
-            with open(os.open(os.path.join(self.directory, _MANAGER), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                json.dump([config.name, config.type, self.manager.settings], file, default=str)
+            described = json.dumps([config.name, config.type, self.manager.settings], default=str)
+            self.files.create(_MANAGER, described.encode())
+            self.files.write_worker(python)
+            self.manager.prepare([self.files.spec()])
             undo.pop_all()
 
     def close(self, jobs_are_gone: bool = True) -> None:
