@@ -10,32 +10,63 @@ from support import wait_for
 
 from pulsar_like.htcondor import Engine, JobSpec, MemoryLedger, ScheddError
 from pulsar_like.htcondor.core.destination import ScheddRoute
-from pulsar_like.htcondor.core.retrying import SYSTEM_TIMER, Timer
-from pulsar_like.htcondor.engine.deferred import DeferredLaunches
+from pulsar_like.htcondor.core.retrying import Timer
 from pulsar_like.htcondor.engine.placement import Placement
+from pulsar_like.htcondor.engine.worker import Workers
 
 A, B = ScheddRoute(config="", schedd="a"), ScheddRoute(config="", schedd="b")
+TRUE = JobSpec(["/bin/true"])
 
 
-def poller_threads():
-    return {thread for thread in threading.enumerate() if thread.name == "pulsar_like poller"}
+def worker_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "pulsar_like worker"}
 
 
-def test_a_job_is_sent_that_comes_just_after_a_failed_round_left_nothing_to_send():
-    sent, others = [], poller_threads()
+@pytest.fixture
+def engine(schedd, tmp_path):
+    """An engine with real threads, on the schedd in memory."""
+    built = Engine(MemoryLedger(), log_directory=str(tmp_path), timer=Timer())
+    yield built
+    built.shutdown(0)
 
-    def send(jobs):
-        if "cancelled" in jobs:
-            deferred.discard(["cancelled"])
-            raise ScheddError("The schedd did not answer")
-        sent.extend(jobs)
-        return ()
 
-    deferred = DeferredLaunches(send, lambda pool, job_ids: "Jobs", SYSTEM_TIMER)
-    deferred.add((A,), {"cancelled": JobSpec(["true"])})
-    wait_for(lambda: poller_threads() <= others)
-    deferred.add((A,), {"next": JobSpec(["true"])})
-    wait_for(lambda: sent == ["next"])
+def test_a_job_is_sent_that_comes_just_after_a_failed_round_left_nothing_to_send(engine, schedd, monkeypatch):
+    others = worker_threads()
+
+    def cancel_and_fail(*arguments):
+        patch.undo()
+        engine.kill(["cancelled"])
+        raise ScheddError("The schedd did not answer")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(schedd, "submit", cancel_and_fail)
+        engine.launch_later({"cancelled": TRUE})
+        wait_for(lambda: worker_threads() <= others)
+    engine.launch_later({"next": TRUE})
+    wait_for(lambda: [job.job_id for job in schedd.queue] == ["next"])
+
+
+def test_one_thread_does_a_schedds_questions_and_removals_and_ends_with_them(engine, schedd, monkeypatch):
+    others, threads, released = worker_threads(), set(), threading.Event()
+    engine.launch({"asked": TRUE._replace(settings={"silence_interval": 0.01}), "removed": TRUE})
+    query = schedd.query
+
+    def slow_query(*arguments):
+        threads.add(threading.current_thread())
+        released.wait()
+        return query(*arguments)
+
+    monkeypatch.setattr(schedd, "query", slow_query)
+    monkeypatch.setattr("pulsar_like.htcondor.engine.engine.SCHEDD_WAIT_SECONDS", 0)
+    try:
+        wait_for(lambda: engine.status(["asked"]) and threads)
+        assert engine.kill(["removed"])["removed"].state == "cancelled"
+        assert worker_threads() - others == threads
+    finally:
+        released.set()
+    engine.drain()
+    assert [job.job_id for job in schedd.queue] == ["asked"]
+    wait_for(lambda: worker_threads() <= others)
 
 
 def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_it_again(monkeypatch):
@@ -58,7 +89,7 @@ def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_
         now[0] = 10.0
         placement.choose([A, B], 1)
 
-    placement = Placement(lambda pool: SimpleNamespace(job_count=lambda: job_count(pool)), str, Frozen())
+    placement = Placement(lambda pool: SimpleNamespace(job_count=lambda: job_count(pool)), str, Workers(Frozen()))
     other = threading.Thread(target=ask_again)
     other.start()
     try:
@@ -93,11 +124,36 @@ def test_a_slow_log_holds_up_only_the_calls_about_its_job(schedd, tmp_path, monk
     assert slow.result()["slow"].state == "complete"
 
 
+def test_a_hanging_log_keeps_no_other_job_from_its_answer_or_its_removal(engine, schedd, tmp_path, monkeypatch):
+    often = {"silence_interval": 0.01, "query_interval": 0.01, "missing_log_grace": 0}
+    names = ("hanging", "without_log", "unwanted")
+    for name in names:
+        engine.launch({name: TRUE._replace(log=str(tmp_path / name), settings=often)})
+    engine.status(names)
+    schedd.start_all()
+    schedd.job("without_log").finish()
+    (tmp_path / "without_log").unlink()
+    stat, released = os.stat, threading.Event()
+
+    def hanging(path, **options):
+        if path == str(tmp_path / "hanging"):
+            released.wait()
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", hanging)
+    try:
+        wait_for(lambda: engine.status(["without_log"])["without_log"].state == "complete")
+        engine.kill(["unwanted"]), engine.drain()
+        assert [job.job_id for job in schedd.queue] == ["hanging"]
+    finally:
+        released.set()
+
+
 def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):
     def no_thread(self):
         raise RuntimeError("can't start new thread")
 
-    placement, chosen = Placement(lambda pool: SimpleNamespace(job_count=lambda: 0), str, SYSTEM_TIMER), []
+    placement, chosen = Placement(lambda pool: SimpleNamespace(job_count=lambda: 0), str, Workers(Timer())), []
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(threading.Thread, "start", no_thread)
         placement.choose([A, B], 1)

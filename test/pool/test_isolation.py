@@ -129,7 +129,7 @@ def test_old_jobs_with_different_settings_share_one_helper(pool):
     assert sum("helper_process" in line for line in started) == 1
 
 
-def test_a_cancel_asks_the_schedd_although_the_last_question_failed(pool, tmp_path):
+def test_a_cancel_asks_the_schedd_although_the_last_question_failed(pool, tmp_path, caplog):
     def down(real, *arguments):
         raise ScheddError("down")
 
@@ -139,7 +139,7 @@ def test_a_cancel_asks_the_schedd_although_the_last_question_failed(pool, tmp_pa
     pools.assert_empty(pool)
     next(tmp_path.glob("*.log")).unlink()
     tap.hooks["query"] = down
-    wait_for(lambda: engine.status(["job"]) and any(poller.error for poller in engine._monitor.pollers.values()))
+    wait_for(lambda: engine.status(["job"]) and "could not be asked about" in caplog.text)
     del tap.hooks["query"]
     assert outcomes(engine.kill(["job"])) == {"job": "complete"}
     engine.shutdown()

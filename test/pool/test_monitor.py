@@ -10,7 +10,7 @@ from support.driving import NEVER_STARTS, Tap, finish, outcomes, reaches, shell,
 
 from pulsar_like import ScheddError, StoreError
 from pulsar_like.htcondor import Destination, Engine, MemoryLedger
-from pulsar_like.htcondor.engine import launch, monitor
+from pulsar_like.htcondor.engine import launch
 
 
 class Rig:
@@ -18,6 +18,7 @@ class Rig:
 
     def __init__(self, directory, client):
         self.directory, self.logs, self.ahead, self.tap = directory, directory / "logs", 0, Tap()
+        self.others = set(threading.enumerate())
         (directory / "kept").mkdir()
         self.logs.symlink_to("kept")
         destination = Destination({"htcondor_client": client})
@@ -37,9 +38,7 @@ class Rig:
         self.ahead += after
         self.tap.calls.clear()
         self.engine.status(job_ids)
-        wait_for(
-            lambda: not {poller.state for poller in self.engine._monitor.pollers.values()} - {"idle", "backing off"}
-        )
+        wait_for(lambda: "pulsar_like worker" not in {one.name for one in set(threading.enumerate()) - self.others})
         return set(outcomes(self.engine.status(job_ids)).values())
 
     def lose_logs(self):
@@ -170,7 +169,7 @@ def test_an_unreadable_listing_is_no_answer(rig, tmp_path, monkeypatch, caplog, 
 
 
 def test_status_does_not_wait_for_the_schedd_of_other_jobs(rig, monkeypatch):
-    monkeypatch.setattr(monitor, "SCHEDD_WAIT_SECONDS", 600)
+    monkeypatch.setattr("pulsar_like.htcondor.engine.engine.SCHEDD_WAIT_SECONDS", 600)
     stalled, resumed = threading.Event(), threading.Event()
 
     def stall(real, *arguments):

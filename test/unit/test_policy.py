@@ -18,6 +18,7 @@ from support.recorded import (
 
 from pulsar_like.htcondor import Attempt, Destination, EventLogSummary, JobStatus
 from pulsar_like.htcondor.core.holds import SUBCODE_IDLE, SUBCODE_WALLTIME
+from pulsar_like.htcondor.engine.questions import Answer
 from pulsar_like.htcondor.engine.watch import Watch
 from pulsar_like.htcondor.eventlog.log_file import EventLog
 from pulsar_like.htcondor.ledger.encoding import decode, encode
@@ -61,7 +62,8 @@ class Job:
 
     def schedd_says(self, **ad):
         summary = EventLogSummary.from_ad({"ClusterId": 1, "ProcId": 0, **ad}) if ad else None
-        self.watch.apply_ad(summary, self.now, self.watch.begin_question().revision)
+        self.watch.begin_question()
+        self.watch.take_answer(Answer(self.now, summary))
         return self.after(0)
 
     def schedd_confirms(self):

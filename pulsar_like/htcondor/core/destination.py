@@ -67,6 +67,11 @@ class ScheddRoute(NamedTuple):
         name = self.name or self.schedd
         return f"schedd {name}" if name else f"schedd of {self.collector or self.config}"
 
+    @property
+    def identity(self) -> tuple[str, str | None, str | None]:
+        """What the routes to one schedd have in common, whatever their clients and timeouts."""
+        return self.config, self.collector, self.name or self.schedd
+
     def is_reached_like(self, other: ScheddRoute) -> bool:
         return (self.config, self.collector, self.schedd) == (other.config, other.collector, other.schedd)
 

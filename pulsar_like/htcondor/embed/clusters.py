@@ -11,8 +11,7 @@ import contextlib
 import functools
 import logging
 import re
-import threading
-import time
+from concurrent.futures import Future
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence, cast
 
 from ..core.attempt import Attempt
@@ -25,6 +24,7 @@ from ..core.status import CANCELLED, COMPLETE, JobStatus
 from ..engine.observer import ObservedClient, Observer
 from ..engine.placement import Placement
 from ..engine.submit_once import SubmitOnce, wants_id
+from ..engine.worker import Workers
 from ..ledger.base import Ledger, load, update
 from ..schedd.base import REMOVE, Ad, ScheddClient
 from ..schedd.clients import Clients
@@ -44,24 +44,6 @@ class FoundProcs(NamedTuple):
     procs: dict[tuple[str, int], Proc]
     #: For each job about whose procs nothing may be concluded, the reason.
     doubts: dict[str, str]
-
-
-class _NameQuestion(threading.Thread):
-    """Asks a schedd for its name in the background, so that a stalled schedd delays nobody for long."""
-
-    def __init__(self, client: ScheddClient) -> None:
-        super().__init__(name="pulsar_like schedd name", daemon=True)
-        self._client, self._deadline = client, time.monotonic() + NAME_PATIENCE_SECONDS
-        self._answer: str | None = None
-        self.start()
-
-    def run(self) -> None:
-        with contextlib.suppress(PulsarLikeError):
-            self._answer = self._client.name()
-
-    def answer(self) -> str | None:
-        self.join(max(0, self._deadline - time.monotonic()))
-        return self._answer
 
 
 class Clusters:
@@ -90,8 +72,10 @@ class Clusters:
         self._clients, self._observer = Clients(), observer
         #: For each schedd's name that has been learned, the pool of the destination that leads to it.
         self._routes: dict[str, ScheddRoute] = {}
-        self._placement = Placement(self._client, lambda route: f"The {route.label}", SYSTEM_TIMER)
-        self._name_question: _NameQuestion | None = None
+        self._workers = Workers(SYSTEM_TIMER)
+        self._placement = Placement(self._client, lambda route: f"The {route.label}", self._workers)
+        #: The latest question for the schedd's name, and the time after which nobody waits for its answer.
+        self._naming: tuple[Future[str | None], float] | None = None
 
     @staticmethod
     def check_tag(job_id: str) -> None:
@@ -204,10 +188,7 @@ class Clusters:
         """Record a cluster that the application has submitted, and remove it if it loses. No outage prevents that."""
         routes = self._destination.routes
         if not schedd and len(routes) == 1 and self.wants_id(attempt):
-            question = self._name_question
-            if not (question and question.is_alive()):
-                question = self._name_question = _NameQuestion(self._clients[routes[0]])
-            schedd = question.answer()
+            schedd = self._name_if_prompt(routes[0])
         steps = self._steps(routes[0]._replace(name=schedd or None))
         [stored] = steps.record([attempt], {attempt.job_id: (cluster, None)})
         is_elsewhere = len(routes) > 1 and bool(schedd) and stored.schedd not in ("", schedd)
@@ -215,6 +196,20 @@ class Clusters:
             for route, losers in self._by_schedd([stored._replace(cluster=cluster, schedd=schedd or "")]).items():
                 _discard(self._steps(route), losers)
         return stored
+
+    def _name_if_prompt(self, route: ScheddRoute) -> str | None:
+        """Have the schedd's worker ask for its name, so that a stalled schedd delays nobody for long."""
+        if not self._naming or self._naming[0].done():
+            asked = self._workers.task(route.identity, self._name_of, route, str).request(urgent=True)
+            self._naming = asked, SYSTEM_TIMER.monotonic() + NAME_PATIENCE_SECONDS
+        asked, deadline = self._naming
+        self._workers.wait([asked], deadline - SYSTEM_TIMER.monotonic())
+        return asked.result() if asked.done() and not asked.exception() else None
+
+    def _name_of(self, route: ScheddRoute) -> str | None:
+        with contextlib.suppress(PulsarLikeError):
+            return self._clients[route].name()
+        return None
 
     def doubts(self, unfound: Sequence[Attempt], recorded: Sequence[Attempt]) -> dict[str, str]:
         """Say why "not found" proves nothing about these jobs, if so. `recorded` are recent jobs that have ids."""
@@ -313,7 +308,7 @@ class Clusters:
         return [f"{stray.cluster}.{stray.proc}" for stray in strays]
 
     def close(self) -> None:
-        self._placement.stop()
+        self._workers.stop()
         self._clients.close()
 
 

@@ -56,7 +56,7 @@ class Batcher:
 
     def __init__(self, destination_for: Callable[[Mapping[str, object]], Destination], log_directory: str | None):
         self._destination_for = destination_for
-        self._log_directory = log_directory
+        self.log_directory = log_directory
         self._describers: dict[str, Describer] = {}
         self._commands: dict[int, _Commands] = {}
 
@@ -64,12 +64,12 @@ class Batcher:
         """Work out the commands of a job with a normalized spec. Raises ConfigurationError."""
         settings = repr(spec.settings) if spec.settings else ""
         if settings not in self._describers:
-            self._describers[settings] = Describer(self._destination_for(spec.settings), self._log_directory)
+            self._describers[settings] = Describer(self._destination_for(spec.settings), self.log_directory)
         describer = self._describers[settings]
         destination = describer.destination
         common = self._common(describer.shared_commands(spec), destination)
         own = {**describer.own_commands(spec), f"My.{JOB_ATTRIBUTE}": f'"{job_id}"'}
-        log = "" if destination["spool"] else spec.log or self._log_directory
+        log = "" if destination["spool"] else spec.log or self.log_directory
         if log is None:
             raise ConfigurationError("The job has no event log: give its spec a `log`")
         quote_path(log, "The event log")

@@ -49,13 +49,8 @@ class DetachedRemovals:
 
     def may_be_running(self, job_ids: Container[str]) -> list[Attempt]:
         """Return these jobs' attempts that have yet to leave the queue. Only a recorded cluster can have started."""
-        found = []
-        for ledger in self._read_directory():
-            running = [attempt for attempt in ledger.owing if attempt.job_id in job_ids and attempt.cluster is not None]
-            if running:
-                self._queue.add(ledger, running)  # A queue without threads works only when it is reminded.
-                found += running
-        return found
+        owing = (attempt for ledger in self._read_directory() for attempt in ledger.owing)
+        return [attempt for attempt in owing if attempt.job_id in job_ids and attempt.cluster is not None]
 
     def _read_directory(self) -> list[_RemovalLedger]:
         """Take up the removals that other engines have stored, and return all the ledgers."""

@@ -7,30 +7,28 @@ import functools
 import logging
 import math
 import os
-import threading
-from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence, cast
+from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, ScheddRoute
 from ..core.errors import ConfigurationError, ScheddError
-from ..core.group_commit import GroupCommit
-from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
+from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
-from ..ledger.base import Ledger, MemoryLedger, Notes, give_up, load, load_readable, reopen, update
-from ..schedd.base import ScheddClient
+from ..ledger.base import Ledger, Notes, give_up, load, load_readable, reopen, update
 from ..schedd.clients import Clients
 from ..schedd.idle import why_idle
-from ..schedd.lookup import Lookup
 from ..submitfile.checks import check_streams
+from .asking import SCHEDD_WAIT_SECONDS, Asker
+from .batching import Batcher
 from .deferred import DeferredLaunches
 from .detached_removals import DetachedRemovals
-from .launch import Launch, LaunchServices
+from .launch import Launch
 from .monitor import Monitor, unreadable
-from .observer import ObservedClient, ObservedLedger, Observer, notify
-from .placement import Placement
+from .observer import ObservedLedger, Observer, notify
 from .removals import RemovalQueue
-from .submit_once import SubmitOnce, by_route, is_ours, route_of
+from .schedds import Schedds
+from .submit_once import by_route, is_ours, route_of
 
 log = logging.getLogger(__name__)
 _LONGEST_REOPEN_WAIT = 3600.0
@@ -72,28 +70,15 @@ class Engine:
             raise ConfigurationError(f"Expected a Destination(settings), not a {type(destination).__name__}")
         self.ledger = ledger
         self.destination = destination or Destination()
-        self._name = name or self.destination.source
-        self._lenient = lenient
-        self._timer = timer
-        self._clients = clients or Clients()
-        self._stop = threading.Event()
+        self._lenient, self._timer = lenient, timer
+        self._log_directory = log_directory and os.path.abspath(log_directory)
         self._ledger = ObservedLedger(ledger)
-        self._removals = RemovalQueue(self._lookup, self._about, timer)
-        # What an attempt may have left behind when it moved to another schedd. It cannot start, so nobody waits for it.
-        self._strays = RemovalQueue(self._lookup, self._about, timer)
-        self._monitor = Monitor(self._ledger, self._steps, self._removals, self._about, timer)
-        self._deferred = DeferredLaunches(self._send_deferred, self._about, timer)
-        self._services = LaunchServices(
-            ledger=self._ledger,
-            steps=self._steps,
-            destination_for=self.destination_for,
-            log_directory=log_directory and os.path.abspath(log_directory),
-            placement=Placement(lambda route: self._lookup(route).client, lambda route: self._about(route, ()), timer),
-            remove_strays=self._remove_strays,
-            about=self._about,
-            new_backoff=lambda patience: Backoff(patience, self._stop, timer),
-        )
-        self._openings = GroupCommit(self._open_together, timer)
+        self._schedds = Schedds(self._ledger, clients or Clients(), name or self.destination.source, timer)
+        # A stray cannot start, so nobody waits for its removal.
+        self._removals, self._strays = RemovalQueue(self._schedds), RemovalQueue(self._schedds)
+        self._monitor = Monitor(self._ledger, self._removals, timer)
+        self._asker = Asker(self._monitor, self._schedds)
+        self._deferred = DeferredLaunches(self._send_deferred, self._schedds)
         self._detached = DetachedRemovals(removal_directory, self._removals) if removal_directory else None
 
     @property
@@ -107,7 +92,7 @@ class Engine:
 
     def census(self) -> Census:
         """Count what this engine is at work on. It asks no one."""
-        if self._stop.is_set():
+        if self._schedds.stopping.is_set():
             return Census({}, 0)
         waiting = {SUBMITTING: len(self._deferred)} if len(self._deferred) else {}
         return Census({**waiting, **self._monitor.census()}, len(self._removals))
@@ -117,36 +102,6 @@ class Engine:
         destination = self.destination.for_job(settings, self._lenient)
         check_streams(destination)
         return destination
-
-    def _about(self, route: ScheddRoute, job_ids: Sequence[str]) -> str:
-        more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
-        jobs = f"{'jobs' if len(job_ids) > 1 else 'job'} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
-        text = f"{self._name and self._name + ': '}{jobs}{route.label}"
-        return text if self._name else text[0].upper() + text[1:]
-
-    def _lookup(self, route: ScheddRoute) -> Lookup:
-        client, observer = self._clients[route], self.observer
-        schedd = route.name or route.schedd or route.collector or route.config
-        return Lookup(cast(ScheddClient, ObservedClient(client, schedd, observer, self._timer)) if observer else client)
-
-    def _steps(self, route: ScheddRoute, patience: float = 0) -> SubmitOnce:
-        about = functools.partial(self._about, route)
-
-        def open_new(attempts: Sequence[Attempt]) -> None:
-            self._openings.run_or_repeat_alone((route, attempts), key=route)
-
-        return SubmitOnce(
-            self._ledger, self._lookup(route), patience, self._stop, self._timer, about, open_new=open_new
-        )
-
-    def _open_together(self, launches: Sequence[tuple[ScheddRoute, Sequence[Attempt]]]) -> list[None]:
-        """Open with one edit the barriers that concurrent launches have on one schedd."""
-        self._lookup(launches[0][0]).open([attempt for _, attempts in launches for attempt in attempts])
-        return [None] * len(launches)
-
-    def _remove_strays(self, given_up: Sequence[Attempt]) -> None:
-        if given_up:  # A ledger that does not have them takes the confirmation of their removal, and stores nothing.
-            self._strays.add(MemoryLedger(), [attempt.closed(INTERRUPTED) for attempt in given_up])
 
     def _load(self, job_ids: Iterable[str]) -> list[Attempt]:
         """Read the jobs that an engine can act on. It leaves out damaged records, and what a local manager runs."""
@@ -175,12 +130,13 @@ class Engine:
         self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
     ) -> dict[str, JobStatus]:
         for route, group in by_route(filter(_may_be_closed, attempts)).items():
-            steps = self._steps(route, min(group[0].policy.patience, most_patience))
+            steps = self._schedds.steps(route, min(group[0].policy.patience, most_patience))
             if len(self.destination.routes) == 1:
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
             else:
                 self._try_to_open_barriers(route, group)
-        launch = Launch(self._services, self._timer.now(), keep_going, most_patience)
+        batcher = Batcher(self.destination_for, self._log_directory)
+        launch = Launch(self._schedds, batcher, self._strays, keep_going, most_patience)
         try:
             launch.run(jobs, attempts)
         finally:
@@ -191,7 +147,7 @@ class Engine:
     def _try_to_open_barriers(self, route: ScheddRoute, attempts: Sequence[Attempt]) -> None:
         """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._steps(route).open_abandoned_barriers(attempts)
+            self._schedds.steps(route).open_abandoned_barriers(attempts)
 
     def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
         """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
@@ -205,8 +161,9 @@ class Engine:
             pinned = spec._replace(cwd=os.path.abspath(spec.cwd or "."))
             groups.setdefault(self.destination_for(spec.settings).routes, {})[job_id] = pinned
         update(self._ledger, self._load(job_ids), _waiting)
-        for routes, group in () if self._stop.is_set() else groups.items():
-            self._deferred.add(routes, group)
+        if not self._schedds.stopping.is_set():
+            for routes, group in groups.items():
+                self._deferred.add(routes, group)
         return self.status(jobs)
 
     def _send_deferred(self, jobs: Mapping[str, JobSpec]) -> Container[str]:
@@ -227,23 +184,26 @@ class Engine:
         if attempts:
             patience = min(attempts[0].policy.patience, _LONGEST_REOPEN_WAIT)
             wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in attempts])
-            self._steps(route_of(attempts[0]), patience).retry_schedd(wait)
+            self._schedds.steps(route_of(attempts[0]), patience).retry_schedd(wait)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
-        began, observer = self._timer.monotonic(), self.observer
-        self._deferred.resume()
-        statuses = self._monitor.status(id_list(job_ids))
+        began, observer, job_ids = self._timer.monotonic(), self.observer, id_list(job_ids)
+        self._schedds.workers.catch_up()
+        watches = self._monitor.look(job_ids)
+        removing = self._removals.add(self._ledger, [watch.attempt for watch in watches])
+        self._schedds.workers.wait([*removing, *self._asker.start_due_rounds(watches)], SCHEDD_WAIT_SECONDS)
+        self._monitor.review([watch for watch in watches if watch.answer])
         if observer:
             notify(observer.polled, self._timer.monotonic() - began)
-        return statuses
+        return dict(zip(job_ids, [watch.status for watch in watches]))
 
     def as_of(self, job_ids: Iterable[str]) -> float | None:
         """Return None if these jobs' statuses are current, and otherwise the Unix time of the oldest that may not be.
 
         Only the schedd knows of a job that has no event log, so this waits for its answer for `htcondor_timeout`.
         """
-        return self._monitor.as_of(id_list(job_ids))
+        return self._asker.as_of(id_list(job_ids))
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
@@ -258,18 +218,22 @@ class Engine:
     def _cancel(self, job_ids: Sequence[str], wait: bool) -> None:
         left = job_ids
         while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
-            seen = {a.job_id: (a.tag, a.cluster) for a in self._monitor.look_before_cancel(left)}
+            seen = {a.job_id: (a.tag, a.cluster) for a in self._asker.look_before_cancel(left)}
             stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
             self._deferred.discard(left)
-            self._monitor.note_stored(stored, wait)
+            self._note_ended(stored, SCHEDD_WAIT_SECONDS if wait else 0)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
+
+    def _note_ended(self, attempts: Sequence[Attempt], timeout: float) -> None:
+        """Take in attempts that we have just ended, and give the schedd a moment to remove them."""
+        self._schedds.workers.wait(self._monitor.note_stored(attempts), timeout)
 
     def abandon(self, job_ids: Iterable[str], reason: str) -> dict[str, JobStatus]:
         """Fail as `submit` the jobs that have no recorded cluster. This is safe if the schedd commits one later."""
         job_ids = id_list(job_ids)
         unrecorded = [attempt for attempt in self._load(job_ids) if attempt.unrecorded]
         outcome = JobStatus(FAILED, FAILURE_SUBMIT, message=reason)
-        self._monitor.note_stored(give_up(self._ledger, unrecorded, outcome), wait=True)
+        self._note_ended(give_up(self._ledger, unrecorded, outcome), SCHEDD_WAIT_SECONDS)
         return self.status(job_ids)
 
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
@@ -286,14 +250,14 @@ class Engine:
         unsent, errors = [attempt for attempt in attempts if attempt.phase == NEW], []
         for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
             try:
-                group = self._steps(route).resolve(group)
-                self._steps(route).remove_strays(group)
+                group = self._schedds.steps(route).resolve(group)
+                self._schedds.steps(route).remove_strays(group)
                 unsent += [attempt for attempt in group if attempt.unrecorded]
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         for route, group in by_route(filter(_may_be_closed, attempts)).items():
             self._try_to_open_barriers(route, group)
-        self._monitor.note_stored(give_up(self._ledger, unsent, INTERRUPTED), wait=True)
+        self._note_ended(give_up(self._ledger, unsent, INTERRUPTED), SCHEDD_WAIT_SECONDS)
         if errors:
             raise errors[0]
         return self.status(job_ids)
@@ -347,7 +311,7 @@ class Engine:
         queued = [watch.attempt for watch in watches if watch.status.state == QUEUED and is_ours(watch.attempt)]
         reasons = {}
         for route, group in by_route(queued).items():
-            reasons.update(why_idle(self._steps(route).lookup, group))
+            reasons.update(why_idle(self._schedds.lookup(route), group))
         return reasons
 
     def sweep(self, settings: Mapping[str, Any] | None = None) -> list[str]:
@@ -358,7 +322,7 @@ class Engine:
         removed, errors = [], []
         for route in self.destination.for_job(settings or {}, self._lenient).routes:
             try:
-                removed += self._steps(route).sweep()
+                removed += self._schedds.steps(route).sweep()
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         if errors:
@@ -375,17 +339,15 @@ class Engine:
 
     def shutdown(self, timeout: float = 10.0) -> None:
         """Give the pending removals `timeout` seconds, and stop. Jobs stay in the pool, and removals stay on record."""
-        if self._stop.is_set():
+        if self._schedds.stopping.is_set():
             return
-        with contextlib.ExitStack() as closing:
-            closing.callback(self._clients.close)
-            for part in (self._removals, self._strays, self._monitor, self._deferred, self._services.placement):
-                closing.callback(part.stop)
-            self._stop.set()
-            try:
-                self._removals.drain(timeout, renew=False)
-            except ScheddError as error:
-                log.warning("%s", error)
+        self._schedds.stopping.set()
+        try:
+            self._removals.drain(timeout, renew=False)
+        except ScheddError as error:
+            log.warning("%s", error)
+        finally:
+            self._schedds.close()
 
 
 def _ids_of(given: Mapping[str, object], kind: type) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, NamedTuple
 
 from ..core.attempt import LIVE, Attempt
 from ..core.destination import ScheddRoute
@@ -34,10 +34,24 @@ def _reader(attempt: Attempt) -> Reader:
     return read_text
 
 
+class Group(NamedTuple):
+    """The jobs that are asked about together."""
+
+    route: ScheddRoute
+    #: Their output is fetched as they are asked about. That can take an hour, so they have a worker of their own.
+    spooled: bool
+
+
+def group_of(watch: Watch) -> Group:
+    return Group(route_of(watch.attempt), not watch.attempt.log)
+
+
 class Followed:
     def __init__(self) -> None:
         self._watches: dict[str, Watch] = {}
         self.get = self._watches.get
+        #: For each group, the earliest time at which one of its jobs needs a question.
+        self.ask_at: dict[Group, float] = {}
         self._logs: dict[str, EventLog] = {}
         self._readers_of_log: collections.Counter[str] = collections.Counter()
         self._opened_tags: collections.OrderedDict[str, None] = collections.OrderedDict()
@@ -52,8 +66,9 @@ class Followed:
         """Whether a watch is no longer followed although its job is live, in another attempt than it began with."""
         return watch.attempt.phase == LIVE and watch not in self and is_ours(watch.attempt)
 
-    def of_route(self, route: ScheddRoute) -> list[Watch]:
-        return [watch for watch in self._watches.values() if route_of(watch.attempt) == route]
+    def plan_question(self, watch: Watch, when: float) -> None:
+        watch.ask_at, group = when, group_of(watch)
+        self.ask_at[group] = min(self.ask_at.get(group, math.inf), when)
 
     def note_opened(self, tags: Iterable[str]) -> None:
         """Remember that this process opened these clusters' barriers, which saves asking the schedd whether it did."""

@@ -6,9 +6,9 @@ import contextlib
 import functools
 import logging
 import os
-from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
+from typing import Hashable, Mapping, Sequence
 
-from ..core.attempt import INTENDED, LIVE, NOT_SUBMITTED, Attempt
+from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NOT_SUBMITTED, Attempt
 from ..core.destination import Destination, ScheddRoute, terms_on
 from ..core.errors import (
     ConfigurationError,
@@ -21,12 +21,13 @@ from ..core.errors import (
 from ..core.retrying import Backoff
 from ..core.spec import JobSpec, current_directory, normalized
 from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
-from ..ledger.base import Ledger, give_up, load, update
+from ..ledger.base import MemoryLedger, give_up, load, update
 from ..submitfile.barrier import needs_hold
 from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
-from .placement import Placement
-from .submit_once import Submission, SubmitOnce, WarningSubject, by_route, new_tag, route_of
+from .removals import RemovalQueue
+from .schedds import Schedds
+from .submit_once import Submission, by_route, new_tag, route_of
 
 log = logging.getLogger(__name__)
 
@@ -36,34 +37,22 @@ BATCH_SIZE = 1000
 _OPENING_PATIENCE = 5.0
 
 
-class LaunchServices(NamedTuple):
-    """What every launch of one engine works with."""
-
-    ledger: Ledger
-    #: Returns the steps of the protocol for a schedd, with so many seconds of patience.
-    steps: Callable[[ScheddRoute, float], SubmitOnce]
-    destination_for: Callable[[Mapping[str, object]], Destination]
-    log_directory: str | None
-    placement: Placement
-    #: Takes attempts that have been given up for new ones, and removes what they may have left in their queues.
-    remove_strays: Callable[[Sequence[Attempt]], None]
-    about: WarningSubject
-    new_backoff: Callable[[float], Backoff]
-
-
 class Launch:
     """Takes the jobs of one call from their specs to recorded clusters. `attempts` always has their latest state.
 
     Without `keep_going`, the jobs after the first one that is refused fail as not submitted. An outage is waited out
-    for the destination's `outage_grace`, but no longer than `most_patience` seconds.
+    for the destination's `outage_grace`, but no longer than `most_patience` seconds. What a job may have left behind
+    when it moved to another schedd is removed through `strays`.
     """
 
-    def __init__(self, services: LaunchServices, now: float, keep_going: bool, most_patience: float) -> None:
+    def __init__(
+        self, schedds: Schedds, batcher: Batcher, strays: RemovalQueue, keep_going: bool, most_patience: float
+    ) -> None:
         self.attempts: dict[str, Attempt] = {}
         #: The tags of the clusters that this launch has taken through all four steps.
         self.opened: list[str] = []
-        self._services, self._ledger, self._now = services, services.ledger, now
-        self._batcher = Batcher(services.destination_for, services.log_directory)
+        self._schedds, self._batcher, self._strays = schedds, batcher, strays
+        self._ledger, self._now = schedds.ledger, schedds.timer.now()
         self._members: dict[str, Member] = {}
         self._keep_going, self._most_patience = keep_going, most_patience
         self._refused_tags: set[str] = set()
@@ -102,7 +91,7 @@ class Launch:
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
         for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            steps = self._services.steps(route, min(group[0].policy.patience, self._most_patience))
+            steps = self._schedds.steps(route, min(group[0].policy.patience, self._most_patience))
             self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
         self._give_up([self.attempts[attempt.job_id] for attempt in attempts], outcome)
 
@@ -114,7 +103,7 @@ class Launch:
         """Send a batch, in halves if it is refused, and to another schedd if its own fails to take it."""
         destination = self._members[batch[0].job_id].destination
         patience, several = min(destination.patience, self._most_patience), len(destination.routes) > 1
-        backoff = self._services.new_backoff(patience)
+        backoff = Backoff(patience, self._schedds.stopping, self._schedds.timer)
         # A batch that is intended for a schedd which has since been taken off the list goes to one that is on it.
         drained = bool(batch[0].schedd) and not any(map(route_of(batch[0]).is_reached_like, destination.routes))
         if drained:
@@ -154,7 +143,7 @@ class Launch:
 
     def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._keep(self._services.steps(route_of(batch[0]), 0).resolve(batch))
+            self._keep(self._schedds.steps(route_of(batch[0]), 0).resolve(batch))
         return [attempt for attempt in self._latest(batch) if attempt.unrecorded]
 
     def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
@@ -162,7 +151,7 @@ class Launch:
 
     def _choose(self, destination: Destination, part: Sequence[Attempt]) -> ScheddRoute:
         try:
-            return self._services.placement.choose(destination.routes, len(part))
+            return self._schedds.placement.choose(destination.routes, len(part))
         except ScheddError as error:
             # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
             self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.route, "")
@@ -181,25 +170,25 @@ class Launch:
 
         After `all_tried`, every try costs patience. One schedd's rest can be over by the time the next has timed out.
         """
-        services = self._services
+        schedds = self._schedds
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
         for recorded_on, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
-            steps = services.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
+            steps = schedds.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
             with contextlib.suppress(ScheddError, ConfigurationError):
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
         left = [attempt for attempt in stored if attempt.unrecorded]
         if isinstance(error, _NoSchedd):
             another = False
         else:
-            another = services.placement.pass_over(destination.routes, route) and not all_tried
+            another = schedds.placement.pass_over(destination.routes, route) and not all_tried
             if another and left:
-                about = services.about(route, [attempt.job_id for attempt in left])
+                about = schedds.about(route, [attempt.job_id for attempt in left])
                 log.warning("%s will go to another schedd. %s", about, error)
         if left and not another:
             with contextlib.suppress(ScheddError):
                 if isinstance(error, ScheddFull) and self._most_patience:
-                    backoff.renew_while(services.steps(route, 0).is_draining())
+                    backoff.renew_while(schedds.steps(route, 0).is_draining())
             if not backoff.pause():
                 raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
         return left
@@ -213,7 +202,7 @@ class Launch:
             schedd = ""
             # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
             with contextlib.suppress(ScheddError, ConfigurationError):
-                schedd = self._services.steps(route, 0).lookup.client.name()
+                schedd = self._schedds.client(route).name()
             self._intend(part, tag, route, schedd)
         # Another submitter may replace an intent meanwhile with one that names no schedd either.
         while any(map(_names_no_schedd, self._latest(part))):
@@ -240,11 +229,13 @@ class Launch:
             return attempt.intended(tag, schedd, terms_on(member.terms, route), log, self._now)
 
         moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
-        self._services.remove_strays([old for old in moved if old.schedd and old.tag not in self._refused_tags])
+        strays = [old.closed(INTERRUPTED) for old in moved if old.schedd and old.tag not in self._refused_tags]
+        if strays:  # A ledger that does not have them takes the confirmation of their removal, and stores nothing.
+            self._strays.add(MemoryLedger(), strays)
 
     def _log_path(self, log: str, tag: str, route_index: int) -> str:
         """Two schedds never write to one file, because their ids can be the same and only submit events have a tag."""
-        directory = self._services.log_directory
+        directory = self._batcher.log_directory
         if log == directory:
             with contextlib.suppress(OSError):  # HTCondor then says why. Schedds before 25 do not make the directory.
                 os.makedirs(log, exist_ok=True)
@@ -255,7 +246,7 @@ class Launch:
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
         for route, group in by_route(filter(_names_no_schedd, attempts)).items():
-            steps = self._services.steps(route, patience)
+            steps = self._schedds.steps(route, patience)
             name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
@@ -263,7 +254,7 @@ class Launch:
         describe = functools.partial(describe_batch, members=self._members, owner=self._ledger.owner)
         spool, held = bool(batch[0].policy.spool), needs_hold(self._members[batch[0].job_id].shared)
         try:
-            steps = self._services.steps(route_of(batch[0]), patience)
+            steps = self._schedds.steps(route_of(batch[0]), patience)
             self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
             if fresh:
                 self.opened.append(batch[0].tag)

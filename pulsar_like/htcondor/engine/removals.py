@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import threading
+from concurrent.futures import Future
 from typing import Callable, Collection, Dict, Iterable, Sequence, Tuple
 
 from ..core.attempt import Attempt
 from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, PulsarLikeError, ScheddError
-from ..core.retrying import Timer
 from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
-from .poller import RUNNING_AND_DUE, Backlog, ScheddPoller
-from .submit_once import WarningSubject, route_of
+from .schedds import Schedds
+from .submit_once import route_of
+from .worker import Task
 
 # The ledger that records a removal as owed, and the job's id in it.
 _Key = Tuple[Ledger, str]
@@ -37,39 +39,46 @@ class _Removal:
 _Batch = Dict[str, Tuple[Ledger, _Removal]]
 
 
-class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
-    """Holds the attempts that owe a removal, and works through them in the background, with a poller for each schedd.
+class RemovalQueue:
+    """Holds the attempts that owe a removal, and has the workers of their schedds work through them.
 
     The queue itself is not durable. Each attempt says in its ledger that a removal is owed, until it is confirmed here.
     """
 
-    def __init__(self, lookup: Callable[[ScheddRoute], Lookup], about: WarningSubject, timer: Timer):
-        super().__init__(timer)
-        self._lookup, self._about = lookup, about
+    def __init__(self, schedds: Schedds) -> None:
+        self._schedds, self._timer = schedds, schedds.timer
+        self._lock = threading.Lock()
+        self._waiting: dict[ScheddRoute, dict[_Key, _Removal]] = {}
         self._skipping_since: dict[ScheddRoute, float] = {}
         #: This is called with a ledger whenever removals have been confirmed in it.
         self.on_confirmed: Callable[[Ledger], None] = lambda _: None
 
-    def add(self, ledger: Ledger, attempts: Iterable[Attempt]) -> list[tuple[ScheddPoller, int]]:
-        """Take those of the attempts that owe a removal. Return the rounds that this starts, to wait for."""
-        has_news: dict[ScheddRoute, bool] = {}
+    def __len__(self) -> int:
+        return sum(map(len, list(self._waiting.values())))
+
+    def _task(self, route: ScheddRoute) -> Task:
+        return self._schedds.workers.task(route.identity, self._round, route, self._about, self._has_more)
+
+    def _has_more(self, route: ScheddRoute) -> bool:
+        return bool(self._waiting[route])
+
+    def _about(self, route: ScheddRoute) -> str:
+        job_ids = sorted({job_id for _, job_id in list(self._waiting[route])})
+        return f"{self._schedds.about(route, job_ids)} may still be in the queue"
+
+    def add(self, ledger: Ledger, attempts: Iterable[Attempt]) -> list[Future[None]]:
+        """Take those of the attempts that owe a removal. Return the rounds that are worth waiting for."""
+        with_news: dict[ScheddRoute, None] = {}
         with self._lock:
             for attempt in (attempt for attempt in attempts if attempt.removal_owed):
                 route, key = route_of(attempt), (ledger, attempt.job_id)
-                pending = self._items_of(route)
-                known = pending.get(key)
-                if known is not None and known.attempt.tag == attempt.tag:
-                    known.attempt = attempt
-                    has_news.setdefault(route, False)
+                pending = self._waiting.setdefault(route, {})
+                if key in pending and pending[key].attempt.tag == attempt.tag:
+                    pending[key].attempt = attempt
                 else:
-                    pending[key], has_news[route] = _Removal(attempt), True
-        # A poller with a thread goes on by itself, so only a new removal requests a round.
-        due = [(self._pollers[route], news) for route, news in has_news.items() if news or not self._timer.threads]
-        return [(poller, poller.request(urgent=news)) for poller, news in due]
-
-    def _describe(self, place: ScheddRoute) -> str:
-        job_ids = sorted({job_id for _, job_id in list(self._waiting[place])})
-        return f"{self._about(place, job_ids)} may still be in the queue"
+                    pending[key], with_news[route] = _Removal(attempt), None
+        rounds = {task: task.request(urgent=True) for task in map(self._task, with_news)}
+        return [rounds[task] for task in rounds if not task.error]
 
     def discard(self, ledger: Ledger, attempts: Sequence[Attempt]) -> None:
         """Forget the removals that these later revisions of their attempts no longer owe."""
@@ -85,44 +94,46 @@ class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
 
         With `renew`, the timeout begins again whenever the removal of one of them gets a step further.
         """
+        wanted = None if job_ids is None else set(job_ids)
         with self._lock:  # Removals that are added later must not keep this call waiting for ever.
-            wanted = None if job_ids is None else set(job_ids)
             watched = {
                 route: [key for key in pending if wanted is None or key[1] in wanted]
                 for route, pending in self._waiting.items()
             }
 
-        def left(route: ScheddRoute) -> int:
-            return sum(wanted is None or job_id in wanted for _, job_id in list(self._waiting[route]))
+        def left(route: ScheddRoute) -> list[_Removal]:
+            return list(filter(None, map(self._waiting[route].get, watched[route])))
 
         def steps_left() -> int:
-            removals = (self._waiting[route].get(key) for route, keys in watched.items() for key in keys)
-            return sum(1 if removal.sent else 2 for removal in removals if removal)
+            return sum(1 if removal.sent else 2 for route in watched for removal in left(route))
 
-        deadline, fewest = self._timer.monotonic() + timeout, steps_left()
-
-        def time_left() -> float:
-            nonlocal deadline, fewest
-            steps = steps_left() if renew else fewest
-            if steps < fewest:
-                deadline, fewest = self._timer.monotonic() + timeout, steps
-            return deadline - self._timer.monotonic()
-
-        problems = []
-        for route, poller in list(self._pollers.items()):
-            poller.run_until(lambda: not left(route), time_left)  # noqa: B023
+        deadline, fewest, problems = self._timer.monotonic() + timeout, steps_left(), []
+        for route in filter(left, watched):
+            task = self._task(route)
+            awaited = task.request(urgent=True)
+            while left(route) and not (awaited.done() and awaited.exception()):
+                if renew and steps_left() < fewest:
+                    deadline, fewest = self._timer.monotonic() + timeout, steps_left()
+                if self._timer.monotonic() >= deadline:
+                    break
+                if not self._timer.threads:
+                    self._timer.sleep(min(1.0, deadline - self._timer.monotonic()))
+                if awaited.done() or not self._timer.threads:
+                    awaited = task.request()
+                self._schedds.workers.wait([awaited], deadline - self._timer.monotonic())
             if left(route):
-                why = poller.error or "they are still shutting down"
-                problems.append(f"{left(route)} ended job(s) may still be in the queue; the removal stays owed: {why}")
+                why = task.error or "they are still shutting down"
+                count = len(left(route))
+                problems.append(f"{count} ended job(s) may still be in the queue; the removal stays owed: {why}")
         if problems:
             raise ScheddError("\n".join(problems))
 
-    def _round(self, place: ScheddRoute) -> None:
+    def _round(self, route: ScheddRoute) -> None:
         """Remove what the queue still has of the pending jobs, and confirm those that are gone."""
-        lookup = self._lookup(place)
+        lookup = self._schedds.lookup(route)
         # Two ledgers can have the same job id, and one call to the schedd takes each id once.
         batches: list[_Batch] = []
-        for (ledger, job_id), removal in list(self._waiting[place].items()):
+        for (ledger, job_id), removal in list(self._waiting[route].items()):
             if not batches or job_id in batches[-1]:
                 batches.append({})
             batches[-1][job_id] = (ledger, removal)
@@ -130,7 +141,7 @@ class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
         for batch in batches:
             _send(lookup, [removal for _, removal in batch.values() if not removal.sent], errors)
         for batch in batches:
-            self._check(place, lookup, batch, errors)
+            self._check(route, lookup, batch, errors)
         if errors:
             raise errors[0]
 
@@ -145,8 +156,9 @@ class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
             for ledger, attempts in gone.items():
                 self._confirm(route, ledger, attempts, errors)
             many_leaving = len(part) - sum(map(len, gone.values())) >= _MANY_LEAVING
-            # A round that has been requested has new removals to send, for which the schedd should not have to wait.
-            if (many_leaving or self._pollers[route].state == RUNNING_AND_DUE) and now < since + _LONGEST_SKIP:
+            # The next round has new removals to send, for which the schedd should not have to wait.
+            has_news = not all(removal.sent for removal in list(self._waiting[route].values()))
+            if (many_leaving or has_news) and now < since + _LONGEST_SKIP:
                 self._skipping_since[route] = since
                 return
 
@@ -164,7 +176,7 @@ class RemovalQueue(Backlog[ScheddRoute, _Key, _Removal]):
                 latest = self._waiting[route].get((ledger, job_id))
                 if latest and latest.attempt.tag == tag:
                     del self._waiting[route][ledger, job_id]
-        self._pollers[route].note_progress()
+        self._task(route).rounds_in_vain = 0
         self.on_confirmed(ledger)
 
 

@@ -44,8 +44,6 @@ from ..submitfile.transfers import SPOOLED_INPUTS, SPOOLED_WITH_PATHS
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-#: A function that names a manager, one of its schedds and some jobs there, to begin a warning with.
-WarningSubject = Callable[[ScheddRoute, Sequence[str]], str]
 _Opener = Callable[[Sequence[Attempt]], None]
 
 # A submit that fails this soon has not timed out. One job is given up after this many such failures in a row.

@@ -6,10 +6,11 @@ import math
 
 from ..core.attempt import Attempt
 from ..core.holds import is_idle_hold
-from ..core.status import HELD, RUNNING, JobStatus
+from ..core.status import FAILED, FAILURE_UNKNOWN, HELD, RUNNING, JobStatus
 from ..eventlog.log_file import EventLog
 from ..eventlog.summary import EventLogSummary
 from ..policy.decisions import CAUSE_GRACE, Evidence, doubt_grace
+from .questions import Answer
 
 # A fetch that failed may have moved gigabytes first, so it is repeated only after this many query intervals.
 _REFETCH_INTERVALS = 6
@@ -25,7 +26,8 @@ class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
         *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
-        *("overtaken_by", "events_since_question", "fetch_began"),
+        *("overtaken_by", "events_since_question", "fetch_began", "answer", "asked_revision", "urgent"),
+        *("unanswered_since", "given_up"),
     )
 
     def __init__(self, attempt: Attempt, log: EventLog | None) -> None:
@@ -50,6 +52,14 @@ class Watch:
         self.overtaken_by = 0
         #: The log has had an event since the schedd was last asked, so the answer may be older than the log.
         self.events_since_question = False
+        #: The schedd's answer, until the log has been read again, and the attempt's revision before that question.
+        self.answer: Answer | None = None
+        self.asked_revision = 0
+        #: Somebody waits for the answer to a question that has not begun yet.
+        self.urgent = False
+        #: When the job was first missed in a history that was cut short, and its outcome once that has lasted.
+        self.unanswered_since: float | None = None
+        self.given_up: JobStatus | None = None
         self.unknown_at: float | None = None
         self.idle_reason: str | None = None
         self.obstacle: JobStatus | None = None
@@ -83,16 +93,28 @@ class Watch:
 
     def begin_question(self) -> Attempt:
         """Note that the schedd is about to be asked, and return the attempt to ask about."""
-        self.events_since_question = False
+        self.events_since_question = self.urgent = False
+        self.answer, self.asked_revision = None, self.attempt.revision
         return self.attempt
 
-    def apply_ad(self, ad: EventLogSummary | None, asked_at: float, revision: int) -> None:
-        """Take in the schedd's answer to a question that was asked at `asked_at`, when the attempt had `revision`.
+    def take_answer(self, answer: Answer) -> None:
+        """Take in the schedd's answer. The log has to be read first, since it may have later news."""
+        self.answer, self.asked_at, self.review_at = None, answer.asked_at, LONG_AGO
+        if answer.history_problem:  # That is not the same as "no such job".
+            self.unanswered_since = self.attempt.doubted_since or self.unanswered_since or answer.asked_at
+            if answer.asked_at >= self.unanswered_since + self.attempt.policy.forgotten_job_grace:
+                message = "The job's outcome cannot be learned: it has left the queue, and no log tells how."
+                self.given_up = JobStatus(FAILED, FAILURE_UNKNOWN, message=f"{message} {answer.history_problem}")
+            return
+        self.unanswered_since = self.given_up = None
+        self.obstacle, self.idle_reason = answer.obstacle, answer.idle_reason or self.idle_reason
+        if answer.fetched:
+            self.fetch_began = answer.asked_at
+        self._apply_ad(answer.summary)
 
-        None means "no such job".
-        """
-        self.asked_at = asked_at
-        logged = self.log_summary
+    def _apply_ad(self, ad: EventLogSummary | None) -> None:
+        """Weigh the summary of the job's ad against its log. None means "no such job"."""
+        logged, asked_at = self.log_summary, self.asked_at
         if logged is not None and self.events_since_question:
             return
         if logged is not None and logged.exit_unknown:
@@ -106,7 +128,7 @@ class Watch:
         if ad is not None:
             agrees = logged is not None and _agree(logged, ad)
             self.ad_summary = None if agrees else ad
-            if revision >= self.overtaken_by:
+            if self.asked_revision >= self.overtaken_by:
                 self.overtaken_by = 0
             if logged is not None and agrees and not ad.untouched:
                 self.opened = True
@@ -124,7 +146,8 @@ class Watch:
             summary = None  # The ledger may have a later state than this ad, and keeps it until the next answer.
         until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else LONG_AGO
         from_schedd = summary is not logged
-        return Evidence(summary, from_schedd, problem, error, self.unknown_at, self.idle_reason, self.obstacle, until)
+        answers = self.unknown_at, self.idle_reason, self.obstacle
+        return Evidence(summary, from_schedd, problem, error, *answers, until, self.given_up)
 
     def log_answers(self) -> bool:
         """Tell whether the job's log exists, is undamaged and mentions the job."""

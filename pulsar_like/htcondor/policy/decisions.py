@@ -47,6 +47,8 @@ class Evidence(NamedTuple):
     obstacle: JobStatus | None = None
     #: Until this time, a failure waits for the schedd to say how the program ended.
     exit_wanted_until: float = -math.inf
+    #: The outcome of a job that has left the queue, and that the schedd's history has long failed to tell of.
+    given_up: JobStatus | None = None
 
 
 class Decision(NamedTuple):
@@ -80,7 +82,7 @@ def _is_only_submitted(attempt: Attempt, evidence: Evidence) -> bool:
     summary, status = evidence.summary, attempt.status
     if summary is None or not summary.untouched or summary.event_count != 1 or summary.hold or summary.ended:
         return False
-    if evidence.log_problem or evidence.unknown_at is not None or evidence.obstacle:
+    if evidence.log_problem or evidence.unknown_at is not None or evidence.obstacle or evidence.given_up:
         return False
     plain = JobStatus(QUEUED, external_id=status.external_id, attempt=status.attempt)
     return status == plain and attempt.doubted_since is None and attempt.held_since is None
@@ -90,6 +92,8 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
     policy, summary = attempt.policy, evidence.summary
     if summary is not None and summary.ended:
         return Decision(attempt.closed(status_of(summary, policy), remove=False))
+    if evidence.given_up:
+        return Decision(attempt.closed(evidence.given_up))
 
     doubted = evidence.log_problem or evidence.unknown_at is not None
     since = (now if attempt.doubted_since is None else attempt.doubted_since) if doubted else None

@@ -1,0 +1,67 @@
+"""An engine's way to its schedds: their clients, their workers, and the protocol's steps on each."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Sequence, cast
+
+from ..core.attempt import Attempt
+from ..core.destination import ScheddRoute
+from ..core.group_commit import GroupCommit
+from ..core.retrying import Timer
+from ..schedd.base import ScheddClient
+from ..schedd.clients import Clients
+from ..schedd.lookup import Lookup
+from .observer import ObservedClient, ObservedLedger
+from .placement import Placement
+from .submit_once import SubmitOnce
+from .worker import Workers
+
+
+class Schedds:
+    """`name` is the engine's, with which its warnings begin."""
+
+    def __init__(self, ledger: ObservedLedger, clients: Clients, name: str, timer: Timer) -> None:
+        self.ledger, self.timer = ledger, timer
+        self.workers = Workers(timer)
+        self.placement = Placement(self.client, self.about, self.workers)
+        #: Once this is set, nobody waits any longer for a schedd to come back.
+        self.stopping = threading.Event()
+        self._clients, self._name = clients, name
+        self._openings = GroupCommit(self._open_together, timer)
+
+    def about(self, route: ScheddRoute, job_ids: Sequence[str] = ()) -> str:
+        """Name the engine, one of its schedds and some jobs there, to begin a warning with."""
+        more = f" and {len(job_ids) - 3:,} more" if len(job_ids) > 3 else ""
+        jobs = f"{'jobs' if len(job_ids) > 1 else 'job'} {', '.join(job_ids[:3])}{more} on " if job_ids else ""
+        text = f"{jobs}{route.label}"
+        return f"{self._name}: {text}" if self._name else text[0].upper() + text[1:]
+
+    def client(self, route: ScheddRoute) -> ScheddClient:
+        client, observer = self._clients[route], self.ledger.observer
+        schedd = route.name or route.schedd or route.collector or route.config
+        return cast(ScheddClient, ObservedClient(client, schedd, observer, self.timer)) if observer else client
+
+    def lookup(self, route: ScheddRoute) -> Lookup:
+        return Lookup(self.client(route))
+
+    def steps(self, route: ScheddRoute, patience: float = 0) -> SubmitOnce:
+        """Return the steps of the protocol on a schedd, whose outage they wait out for `patience` seconds."""
+
+        def open_new(attempts: Sequence[Attempt]) -> None:
+            self._openings.run_or_repeat_alone((route, attempts), key=route)
+
+        about = functools.partial(self.about, route)
+        return SubmitOnce(
+            self.ledger, self.lookup(route), patience, self.stopping, self.timer, about, open_new=open_new
+        )
+
+    def _open_together(self, launches: Sequence[tuple[ScheddRoute, Sequence[Attempt]]]) -> list[None]:
+        """Open with one edit the barriers that concurrent launches have on one schedd."""
+        self.lookup(launches[0][0]).open([attempt for _, attempts in launches for attempt in attempts])
+        return [None] * len(launches)
+
+    def close(self) -> None:
+        self.workers.stop()
+        self._clients.close()
