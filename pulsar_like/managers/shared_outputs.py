@@ -22,8 +22,9 @@ class SharedOutputs:
     def add(self, specs: Iterable[JobSpec]) -> None:
         for spec in specs:
             index, self._count = self._count, self._count + 1
-            for output in () if spec.submit_commands else spec.outputs:
-                check_output_name(output)
+            if not spec.submit_commands:
+                for output in spec.outputs:
+                    check_output_name(output)
             for given in filter(None, (*spec.outputs, spec.stdout, spec.stderr)):
                 path = os.path.normpath(os.path.join(spec.cwd or "", given))
                 first = self._first_writers.setdefault(hash((path, *_late_values(spec, given, index))), index)

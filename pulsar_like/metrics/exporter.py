@@ -69,8 +69,9 @@ class Exporter:
     def end(self) -> None:
         """Publish the last counts, and withdraw the gauges."""
         self._ended = True
-        for _ in range(_LAST_TRIES if self._started else 0):
-            if self._publish():
+        self.gauges.clear()
+        for _ in range(_LAST_TRIES):
+            if not self._started or self._publish():
                 return
             time.sleep(0.01)
 
@@ -88,7 +89,7 @@ class Exporter:
 
     def _levels(self) -> Figures:
         levels: Figures = {}
-        for source in () if self._ended else list(self.gauges):
+        for source in list(self.gauges):
             add(levels, source.levels())
         return levels
 

@@ -1,5 +1,6 @@
 """Implements the dead-subjob detector and the stats backfiller."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from ...htcondor import (
     Usage,
 )
 from ...stores.mongo_calls import Document
-from .database import Collection, Write, report
+from .database import Collection, Write, on_loop, report
 from .documents import (
     CREATED,
     ENDED,
@@ -89,7 +90,7 @@ class Pollers:
     clusters: Clusters
     #: This looks up the jobs that have no cluster id, and records an id or gives the job up.
     resolve: Callable[[Sequence[Attempt]], list[Attempt]]
-    roll_up: Callable[[str], None]
+    roll_up: Callable[[str], object] | None
     destination: Destination
     container_attribute: str
     give_up_after: float
@@ -220,8 +221,10 @@ class Pollers:
 
     def _rolled_up(self, job_id: str) -> bool:
         try:
-            if not self.subjobs.dry_run:
-                self.roll_up(job_id)
+            if self.roll_up and not self.subjobs.dry_run:
+                result = self.roll_up(job_id)
+                if inspect.isawaitable(result):
+                    on_loop(result)
             report(f"Job {job_id!r}: call roll_up", self.subjobs.dry_run)
         except Exception:
             log.exception("roll_up failed for the job %r. The next pass calls it again.", job_id)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +25,7 @@ from ...htcondor import (
     SubmitRejected,
     parse_duration,
 )
-from .database import Collection, connect, on_loop, report
+from .database import Collection, connect, report
 from .documents import CREATED, ENDED, ERROR, SUBMITTED, UNDER_WAY, field
 from .errors import JobNotInDatabase, MayStillBeSubmitting, WillNeverHaveId
 from .ledger import JobLedger, check_cluster_id, cluster_id_of, read_at
@@ -75,7 +74,6 @@ class Resolver:
         destination = Destination(settings or {})
         self.schema = schema = schema or Schema()
         self._warn = functools.lru_cache(1000)(lambda message: log.warning("%s", message))
-        self._hook = roll_up
         self._observer = (None if dry_run else metrics.observer_for(destination, "resolver")) or Observer()
         with contextlib.ExitStack() as closing:
             if isinstance(database, str):
@@ -101,7 +99,7 @@ class Resolver:
             self._subjobs,
             self._clusters,
             lambda jobs: self._resolve(jobs, self._give_up_after, self._warn),
-            self._roll_up,
+            roll_up,
             destination,
             container_attribute,
             self._give_up_after,
@@ -205,11 +203,6 @@ class Resolver:
                     outcome = _FORGOTTEN if job.job_id in ran else _NOT_FOUND
                     (current[job.job_id],) = self._clusters.abandon([job], outcome)
         return list(current.values())
-
-    def _roll_up(self, job_id: str) -> None:
-        result = self._hook and self._hook(job_id)
-        if inspect.isawaitable(result):
-            on_loop(result)
 
 
 def _refuse(doubt: str) -> None:
