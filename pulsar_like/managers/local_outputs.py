@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ..htcondor import JobSpec
 from ..htcondor.submitfile.layout import Layout
@@ -17,9 +17,21 @@ _LEASE_SECONDS = 1.0
 #: Listing a running job's outputs takes at most this share of the time.
 _LISTING_SHARE = 0.05
 
-_Stamps = dict[str, dict[str, tuple[int, ...]]]
 _lock = threading.Lock()
 _watches: set["OutputWatch"] = set()
+
+
+class _Stamp(NamedTuple):
+    """Any write to a file changes its stamp."""
+
+    inode: int
+    changed_ns: int
+    size: int
+    owner: int
+
+
+#: For each output, the stamp of each path at or under it.
+_Stamps = dict[str, dict[str, _Stamp]]
 
 
 class OutputWatch:
@@ -82,8 +94,8 @@ class OutputWatch:
             self._shared.update(name for name, ours in self._paths.items() if contains(ours, theirs))
             self._shared.update(name for name, ours in self._paths.items() if contains(theirs, ours))
 
-    def _stamps(self, name: str, follow: bool = True) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Yield each path at or under a name with a stamp that any write changes. A directory's ends in a slash."""
+    def _stamps(self, name: str, follow: bool = True) -> Iterator[tuple[str, _Stamp]]:
+        """Yield each path at or under a name with its stamp. A directory's path ends in a slash."""
         path = os.path.join(self._cwd, name)
         try:
             found = os.stat(path, follow_symlinks=follow)
@@ -91,7 +103,7 @@ class OutputWatch:
             entries = os.listdir(path) if is_directory else []
         except OSError:
             return
-        yield f"{name}/" if is_directory else name, (found.st_ino, found.st_ctime_ns, found.st_size)
+        yield f"{name}/" if is_directory else name, _Stamp(found.st_ino, found.st_ctime_ns, found.st_size, found.st_uid)
         for entry in entries:
             yield from self._stamps(f"{name}/{entry}", follow=False)
 
@@ -107,13 +119,16 @@ class OutputWatch:
         return None
 
     def _list(self, found: _Stamps, manifest: BinaryIO) -> None:
-        """List what is surely the job's. In a directory, a file that has merely changed may have been edited."""
+        """List what the job has written. In a directory, a file that is another account's or not new is left out."""
         written = []
         for name in self._paths.keys() - self._shared:
             before, for_others_too = self._before[name], f"{name}/" in self._spec.outputs
             for path, stamp in found[name].items():
-                is_new = path not in before or (path == name and stamp != before[path])
-                if is_new and not (for_others_too and path.endswith("/")):
+                if path == name:
+                    is_its_own = stamp != before.get(path)
+                else:
+                    is_its_own = path not in before and stamp.owner == os.geteuid()
+                if is_its_own and not (for_others_too and path.endswith("/")):
                     written.append(path)
         if written != self._listed:
             manifest.seek(0)

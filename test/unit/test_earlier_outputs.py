@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import wait_for
+from support import until_file, wait_for
 from support.driving import finish, manager_of, python, shell
 from support.layouts import tree
 
@@ -99,3 +99,20 @@ def test_a_retry_waits_for_what_a_cancelled_attempt_writes_as_it_stops(tmp_path)
         manager.kill(["job"])
         set_aside(spec, stem, 2)
     assert (tree(work), tree(f"{stem}.earlier/1")) == ({}, {"r": "broken\n"})
+
+
+def test_a_file_that_another_account_adds_to_an_output_directory_during_the_run_stays(tmp_path):
+    if os.geteuid():
+        pytest.skip("Only root can make another account's file")
+    work, stem = tmp_path / "work", str(tmp_path / "0")
+    (work / "out").mkdir(parents=True)
+    spec = shell(f"echo broken > out/1; {until_file(tmp_path / 'go')}; exit 1", work, outputs=["out"])
+    with manager_of("local") as manager:
+        manager.launch({"job": set_aside(spec, stem, 1)})
+        wait_for((work / "out/1").exists)
+        (work / "out/theirs").write_text("theirs")
+        os.chown(work / "out/theirs", 1, 1)
+        (tmp_path / "go").touch()
+        finish(manager, ["job"])
+    set_aside(spec, stem, 2)
+    assert (tree(work), tree(f"{stem}.earlier/1")) == ({"out/theirs": "theirs"}, {"out/1": "broken\n"})
