@@ -98,54 +98,38 @@ def status(name: str | None, picks: tuple[str, ...], failed: bool, as_csv: bool,
 
 def _list_jobs(client: Client, failed: bool, as_csv: bool, common: Common) -> None:
     """List every job that can be read, and then raise StoreError if some cannot."""
-    problems: list[str] = []
-    as_of: dict[str, float | None] = {}
+    jobs = list(client.listing())
+    errors = {job.name: job.error for job in jobs if job.error}
+    wanted = {job.name: job for job in jobs if job.counts and (not failed or "failed" in job.counts)}
 
     def reports() -> Iterator[Report]:
-        for name in client.names():
+        for name in wanted:
             try:
-                job = client.job(name)
-                as_of[name] = job.as_of()
-                report = _only_failed(job) if failed else job.status()
+                yield _only_failed(client.job(name)) if failed else client.job(name).status()
             except NoSuchJob:  # Another process has just forgotten it.
                 continue
             except PulsarLikeError as error:
-                problems.append(_not_listed(name, error))
-                continue
-            if report.subjobs:
-                yield report
+                errors[name] = error
 
     if common.as_json:
-        show_json([_document(report, as_of[report.name]) for report in reports()])
+        show_json([_document(report, wanted[report.name].as_of) for report in reports() if report.subjobs])
     elif as_csv:
         show_csv(result for report in reports() for result in report.subjobs)
-    else:
-        jobs = list(client.listing())
-        as_of.update((job.name, job.as_of) for job in jobs)
-        problems += _show_listing(jobs, failed)
-    if problems:
-        raise StoreError("\n".join(problems))
-    _require_current(as_of.values())
-
-
-def _not_listed(name: str, error: PulsarLikeError) -> str:
-    return f"The job {name!r} is not listed: {error}"
-
-
-def _show_listing(jobs: list[JobListing], failed: bool) -> list[str]:
-    """Print a line for each job that can be read, and return what is wrong with the others."""
-    width, listed = min(max((len(job.name) for job in jobs), default=0), 40), False
-    for job in jobs:
-        if job.counts and (not failed or "failed" in job.counts):
-            created, listed = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), True
-            state = job_state(job.counts)
-            after = f", after {', '.join(job.after)}" if state == "waiting" else ""
-            show(f"{job.name:<{width}}  {created}  {state:<10}  {counts_text(job.counts)}{after}")
-    problems = [_not_listed(job.name, job.error) for job in jobs if job.error]
-    if not listed and not problems:
+    elif wanted:
+        width = min(max(map(len, wanted)), 40)
+        show("\n".join(_listing_line(job, width) for job in wanted.values()))
+    elif not errors:
         elsewhere = "For those that Pulsar, Galaxy or another host has sent, try: pulsar-like queue"
         notice("No job has failed." if jobs else f"There are no jobs. {elsewhere}")
-    return problems
+    if errors:
+        raise StoreError("\n".join(f"The job {name!r} is not listed: {error}" for name, error in errors.items()))
+    _require_current(job.as_of for job in jobs)
+
+
+def _listing_line(job: JobListing, width: int) -> str:
+    created, counts = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created)), job.counts or {}
+    after = f", after {', '.join(job.after)}" if job_state(counts) == "waiting" else ""
+    return f"{job.name:<{width}}  {created}  {job_state(counts):<10}  {counts_text(counts)}{after}"
 
 
 @click.command()
