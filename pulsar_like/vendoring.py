@@ -23,10 +23,14 @@ FORMAT_VERSION = 1
 _SOURCE = Path(htcondor.__file__).parent
 #: The parts that a copy can do without, and their files.
 PARTS = {
-    "bindings": ("schedd/bindings*", "schedd/helper*", "schedd/child_process.py"),
+    "bindings": ("schedd/bindings.py", "schedd/helper*", "schedd/child_process.py"),
+    "tools": ("schedd/tools.py",),
     "scripts": ("embed/scripts.py",),
     "clusters": ("embed/cluster*", "embed/procs.py", "embed/reporting.py"),
+    "files": ("submitfile/job_files.py", "submitfile/launcher*", "core/atomic_file.py"),
+    "submit_files": ("submitfile/verbatim.py",),
     "explain": ("policy/explain.py",),
+    "log_reader": ("schedd/bindings_reader.py",),
     "fake": ("testing/*",),
 }
 _PARTS_OF_A_NEW_COPY = ("bindings", "scripts")
@@ -40,18 +44,21 @@ def _originals(parts: Collection[str]) -> dict[str, bytes]:
 
 
 def _parts(directory: Path, add: Collection[str], omit: Collection[str]) -> list[str]:
-    """Return the parts that a copy is to have. It keeps those that its record names, or all if that names none."""
+    """Return the parts that a copy is to have.
+
+    A record names the parts that the copy is without, so a copy keeps what a later release makes a part of.
+    """
     for part in (*add, *omit):
         if part not in PARTS:
             raise ConfigurationError(f"{part!r} is no part of the shared module. Choose from {', '.join(PARTS)}.")
         if part in add and part in omit:
             raise ConfigurationError(f"A copy cannot be both with and without {part}.")
     try:
-        had = list(json.loads((directory / RECORD).read_bytes())["parts"])
+        had = PARTS.keys() - json.loads((directory / RECORD).read_bytes())["without"]
     except FileNotFoundError:
-        had = list(_PARTS_OF_A_NEW_COPY)
+        had = set(_PARTS_OF_A_NEW_COPY)
     except (ValueError, KeyError, TypeError):
-        had = list(PARTS)
+        had = set(PARTS)
     return [part for part in PARTS if part in (*had, *add) and part not in omit]
 
 
@@ -147,7 +154,8 @@ def mirror(
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path / name, originals[name])
         digests = {name: _digest(content) for name, content in sorted(originals.items())}
-        record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "parts": parts, "sha256": digests}
+        without = [part for part in PARTS if part not in parts]
+        record = {"format": FORMAT_VERSION, "version": htcondor.__version__, "without": without, "sha256": digests}
         # Last, so that after an interruption each file matches either the old record or its original.
         write_atomically(path / RECORD, json.dumps(record, indent=1).encode() + b"\n")
         return differences

@@ -9,9 +9,9 @@ from ..htcondor.core.commands import EXPRESSION_COMMANDS
 from ..htcondor.core.destination import ScheddRoute
 from ..htcondor.core.values import conceal, excerpt, format_size
 from ..htcondor.engine.submit_once import NEEDS_SPOOLING
-from ..htcondor.schedd.base import ScheddClient
+from ..htcondor.schedd.base import Ad, ScheddClient
 from ..htcondor.schedd.clients import Clients
-from ..htcondor.schedd.idle import destination_ad, never_matches
+from ..htcondor.schedd.idle import RESOURCES, never_matches
 from ..htcondor.submitfile.checks import check_streams
 from ..htcondor.submitfile.description import Describer
 from ..managers.config import ConfigSource
@@ -103,7 +103,7 @@ def _pool(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
 
 
 def _unmatched(destination: Destination, client: ScheddClient) -> Iterator[Finding]:
-    ad = destination_ad(destination)
+    ad = _job_ad(destination)
     if "$(" in str(ad) or any("$(" in text for key, text in destination.commands.items() if key.startswith("request_")):
         yield Finding(NOTE, "The requests were not matched, as they may depend on a $(macro).")
     elif reason := never_matches(client, ad):
@@ -137,3 +137,19 @@ def _store(where: str) -> Iterator[Finding]:
         yield Finding(NOTE, f"The store has format {found}. {upgrade}")
     if "://" not in where and (problem := locking_problem(where)):
         yield Finding(NOTE, problem)
+
+
+def _job_ad(destination: Destination) -> Ad:
+    """Build as much of a job ad as it takes to match a destination against the pool, without submitting anything."""
+    commands = destination.commands
+    ad: Ad = {key[1:]: f"/Expr({value})/" for key, value in commands.items() if key[0] == "+"}
+    requirements = [f"({commands['requirements']})"] if "requirements" in commands else []
+    for key, value in commands.items():
+        if key.startswith("request_") and "$(" not in value:
+            name = RESOURCES.get(key[8:], key[8:])
+            ad[f"Request{name}"] = int(value) if value.isdigit() else f"/Expr({value})/"
+            requirements.append(f"(TARGET.{name} >= Request{name})")
+    for key, attribute in (("docker_image", "HasDocker"), ("container_image", "HasContainer")):
+        if key in commands:
+            requirements.append(f"TARGET.{attribute}")
+    return dict(ad, Requirements=f"/Expr({' && '.join(requirements) or 'true'})/")

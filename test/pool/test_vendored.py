@@ -77,7 +77,7 @@ def test_a_copy_runs_a_job_through_its_helper_on_python_38(python38, pool, tmp_p
 
 
 def test_a_copy_runs_a_job_through_the_tools_on_python_37(python37, pool, tmp_path):
-    vendored(tmp_path, NAMES[1], omit=PARTS)
+    vendored(tmp_path, NAMES[1], add=["tools"], omit=PARTS.keys() - {"tools"})
     code = RUN_A_JOB.format(name=NAMES[1], settings={"htcondor_client": "tools"})
     status, _ = json.loads(run(python37, tmp_path, code))
     assert (status["state"], status["failure"], status["exit_code"]) == ("failed", "exit_code", 3)

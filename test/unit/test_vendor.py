@@ -81,17 +81,51 @@ def test_a_new_copy_has_only_what_a_host_needs_to_run(tmp_path):
 
 @pytest.mark.parametrize("part", vendoring.PARTS)
 def test_each_part_works_without_the_others_and_the_copy_remembers_it(copy, part):
-    assert vendor(copy, *(f"--without={other}" for other in vendoring.PARTS if other != part)).exit_code == 0
+    needed = (part, "bindings") if part == "log_reader" else (part,)
+    assert vendor(copy, *(f"--without={other}" for other in vendoring.PARTS if other not in needed)).exit_code == 0
     chosen = contents(copy)
     assert listed(copy) == {} and vendor(copy).exit_code == 0 and contents(copy) == chosen
     modules = ["condor." + name.removesuffix(".py").replace("/", ".") for name in chosen if name.endswith(".py")]
     run_beside(copy, f"import {', '.join(modules)}")
 
 
-def test_a_copy_without_the_bindings_says_which_client_to_use(copy):
-    assert vendor(copy, "--without=bindings").exit_code == 0
-    code = "import condor\ntry: condor.Engine(condor.MemoryLedger()).sweep()\n"
-    assert "htcondor_client: tools" in run_beside(copy, code + "except condor.ConfigurationError as e: print(e)")
+@pytest.mark.parametrize(("part", "client"), [("bindings", "helper"), ("tools", "tools")])
+def test_a_copy_without_a_client_says_which_to_use_or_add(copy, part, client):
+    assert vendor(copy, f"--without={part}").exit_code == 0
+    engine = f"condor.Engine(condor.MemoryLedger(), condor.Destination(dict(htcondor_client={client!r})))"
+    said = run_beside(copy, f"import condor\ntry: {engine}.sweep()\nexcept condor.ConfigurationError as e: print(e)")
+    assert "htcondor_client: tools" in said and f"--with {part}" in said
+
+
+@pytest.mark.parametrize(
+    ("part", "engine", "spec"),
+    [
+        ("files", "", "outputs=['result']"),
+        ("files", "condor.Destination({'spool': True}), log_directory='logs'", ""),
+        ("submit_files", "", "submit_commands={'executable': '/bin/true'}"),
+    ],
+)
+def test_a_job_that_needs_a_missing_part_fails_unsent_and_names_it(tmp_path, part, engine, spec):
+    assert vendor(tmp_path / "condor", "--with=fake").exit_code == 0
+    code = f"""
+import condor, condor.testing
+with condor.testing.FakeSchedd() as schedd:
+    engine = condor.Engine(condor.MemoryLedger(), {engine})
+    status = engine.launch(dict(job=condor.JobSpec(["/bin/true"], log="log", {spec})))["job"]
+    print(len(schedd.jobs), status.state, status.failure, status.message)
+"""
+    refusal = run_beside(tmp_path / "condor", code)
+    assert refusal.startswith("0 failed submit") and f"--with {part}`" in refusal
+    assert vendor(tmp_path / "condor", f"--with={part}").exit_code == 0
+    assert run_beside(tmp_path / "condor", code).startswith("1 queued")
+
+
+def test_a_copy_keeps_what_a_later_release_makes_a_part_of(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.delitem(vendoring.PARTS, "files")
+        vendoring.mirror(tmp_path / "condor")
+    assert vendoring.mirror(tmp_path / "condor") == {}
+    assert (tmp_path / "condor/submitfile/launcher.py").exists()
 
 
 def test_repeating_it_changes_nothing(copy):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s]*@")
 _URL_OPTION = re.compile(r"(?i)([?&;,][\w.]*(?:password|secret|token|properties)\w*=)[^\s&]*")
@@ -72,3 +73,12 @@ class StoreError(PulsarLikeError):
 
 class StoreUnavailable(StoreError):
     """A ledger or store did not answer. A write may or may not have been made, and can be repeated."""
+
+
+@contextlib.contextmanager
+def needs_part(part: str, what: str) -> Iterator[None]:
+    """Surround the import of a part that a vendored copy may lack, so that such a copy refuses `what` by name."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise ConfigurationError(f"{what} needs a part that this copy lacks. Vendor it `--with {part}`.") from None

@@ -10,6 +10,8 @@ from urllib.parse import quote, unquote
 
 from .holds import HOLD_REASON_JOB_POLICY, OUTPUT_HOLDS, SUBCODE_WALLTIME, Hold
 
+#: The name of the launcher's file begins so.
+LAUNCHER_PREFIX = "pulsar-like-launcher-"
 ENDED = ".pulsar-like-ended"
 STARTED = ".pulsar-like-started"
 IN_TIME = ".pulsar-like-in-time"

@@ -49,6 +49,9 @@ def policy_of(destination: Destination) -> Policy:
         text = str(destination[name])
         return int(text) if text.isdecimal() else 0
 
+    def is_on(name: str) -> bool:
+        return destination[name] not in (None, "false")
+
     return Policy(
         route=destination.route,
         patience=destination.patience,
@@ -60,10 +63,10 @@ def policy_of(destination: Destination) -> Policy:
         hold_rules=destination.hold_rules,
         hold_grace=math.inf if destination["hold_grace"] == NEVER else destination["hold_grace"],
         max_held_count=destination["max_held_count"],
-        periodic_release=destination.is_on("periodic_release"),
-        leave_in_queue=destination.is_on("leave_in_queue"),
-        stream_output=destination.is_on("stream_output"),
-        stream_error=destination.is_on("stream_error"),
+        periodic_release=is_on("periodic_release"),
+        leave_in_queue=is_on("leave_in_queue"),
+        stream_output=is_on("stream_output"),
+        stream_error=is_on("stream_error"),
         event_log_reader=destination["event_log_reader"],
         query_interval=destination["query_interval"],
         silence_interval=destination["silence_interval"],

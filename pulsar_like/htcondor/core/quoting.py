@@ -22,16 +22,18 @@ _MATCH_TIME = re.compile(r"(?<!\$)((?:\$\$)+)\(")
 _UNESCAPABLE = re.compile(r"(?i)\$\$\(|\$\(DOLLAR\)")
 
 
-def _refuse(what: str, text: str, why: str) -> ConfigurationError:
+def refusal_of(what: str, text: str, why: str) -> ConfigurationError:
     return ConfigurationError(f"{what} {excerpt(repr(text))} {why}")
 
 
 def check_text(what: str, text: str, shown: str | None = None) -> None:
     shown = text if shown is None else shown
     if _UNSENDABLE.search(text):
-        raise _refuse(what, shown, "holds a line break, a NUL or bytes that are not UTF-8, which HTCondor cannot carry")
+        raise refusal_of(
+            what, shown, "holds a line break, a NUL or bytes that are not UTF-8, which HTCondor cannot carry"
+        )
     if len(text) > MAX_WORD_BYTES // 4 and len(text.encode()) > MAX_WORD_BYTES:
-        raise _refuse(what, shown, f"is longer than the limit of {MAX_WORD_BYTES} bytes")
+        raise refusal_of(what, shown, f"is longer than the limit of {MAX_WORD_BYTES} bytes")
 
 
 def _word(word: str) -> str:
@@ -45,7 +47,7 @@ def quote_string(text: str) -> str:
     """Return a ClassAd string for a constraint or an attribute. Those use the old syntax, which escapes only quotes."""
     check_text("The text", text)
     if text.endswith("\\"):
-        raise _refuse("The text", text, "ends in a backslash, which a ClassAd constraint cannot match")
+        raise refusal_of("The text", text, "ends in a backslash, which a ClassAd constraint cannot match")
     return '"' + text.replace('"', '\\"') + '"'
 
 
@@ -76,7 +78,7 @@ def quote_environment(variables: Mapping[str, str], existing: str = "") -> str:
         words, variables = [], {**{name: value for name, _, value in pairs}, **variables}
     for name, value in variables.items():
         if not re.fullmatch(r"[^\s='\"$(\0\ud800-\udfff]+", name):
-            raise _refuse("The environment variable", name, "has a name that HTCondor cannot carry")
+            raise refusal_of("The environment variable", name, "has a name that HTCondor cannot carry")
         check_text("The environment variable", value, name)
         # HTCondor joins the pieces again before it looks for $$(...) at match time.
         escaped = _MATCH_TIME.sub(r"\1(DOLLARDOLLAR)(", value) if "$$(" in value else value
@@ -88,12 +90,14 @@ def quote_path(path: str, what: str = "The path") -> str:
     """Return the value of a command that takes one absolute path."""
     check_text(what, path)
     if not path.isascii() and sys.getfilesystemencoding() != "utf-8":
-        raise _refuse(what, path, "would name another file, because HTCondor gets it in UTF-8: use a UTF-8 locale")
+        raise refusal_of(what, path, "would name another file, because HTCondor gets it in UTF-8: use a UTF-8 locale")
     if "\\" in path and re.search(r"\\[\\/]|/\\", path):
-        raise _refuse(what, path, "has a backslash next to a slash or another one, and HTCondor would drop one of them")
+        raise refusal_of(
+            what, path, "has a backslash next to a slash or another one, and HTCondor would drop one of them"
+        )
     if "$" in path:
         if _UNESCAPABLE.search(path):
-            raise _refuse(what, path, "holds $$( or $(DOLLAR), which HTCondor would expand")
+            raise refusal_of(what, path, "holds $$( or $(DOLLAR), which HTCondor would expand")
         path = _MACRO.sub("$(DOLLAR)", path)
     return protect_end(path)
 
@@ -101,23 +105,13 @@ def quote_path(path: str, what: str = "The path") -> str:
 def quote_stream(path: str, transferred: bool, spooled: bool) -> str:
     """Return the value of `output` or `error`. File transfer puts it into a list of renamings without escaping it."""
     if spooled and re.search(r"[ =;\\\t\a\b\f\v]", path):
-        raise _refuse(
+        raise refusal_of(
             "The path", path, "holds whitespace, =, ; or a backslash: spooled output would not come back to it"
         )
     if transferred and (";" in path or protect_end(path) != path):
         why = "holds a semicolon or ends in a space or backslash, which needs should_transfer_files = NO"
-        raise _refuse("The path", path, why)
+        raise refusal_of("The path", path, why)
     return quote_path(path)
-
-
-def quote_paths(paths: Iterable[str], what: str) -> list[str]:
-    """Return the items of a list of files to transfer."""
-    items = []
-    for path in paths:
-        if "," in path or path != path.strip() or path.strip('"') != path or not path:
-            raise _refuse(what, path, "cannot be transferred: it holds a comma, or has a space or quote at one end")
-        items.append(quote_path(path, what))
-    return items
 
 
 def protect_end(value: str) -> str:

@@ -18,7 +18,6 @@ from ..core.errors import AccessDenied, ConfigurationError, ScheddError
 from .base import REASON, RELEASE, Ad
 from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
 from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
-from .tools import ToolsClient
 
 _UNLOCATED = "(unable to locate it: is the pool up, and does it let us in?)"
 # A submit changes the bindings' settings and Python's warning filters for a moment, and both are process-wide.
@@ -167,10 +166,8 @@ class BindingsClient(DirectClient):
         with self._errors("read the schedd's history"):
             return _plain(self._bindings.Schedd(self._ad(location)).history(constraint, list(attributes), since=since))
 
-    def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        """The bindings cannot read the file, but a machine that runs a schedd has condor_history."""
-        tools = ToolsClient(self._route, directory=self._settings(None, "BIN").get("BIN", ""))
-        return tools._read_history(path, constraint, attributes, until)
+    def _tools_directory(self) -> str:
+        return self.parameter("BIN")
 
     def act(self, action: str, constraint: str) -> None:
         verb = self._bindings.JobAction.Release if action == RELEASE else self._bindings.JobAction.Remove

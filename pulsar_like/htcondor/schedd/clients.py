@@ -1,4 +1,4 @@
-"""Chooses the kind of schedd client, and keeps one client for each pool."""
+"""Chooses the kind of schedd client, and keeps one client for each route."""
 
 from __future__ import annotations
 
@@ -6,22 +6,19 @@ import contextlib
 import threading
 
 from ..core.destination import ScheddRoute
-from ..core.errors import ConfigurationError, ScheddUnreachable
+from ..core.errors import ScheddUnreachable, needs_part
 from .base import ScheddClient
-from .tools import ToolsClient
 
 
 def connect(route: ScheddRoute) -> ScheddClient:
-    """Return a new client for a destination's pool. Nothing is sent until it is first used."""
+    """Return a new client for a route. Nothing is sent until it is first used."""
     if route.client == "tools":
+        with needs_part("tools", "`htcondor_client: tools`"):
+            from .tools import ToolsClient
         return ToolsClient(route)
-    try:
+    with needs_part("bindings", "Any client but `htcondor_client: tools`"):
         from .bindings import BindingsClient
         from .helper import HelperClient, bindings_config, import_bindings
-    except ModuleNotFoundError:
-        raise ConfigurationError(
-            "This copy was vendored without the bindings. Set `htcondor_client: tools`, or vendor it `--with bindings`."
-        ) from None
     # The bindings read their configuration once for the whole process, so any other one needs a helper.
     if route.client == "in_process" and route.config == bindings_config():
         return BindingsClient(import_bindings(), route)

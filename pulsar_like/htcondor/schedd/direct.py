@@ -14,6 +14,7 @@ from ..core.destination import ScheddRoute
 from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, ScheddUnreachable
 from ..core.quoting import quote_string
 from .base import NAME_SECONDS, Ad, ScheddClient
+from .tool_runner import ToolRunner
 
 T = TypeVar("T")
 
@@ -86,9 +87,9 @@ class DirectClient(ScheddClient):
     def _ask_history(self, location: Location, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         """Have the schedd scan its history."""
 
-    @abstractmethod
-    def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        """Scan a history file of this machine, and its rotated copies."""
+    def _tools_directory(self) -> str:
+        """Return the directory of condor_history, or "" to find it on PATH."""
+        return ""
 
     def name(self) -> str:
         if not self._route.name and time.monotonic() - self._located_at > NAME_SECONDS:
@@ -225,9 +226,12 @@ class DirectClient(ScheddClient):
             return []
 
         def from_file() -> list[Ad] | None:
+            """The bindings cannot read the file, but a machine that runs a schedd has condor_history."""
             with contextlib.suppress(ScheddError, ConfigurationError):
                 if self._can_read(location, settings[_HISTORY]):
-                    return self._read_history(settings[_HISTORY], constraint, attributes, until)
+                    tools = ToolRunner(self._route, self._tools_directory())
+                    command = ["condor_history", "-search", settings[_HISTORY], "-since", until]
+                    return tools.ads("read the schedd's history", command, constraint, attributes)
             return None
 
         # A schedd without history helpers leaves the question unanswered for ever, and a scan limit cuts it silently.

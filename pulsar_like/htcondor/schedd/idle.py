@@ -11,7 +11,6 @@ import re
 from typing import Any, Iterable, Mapping, Sequence
 
 from ..core.attempt import Attempt
-from ..core.destination import Destination
 from ..core.holds import BARRIER_ATTRIBUTE, BARRIER_OPEN, NEW_JOB_HOLDS
 from ..core.values import format_size
 from .base import Ad, ScheddClient
@@ -19,7 +18,7 @@ from .lookup import Lookup
 
 # A string, or a name that is neither a function's nor part of a number.
 _TOKEN = re.compile(r'(?i)"(?:\\.|[^"\\])*"|(?<![\w.])(?:(my|target)\.)?([a-z_]\w*)\b(?!\s*\()')
-_RESOURCES = {"memory": "Memory", "cpus": "Cpus", "disk": "Disk", "gpus": "GPUs"}
+RESOURCES = {"memory": "Memory", "cpus": "Cpus", "disk": "Disk", "gpus": "GPUs"}
 _REQUEST = re.compile(r"(?i)TARGET\.(\w+) >= (?:MY\.)?Request\1\b")
 _BARRIER = re.compile(rf'(?i)MY\.{BARRIER_ATTRIBUTE} (=\?=|is) "{BARRIER_OPEN}"')
 #: Each distinct set of requirements costs the collector a query or more, so one call explains no more than this.
@@ -60,7 +59,7 @@ def for_slots(expression: str, job: Mapping[str, Any], when_empty: bool, depth: 
         if scope == "my" or (not scope and key in job):
             value = _expression(job.get(key)) if depth < _DEEPEST else "undefined"
             return f"({for_slots(value, job, when_empty, depth + 1)})"
-        return f"(TotalSlot{name} ?: {name})" if when_empty and key in _RESOURCES else name
+        return f"(TotalSlot{name} ?: {name})" if when_empty and key in RESOURCES else name
 
     return _TOKEN.sub(replace, expression)
 
@@ -118,7 +117,7 @@ def _unmet(client: ScheddClient, clause: str, job: Mapping[str, Any]) -> str:
     request = _REQUEST.search(clause)
     if request:
         key = request.group(1).lower()
-        name = _RESOURCES.get(key, request.group(1))
+        name = RESOURCES.get(key, request.group(1))
         slots = client.machines("true", [name, f"TotalSlot{name}"])
         offers = (value for slot in slots for key, value in slot.items() if key.lower().endswith(name.lower()))
         most = max((offer for offer in offers if isinstance(offer, (int, float))), default=0)
@@ -198,19 +197,3 @@ def _samples(attempts: Sequence[Attempt]) -> dict[str, Attempt]:
         # A cluster's last job is the likeliest to be waiting still.
         samples.update((job.job_id, job if each_its_own else jobs[-1]) for job in jobs)
     return {attempt.job_id: samples[attempt.job_id] for attempt in attempts}
-
-
-def destination_ad(destination: Destination) -> Ad:
-    """Build as much of a job ad as it takes to match a destination against the pool, without submitting anything."""
-    commands = destination.commands
-    ad: Ad = {key[1:]: f"/Expr({value})/" for key, value in commands.items() if key[0] == "+"}
-    requirements = [f"({commands['requirements']})"] if "requirements" in commands else []
-    for key, value in commands.items():
-        if key.startswith("request_") and "$(" not in value:
-            name = _RESOURCES.get(key[8:], key[8:])
-            ad[f"Request{name}"] = int(value) if value.isdigit() else f"/Expr({value})/"
-            requirements.append(f"(TARGET.{name} >= Request{name})")
-    for key, attribute in (("docker_image", "HasDocker"), ("container_image", "HasContainer")):
-        if key in commands:
-            requirements.append(f"TARGET.{attribute}")
-    return dict(ad, Requirements=f"/Expr({' && '.join(requirements) or 'true'})/")

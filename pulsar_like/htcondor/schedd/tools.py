@@ -3,101 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import re
-import subprocess
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 from ..core.destination import ScheddRoute
 from ..core.errors import AccessDenied, ConfigurationError, ScheddError, ScheddUnreachable
-from ..submitfile.description import for_condor_submit
-from .base import REASON, RELEASE, Ad, client_environment
+from ..submitfile.description import SEPARATOR
+from .base import REASON, RELEASE, Ad
 from .direct import LOCATION_ATTRIBUTES, DirectClient, Location, address_settings
 from .messages import credential_error, login_needed, schedd_error, submit_error, submit_warnings, warnings_in
+from .tool_runner import ToolRunner
 
 _TOTALS = re.compile(r"\d+ Succeeded, (\d+) Failed,.* (\d+) Permission Denied")
-_NO_JOBS = re.compile(r"(?m)^Total for query: 0 jobs")
 # These are condor_submit's words for trouble with the schedd. Any other ERROR is about the description.
 _CONNECTION = re.compile(r"ERROR: Failed to (commit|create (cluster|proc)|queue|connect|send)")
 _CREDENTIALS = re.compile(r"(?s)Failed to process job credential requests(?: \(-?\d+\))?: '(.*)'; BAILING OUT")
 
 
 class ToolsClient(DirectClient):
-    """Runs the tools from `directory`, or else from PATH."""
-
-    def __init__(self, route: ScheddRoute, directory: str = "") -> None:
+    def __init__(self, route: ScheddRoute) -> None:
         super().__init__(route)
-        self._directory = directory
+        self._tools = ToolRunner(route)
         self._collector = ["-pool", route.collector] if route.collector else []
         self._spool_errors: dict[int, str] = {}
-
-    def _run(
-        self, tool: str, *arguments: str, feed: str = "", settings: Mapping[str, str] | None = None, timeout: float = 0
-    ) -> tuple[int, str, str]:
-        environment = client_environment(self._route.config)
-        environment.update((f"_CONDOR_{name}", value) for name, value in (settings or {}).items())
-        limit = f"{timeout:g} s (transfer_timeout)" if timeout else f"{self._route.timeout:g} s (htcondor_timeout)"
-        try:
-            done = subprocess.run(
-                [os.path.join(self._directory, tool), *arguments],
-                input=feed.encode(),
-                capture_output=True,
-                env=environment,
-                cwd="/",
-                timeout=timeout or self._route.timeout,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            raise ConfigurationError(f"{tool} is not on PATH: install HTCondor's command-line tools") from None
-        except subprocess.TimeoutExpired:
-            raise ScheddError(f"{tool} did not answer within {limit}") from None
-        except OSError as error:
-            raise ScheddError(f"{tool} could not be run: {error}") from None
-        out, err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
-        if done.returncode and re.search(r"(?i)Configuration Error", err):
-            raise ConfigurationError(f"HTCondor cannot load its configuration ({self._route.config}): {err.strip()}")
-        return done.returncode, out, err
 
     def _target(self, location: Location, address_option: str = "-addr") -> list[str]:
         """Return the options that send a tool to this schedd, whatever the configuration says by now."""
         return [*self._collector, "-name", location.name] if location.advertised else [address_option, location.address]
-
-    def _ads(
-        self,
-        doing: str,
-        command: list[str],
-        constraint: str,
-        attributes: Sequence[str],
-        settings: Mapping[str, str] | None = None,
-    ) -> list[Ad]:
-        tool = command[0]
-
-        def ask(question: str, *form: str) -> str:
-            code, out, err = self._run(*command, "-constraint", question, *form, settings=settings)
-            if code:
-                raise schedd_error(doing, err or out or f"{tool} ended with status {code}")
-            return out
-
-        as_json = ("-json", "-attributes", ",".join(attributes))
-        out = ask(constraint, *as_json)
-        if not out.strip():
-            return []
-        start = re.search(r"(?m)^\[\s*[{\]]", out)  # Sites wrap the tools in scripts that print notices.
-        if start:
-            with contextlib.suppress(ValueError):
-                return list(json.JSONDecoder(strict=False).raw_decode(out, start.start())[0])
-        # No ads are printed as nothing at all, so this is notices alone or an answer that we cannot read.
-        elif _NO_JOBS.search(ask(constraint, "-totals")) if tool == "condor_q" else out == ask("false", *as_json):
-            return []
-        raise ScheddError(f"Could not {doing}: {tool} printed {out[:200]!r}")
 
     def _default_schedd(self) -> Location:
         address, is_default = self._local_schedd()
         if address and is_default:
             return self._schedd_at(address)
         # The heading of condor_q has the name of the schedd that it found, and the beginning of its address.
-        _, out, err = self._run("condor_q", "-totals", "-constraint", "false")
+        _, out, err = self._tools.run("condor_q", "-totals", "-constraint", "false")
         heading = re.search(r"(?m)^-- Schedd: (\S+) : (<[^?>]+)", out)
         if not heading:
             raise schedd_error("find the schedd", err or out)
@@ -111,11 +50,11 @@ class ToolsClient(DirectClient):
     def _schedd_ads(self, source: str | None, constraint: str) -> list[Ad]:
         doing = f"find the schedd {self._route.name or self._route.schedd or ''}".rstrip()
         command = ["condor_status", "-schedd", *(["-pool", source] if source else [])]
-        return self._ads(doing, command, constraint, LOCATION_ATTRIBUTES)
+        return self._tools.ads(doing, command, constraint, LOCATION_ATTRIBUTES)
 
     def _settings(self, location: Location | None, *names: str) -> dict[str, str]:
         target = ["-address", location.address] if location else []
-        code, out, err = self._run("condor_config_val", *target, "-verbose", *names)
+        code, out, err = self._tools.run("condor_config_val", *target, "-verbose", *names)
         values = dict(re.findall(r"(?m)^(?:\w+\.)?(\w+) = *(.*)$", out))
         # The exit status is also 1 when a name has no value.
         if code and not all(name in values or f"Not defined: {name}" in err for name in names):
@@ -139,14 +78,14 @@ class ToolsClient(DirectClient):
             yield [], settings
 
     def submit(self, description: str, spool: bool = False) -> tuple[int, int]:
-        feed = for_condor_submit(description)
+        feed = _for_condor_submit(description)
 
         def submit(location: Location) -> tuple[int, int]:
             # With -disable, a missing file gives the same result as it does through the bindings.
             options = [*(["-spool"] if spool else []), "-terse", "-disable", "-"]
             timeout = self._route.transfer_timeout if spool else 0
             with self._submit_target(location) as (target, settings):
-                code, out, err = self._run(
+                code, out, err = self._tools.run(
                     "condor_submit", *target, *options, feed=feed, settings=settings, timeout=timeout
                 )
             procs = re.search(r"(?m)^(\d+)\.0 - \1\.(\d+)\s*$", out)
@@ -169,18 +108,15 @@ class ToolsClient(DirectClient):
     def retrieve(self, constraint: str) -> None:
         def retrieve(location: Location) -> None:
             options = [*self._target(location), "-constraint", constraint]
-            code, out, err = self._run("condor_transfer_data", *options, timeout=self._route.transfer_timeout)
+            code, out, err = self._tools.run("condor_transfer_data", *options, timeout=self._route.transfer_timeout)
             if code:
                 raise schedd_error("fetch the output files", err or out)
 
         self._call(retrieve, repeatable=False)
 
-    def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
-        return self._query(constraint, attributes)
-
     def owner(self) -> str:
         def ping(location: Location) -> str:
-            code, out, err = self._run("condor_ping", "-address", location.address, "-verbose", "WRITE")
+            code, out, err = self._tools.run("condor_ping", "-address", location.address, "-verbose", "WRITE")
             mapped = re.search(r"(?m)^Remote Mapping: *([^@\s]+)", out)
             if code or not mapped:
                 raise schedd_error("ask the schedd who we are", err or out)
@@ -189,28 +125,24 @@ class ToolsClient(DirectClient):
         return self._call(ping)
 
     def job_count(self) -> int:
-        totals = self._query("false", ["AllusersJobs"], "-totals")
+        totals = self.query("false", ["AllusersJobs"], "-totals")
         if not totals:
             raise ScheddError("Could not count the schedd's jobs: condor_q printed no totals")
         return int(totals[0]["AllusersJobs"])
 
-    def _query(self, constraint: str, attributes: Sequence[str], *options: str) -> list[Ad]:
-        def query(location: Location) -> list[Ad]:
+    def query(self, constraint: str, attributes: Sequence[str], *options: str) -> list[Ad]:
+        def ask(location: Location) -> list[Ad]:
             doing, command = f"query the schedd {location.name}", ["condor_q", "-allusers", *options]
             if location.advertised:
-                return self._ads(doing, [*command, *self._target(location)], constraint, attributes)
+                return self._tools.ads(doing, [*command, *self._target(location)], constraint, attributes)
             with address_settings("SCHEDD", location.address, location.version) as settings:
-                return self._ads(doing, command, constraint, attributes, settings)
+                return self._tools.ads(doing, command, constraint, attributes, settings)
 
-        return self._call(query)
+        return self._call(ask)
 
     def _ask_history(self, location: Location, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
         command = ["condor_history", *self._target(location, "-name"), "-since", until]
-        return self._ads("read the schedd's history", command, constraint, attributes)
-
-    def _read_history(self, path: str, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
-        command = ["condor_history", "-search", path, "-since", until]
-        return self._ads("read the schedd's history", command, constraint, attributes)
+        return self._tools.ads("read the schedd's history", command, constraint, attributes)
 
     def act(self, action: str, constraint: str) -> None:
         tool = "condor_release" if action == RELEASE else "condor_rm"
@@ -218,7 +150,7 @@ class ToolsClient(DirectClient):
         def act(location: Location) -> None:
             # The exit status is 1 when nothing matched, so the totals are what tells.
             options = [*self._target(location), "-totals", "-reason", REASON, "-constraint", constraint]
-            _, out, err = self._run(tool, *options)
+            _, out, err = self._tools.run(tool, *options)
             totals = _TOTALS.search(out)
             if not totals or int(totals.group(1)):
                 raise schedd_error(f"{action} jobs", err or out)
@@ -229,15 +161,15 @@ class ToolsClient(DirectClient):
 
     def _edit(self, location: Location, constraint: str, attribute: str, value: str) -> None:
         options = [*self._target(location, "-name"), "-constraint", constraint, attribute, value]
-        code, out, err = self._run("condor_qedit", *options)
+        code, out, err = self._tools.run("condor_qedit", *options)
         if code:
             raise schedd_error("edit jobs", err or out)
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._run("condor_reschedule", "-addr", location.address)
+            self._tools.run("condor_reschedule", "-addr", location.address)
 
     def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
-        client = ToolsClient(self._route._replace(timeout=timeout), self._directory) if timeout else self
-        return client._ads("query the collector", ["condor_status", *self._collector], constraint, attributes)
+        tools = ToolRunner(self._route._replace(timeout=timeout or self._route.timeout))
+        return tools.ads("query the collector", ["condor_status", *self._collector], constraint, attributes)
 
 
 def _submit_failure(code: int, out: str, err: str, description: str) -> Exception:
@@ -250,3 +182,19 @@ def _submit_failure(code: int, out: str, err: str, description: str) -> Exceptio
     err = re.sub(r"WARNING: .*", "", err)
     sent = code != 1 or "ERROR" not in err or bool(_CONNECTION.search(err))
     return submit_error(err or out, sent, description)
+
+
+def _for_condor_submit(description: str) -> str:
+    """Rewrite what `render` gave with a macro for each item, which HTCondor takes three times as long to read.
+
+    The condor_submit of 23.9 splits a row at spaces and commas instead of SEPARATOR, which could shift the fields.
+    """
+    commands, found, table = description.partition("\nqueue pl_first,")
+    if not found:
+        return description
+    names, *rows = table.split("\n")[:-2]
+    lines = [commands]
+    for column, items in zip(names.split(",")[:-1], zip(*(row.split(SEPARATOR)[1:-1] for row in rows))):
+        lines.append(f"{column} = $({column}_$(Step))")
+        lines.extend(f"{column}_{step} = {item}" for step, item in enumerate(items))
+    return "\n".join((*lines, f"queue {len(rows)}\n"))

@@ -5,19 +5,20 @@ from __future__ import annotations
 import json
 import logging
 import os
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from ..core.destination import Destination
+from ..core.errors import needs_part
 from ..core.log_once import LogOnce
 from ..core.quoting import protect_end, quote_arguments, quote_environment, quote_path, quote_stream
 from ..core.spec import JobSpec
-from . import launcher
 from .containers import image_commands, needs_path_search, sent_image
 from .expressions import policy_commands
-from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_container, in_environment
+from .layout import AS_INPUT, COPIED, IN_PLACE, Layouts, Program, expects_shared_directory, in_environment
 from .paths import tidy
-from .transfers import Transfers, check_fetch
-from .verbatim import verbatim_commands
+
+if TYPE_CHECKING:
+    from .job_files import JobFiles
 
 #: Separates the fields of item data, so a job that holds it cannot be part of a batch.
 SEPARATOR = "\x1f"
@@ -36,42 +37,42 @@ class Describer:
         #: The commands that the destination gives to every job that has no launcher.
         self.base = _base_commands(destination, launched=False)
         self._layouts = Layouts(destination)
-        self._transfers = Transfers(destination)
         self._shared: dict[tuple[str, bool, bool, str | None], dict[str, str]] = {}
         self._reviewed: set[Program] = set()
-        self._launcher_directory = launcher_directory if launcher.allows_launcher(destination) else None
-        self._launcher = ""
-        self._asks_for_transfer = any(destination[key] for key in _TRANSFER_KEYS)
+        self._launcher_directory = launcher_directory
+        self._offers_launcher = bool(launcher_directory) and any(destination[key] for key in _TRANSFER_KEYS)
+        self._job_files: JobFiles | None = None
         self._terms = self._terms_in_place = destination.terms
         if expects_shared_directory(destination):
             marked = dict(json.loads(self._terms), should_transfer_files="IF_NEEDED")
             self._terms_in_place = json.dumps(marked, sort_keys=True, separators=(",", ":"))
 
-    def _has_launcher(self, spec: JobSpec) -> bool:
-        if not self._launcher_directory or not (spec.inputs or spec.outputs or self._asks_for_transfer):
-            return False
-        has_to_report = self.destination["request_walltime"] or in_container(self.destination)
-        return list(spec.outputs) != [os.devnull] or bool(has_to_report)
-
-    def _installed_launcher(self) -> str:
-        self._launcher = self._launcher or launcher.install(self._launcher_directory or "")
-        return self._launcher
+    def _files_of(self, spec: JobSpec) -> JobFiles | None:
+        """Return what describes the job's files, or None if it names none and cannot have the launcher."""
+        if not self._layouts.may_transfer or not (spec.inputs or spec.outputs or self._offers_launcher):
+            return None
+        if not self._job_files:
+            with needs_part("files", "A job with inputs or outputs, or with file transfer and a log_directory,"):
+                from .job_files import JobFiles
+            self._job_files = JobFiles(self.destination, self._layouts, self._launcher_directory)
+        return self._job_files
 
     def shared_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that depend on the program alone. Jobs that get the same object can share a cluster."""
         if spec.submit_commands:
             return self.base
-        program, launched = self._layouts.program(spec), self._has_launcher(spec)
+        program, files = self._layouts.program(spec), self._files_of(spec)
+        launcher = files.launcher_of(spec) if files else None
         # Without the ./ HTCondor would take that input for the executable, and move it to the top after all.
         path, copied = f"./{program.name}" if program.way == AS_INPUT else program.path, program.way == COPIED
-        if not launched and needs_path_search(program, self.destination):
+        if launcher:
+            path, copied = launcher, True
+        elif needs_path_search(program, self.destination):
             path = "/usr/bin/env"
         image = sent_image(self.destination, spec.cwd or "")
-        key = (path, copied, launched, image)
+        key = (path, copied, bool(launcher), image)
         if key not in self._shared:
-            if launched:
-                path, copied = self._installed_launcher(), True
-            base = _base_commands(self.destination, launched) if launched else self.base
+            base = _base_commands(self.destination, launched=True) if launcher else self.base
             self._shared[key] = dict(base, executable=quote_path(path), transfer_executable=str(copied).lower())
             self._shared[key].update(image_commands(image))
         return self._shared[key]
@@ -79,6 +80,8 @@ class Describer:
     def own_commands(self, spec: JobSpec) -> dict[str, str]:
         """Return the commands that can differ between the jobs of a cluster."""
         if spec.submit_commands:
+            with needs_part("submit_files", "A job with submit_commands"):
+                from .verbatim import verbatim_commands
             return verbatim_commands(spec)
         commands = {"initialdir": quote_path(spec.cwd or "")}
         spooled, may_transfer = self.destination["spool"], self._layouts.may_transfer
@@ -88,19 +91,17 @@ class Describer:
             commands["error"] = quote_stream(spec.stderr, may_transfer, spooled)
         if spec.env:
             commands["environment"] = quote_environment(spec.env, self.destination["environment"] or "")
-        layout, arguments = self._layouts.of(spec), spec.command[1:]
-        if self._has_launcher(spec):
-            own_inputs = self._layouts.own_inputs(spec.cwd or "")
-            launch = launcher.plan(spec, layout, own_inputs, self.destination, self._installed_launcher())
-            arguments = launch.arguments
-            commands.update(self._transfers.commands(spec, launch.layout), transfer_output_remaps=launch.remaps)
-        elif may_transfer and (spec.inputs or spec.outputs or spooled):
-            commands.update(self._transfers.commands(spec, layout))
-            if spooled:
-                check_fetch(layout)
-        if not self._has_launcher(spec) and needs_path_search(layout.program, self.destination):
-            arguments = spec.command
-        commands["My.Arguments"] = quote_arguments(arguments)
+        layout, files = self._layouts.of(spec), self._files_of(spec)
+        # These words come before the program's own arguments.
+        leading = spec.command[:1] if needs_path_search(layout.program, self.destination) else ()
+        if may_transfer and spooled:
+            commands["should_transfer_files"] = self.destination["should_transfer_files"] or "YES"
+        if files and files.launcher_of(spec):
+            transfers, leading = files.launched(spec, layout)
+            commands.update(transfers)
+        elif files and (spec.inputs or spec.outputs):
+            commands.update(files.plain(spec, layout))
+        commands["My.Arguments"] = quote_arguments([*leading, *spec.command[1:]])
         self._layouts.check(spec, layout)
         if commands.get("should_transfer_files") == "YES" and layout.program not in self._reviewed:
             self._reviewed.add(layout.program)
@@ -146,19 +147,3 @@ def render(shared: Mapping[str, str], jobs: Sequence[Mapping[str, str]]) -> str:
     lines.append(f"queue pl_first,{','.join(f'pl_c{column}' for column in range(len(varying)))},pl_last from (")
     lines.extend(SEPARATOR.join(("x", *[job[key] for key in varying], "x")) for job in jobs)
     return "\n".join((*lines, ")\n"))
-
-
-def for_condor_submit(description: str) -> str:
-    """Rewrite what `render` gave with a macro for each item, which HTCondor takes three times as long to read.
-
-    The condor_submit of 23.9 splits a row at spaces and commas instead of SEPARATOR, which could shift the fields.
-    """
-    commands, found, table = description.partition("\nqueue pl_first,")
-    if not found:
-        return description
-    names, *rows = table.split("\n")[:-2]
-    lines = [commands]
-    for column, items in zip(names.split(",")[:-1], zip(*(row.split(SEPARATOR)[1:-1] for row in rows))):
-        lines.append(f"{column} = $({column}_$(Step))")
-        lines.extend(f"{column}_{step} = {item}" for step, item in enumerate(items))
-    return "\n".join((*lines, f"queue {len(rows)}\n"))

@@ -10,6 +10,10 @@ from .layout import in_container
 #: A spooled job's output has not been fetched since its latest start. It is also fetched when the job is held.
 UNFETCHED = "(isUndefined(StageOutFinish) || (NumJobStarts > 1 && StageOutFinish <= JobCurrentStartDate) =?= true)"
 _SPOOL_LIFETIME = 10 * 86400
+#: The schedd of 23.9 cuts each spooled input down to its last name, even one that it has stored under a relative path.
+#: For the jobs that meet this constraint, TransferInput is therefore set to the original list, less its full paths.
+SPOOLED_WITH_PATHS = "PreserveRelativePaths =?= true && SUBMIT_TransferInput =!= undefined"
+SPOOLED_INPUTS = 'replaceAll("(?<![^, ])/[^,]*/", SUBMIT_TransferInput, "")'
 # In a scratch directory the launcher keeps the time limit. The schedd's clock then starts once the inputs are there,
 # and allows ten minutes for the outputs to come back.
 _LAUNCHER_ALLOWANCE = (

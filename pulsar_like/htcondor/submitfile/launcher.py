@@ -18,25 +18,27 @@ from ..core.destination import Destination
 from ..core.quoting import check_text, quote_stream
 from ..core.spec import JobSpec
 from .checks import UnusableFile
-from .containers import hides_signals, sent_image
+from .containers import sent_image
 from .launcher_script import SCRIPT
 from .layout import AS_INPUT, COPIED, Layout, in_container
 from .paths import Input, check_inside, contains, is_in_place
 
 #: A job that is in the queue keeps the text that it was submitted with.
-NAME = f"pulsar-like-launcher-{hashlib.sha256(SCRIPT.encode()).hexdigest()[:12]}"
+_NAME = f"{markers.LAUNCHER_PREFIX}{hashlib.sha256(SCRIPT.encode()).hexdigest()[:12]}"
 _FILES, _MANIFEST = ".pulsar-like-files", ".pulsar-like-manifest"
 #: With any of these, a destination has told HTCondor itself what to bring back, when, or to where.
 _OWN_COMMANDS = (
     *("transfer_output_files", "transfer_output_remaps", "output_destination", "output_directory"),
     *("remote_initialdir", "checkpoint_exit_code", "transfer_checkpoint_files"),
 )
+#: With any of these, HTCondor has to see for itself how a job ended, so a missing marker must not hold it.
+_RERUN_COMMANDS = ("max_retries", "retry_until", "on_exit_remove", "periodic_release")
 _UNIVERSES = ("vanilla", "5", "container", "docker")
 _KEPT_BY_SHELLS = re.compile(r"(?!(IFS|PWD|OLDPWD|OPTIND|PPID|SHLVL|LINENO|RANDOM|PS\d|_|pl_\w*)$)[A-Za-z_]\w*", re.A)
 
 
 class Launch(NamedTuple):
-    #: The launcher's arguments, which end in the job's command.
+    #: The launcher's arguments, which end in the job's program. The program's own arguments follow them.
     arguments: Sequence[str]
     #: The job's layout, with the program among the inputs, and with the outputs that HTCondor is to bring back.
     layout: Layout
@@ -51,7 +53,6 @@ def allows_launcher(destination: Destination) -> bool:
         and str(destination["universe"] or "vanilla").lower() in _UNIVERSES
         and str(destination["when_to_transfer_output"] or "ON_EXIT").upper() == "ON_EXIT"
         and destination["preserve_relative_paths"] != "false"
-        and transfer != "NO"
         # A container that runs in the job's own directory would not see the launcher.
         and not (transfer == "IF_NEEDED" and in_container(destination))
     )
@@ -59,7 +60,7 @@ def allows_launcher(destination: Destination) -> bool:
 
 def install(directory: str) -> str:
     """Put the launcher into a directory that the schedd can read, unless it is there, and return its path."""
-    path = os.path.join(directory, "launchers", NAME)
+    path = os.path.join(directory, "launchers", _NAME)
     if not os.path.exists(path):
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -77,7 +78,7 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], destination
     if destination["request_walltime"]:
         options.append(("--walltime", str(destination["request_walltime"])))
         expected.append(markers.IN_TIME)
-    if hides_signals(destination):
+    if _hides_signals(destination):
         expected.append(markers.EXITED)
     image = sent_image(destination, spec.cwd or "")
     if image:
@@ -121,10 +122,15 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], destination
         remaps.append(f"{_FILES}=.")
     manifest = spec.manifest or f"{launcher}.markers"
     remaps.append(f"{_MANIFEST}={quote_stream(manifest, transferred=True, spooled=False)}")
-    command = [f"./{program.name}" if program.way == AS_INPUT else program.path, *spec.command[1:]]
-    arguments = [*(word for option in options for word in option), "--", *command]
+    start = f"./{program.name}" if program.way == AS_INPUT else program.path
+    arguments = [*(word for option in options for word in option), "--", start]
     return Launch(arguments, Layout(program, inputs, [*outputs, _MANIFEST]), f'"{";".join(remaps)}"')
 
 
 def _outermost(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not any(other != path and contains(other, path) for other in paths)]
+
+
+def _hides_signals(destination: Destination) -> bool:
+    """Say whether the launcher has to report a signal. A container's first process makes an exit code of it."""
+    return in_container(destination) and not any(destination[key] for key in _RERUN_COMMANDS)

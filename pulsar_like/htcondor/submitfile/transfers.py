@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from ..core.destination import Destination
 from ..core.errors import ConfigurationError
-from ..core.quoting import protect_end, quote_paths
+from ..core.quoting import protect_end, quote_path, refusal_of
 from ..core.spec import JobSpec
+from .expressions import SPOOLED_INPUTS as SPOOLED_INPUTS
+from .expressions import SPOOLED_WITH_PATHS as SPOOLED_WITH_PATHS
 from .layout import Layout, listed
 from .paths import Input, check_inside, is_url, leaves_directory, tidy
 
-#: The schedd of 23.9 cuts each spooled input down to its last name, even one that it has stored under a relative path.
-#: For the jobs that meet this constraint, TransferInput is therefore set to the original list, less its full paths.
-SPOOLED_WITH_PATHS = "PreserveRelativePaths =?= true && SUBMIT_TransferInput =!= undefined"
-SPOOLED_INPUTS = 'replaceAll("(?<![^, ])/[^,]*/", SUBMIT_TransferInput, "")'
 _STREAM_NAMES = ("_condor_stdout", "_condor_stderr")
 
 
@@ -40,7 +38,7 @@ class Transfers:
         ):
             if paths:
                 own = [protect_end(destination[key])] if listed(destination[key]) else []
-                commands[key] = ", ".join((*own, *quote_paths(paths, what)))
+                commands[key] = ", ".join((*own, *_quote_paths(paths, what)))
         if spec.outputs and not outputs and not destination["transfer_output_files"]:
             commands["transfer_output_files"] = '""'  # Without a list, every new file would come back.
         nested = next(filter(_is_nested, (*inputs, *outputs)), None)
@@ -90,16 +88,14 @@ class Transfers:
                 yield from (os.path.join(directory, name) for name in names)
 
 
-def check_fetch(layout: Layout) -> None:
-    """Refuse a spooled job whose inputs would come back with its outputs. The launcher keeps the two apart."""
-    tops = {path.partition("/")[0] for path in layout.outputs}
-    for item in layout.inputs:
-        if item.name.partition("/")[0] in tops or "" in tops or (tops and not item.name):
-            raise ConfigurationError(
-                f"The input {item.given!r} cannot be spooled with an output in the same directory, because HTCondor"
-                " would put the input back as it was sent. Write the output elsewhere, or leave out the destination's"
-                " own commands for output files."
-            )
+def _quote_paths(paths: Iterable[str], what: str) -> list[str]:
+    """Return the items of a list of files to transfer."""
+    items = []
+    for path in paths:
+        if "," in path or path != path.strip() or path.strip('"') != path or not path:
+            raise refusal_of(what, path, "cannot be transferred: it holds a comma, or has a space or quote at one end")
+        items.append(quote_path(path, what))
+    return items
 
 
 def _output(path: str) -> str:

@@ -16,8 +16,8 @@ from ..core.holds import (
     HOLD_REASON_SUBMITTED_ON_HOLD,
     HOLD_REASON_USER,
 )
+from ..core.markers import LAUNCHER_PREFIX
 from ..eventlog import events
-from ..submitfile import launcher
 from ..submitfile.barrier import JOB_ATTRIBUTE
 from .classads import Expression, Scope, is_true, parse
 from .descriptions import split_arguments
@@ -66,7 +66,7 @@ class FakeJob:
     def command(self) -> list[str]:
         """The program and its arguments, as the job would get them."""
         arguments = split_arguments(self["arguments"] or "")
-        if os.path.basename(self.ad["cmd"]) == launcher.NAME:
+        if os.path.basename(self.ad["cmd"]).startswith(LAUNCHER_PREFIX):
             return arguments[2 * arguments[::2].index("--") + 1 :]
         return [self.ad["cmd"], *arguments]
 
