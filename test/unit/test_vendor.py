@@ -120,6 +120,25 @@ with condor.testing.FakeSchedd() as schedd:
     assert run_beside(tmp_path / "condor", code).startswith("1 queued")
 
 
+def test_without_the_part_idle_a_job_still_fails_at_max_idle_time(tmp_path):
+    assert vendor(tmp_path / "condor", "--with=fake").exit_code == 0
+    code = """
+import condor, condor.testing
+with condor.testing.FakeSchedd() as schedd:
+    engine = condor.Engine(condor.MemoryLedger(), condor.Destination({"max_idle_time": 60}))
+    engine.launch(dict(job=condor.JobSpec(["/bin/true"], log="log")))
+    try: engine.why_idle(["job"])
+    except condor.ConfigurationError as error: print(error)
+    for _ in range(20):
+        schedd.timer.sleep(10)
+        status = engine.status(["job"])["job"]
+    print(status.state, status.failure, status.message)
+"""
+    refusal, outcome = run_beside(tmp_path / "condor", code).splitlines()
+    assert outcome.startswith("failed hold The job did not start in time")
+    assert "--with idle" in refusal and "--with idle" in outcome
+
+
 def test_a_copy_keeps_what_a_later_release_makes_a_part_of(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.delitem(vendoring.PARTS, "files")

@@ -220,12 +220,11 @@ class Destination:
     def terms(self) -> str:
         """What a ledger keeps with a job, so that any process can follow it: its pool, its limits and the policy."""
         terms = {key: value for key, value in self._values.items() if key in SETTINGS or key in _COMMANDS_IN_TERMS}
-        terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self.is_on(key)})
+        terms.update({key: "true" for key in _SWITCHES_IN_TERMS if self._is_on(key)})
         terms.pop("metrics", None)
         return terms_on(json.dumps(terms), self.route)
 
-    def is_on(self, command: str) -> bool:
-        """Tell whether a submit command is given, as anything but false."""
+    def _is_on(self, command: str) -> bool:
         return str(self[command] or "false").lower() != "false"
 
 

@@ -11,13 +11,12 @@ from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence
 
 from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
 from ..core.destination import Destination, ScheddRoute
-from ..core.errors import ConfigurationError, ScheddError
+from ..core.errors import ConfigurationError, ScheddError, needs_part
 from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id, id_list
 from ..core.status import FAILED, FAILURE_SUBMIT, QUEUED, SUBMITTING, JobStatus
 from ..ledger.base import Ledger, Notes, give_up, load, load_readable, reopen, update
 from ..schedd.clients import Clients
-from ..schedd.idle import why_idle
 from ..submitfile.checks import check_streams
 from .asking import SCHEDD_WAIT_SECONDS, Asker
 from .batching import Batcher
@@ -307,6 +306,8 @@ class Engine:
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:
         """Say, for those of the jobs that are queued, why they have not started. Raises ScheddError."""
+        with needs_part("idle", "why_idle"):
+            from ..schedd.idle import why_idle
         watches = self._monitor.look(id_list(job_ids))
         queued = [watch.attempt for watch in watches if watch.status.state == QUEUED and is_ours(watch.attempt)]
         reasons = {}

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Container, NamedTuple, Sequence
 
 from ..core.attempt import Attempt
-from ..core.errors import HistoryIncomplete, ScheddError
+from ..core.errors import ConfigurationError, HistoryIncomplete, ScheddError, needs_part
 from ..core.holds import BARRIER_ATTRIBUTE, is_closed
 from ..core.status import QUEUED, JobStatus
 from ..eventlog.summary import AD_ATTRIBUTES, EventLogSummary
 from ..schedd.base import Ad
-from ..schedd.idle import why_idle
 from ..schedd.lookup import Lookup, relevant
 from .fetching import DISCARDED, awaits_fetching, fetch, fetch_held, is_held_with_output
 
@@ -75,8 +74,10 @@ def ask(lookup: Lookup, questions: Questions, owner: str, now: float) -> tuple[d
 
 def _idle_reasons(lookup: Lookup, attempts: Sequence[Attempt]) -> dict[str, str]:
     try:
+        with needs_part("idle", "Finding that out"):
+            from ..schedd.idle import why_idle
         return why_idle(lookup, attempts, held=True)
-    except ScheddError as error:
+    except (ScheddError, ConfigurationError) as error:
         return {attempt.job_id: f"Why is not known. {error}" for attempt in attempts}
 
 

@@ -39,7 +39,7 @@ from ..ledger.base import Ledger, give_up, load, load_readable, update
 from ..schedd.base import RELEASE, REMOVE, Ad
 from ..schedd.lookup import BARRIER_ATTRIBUTES, Lookup, at
 from ..submitfile import barrier
-from ..submitfile.transfers import SPOOLED_INPUTS, SPOOLED_WITH_PATHS
+from ..submitfile.expressions import SPOOLED_INPUTS, SPOOLED_WITH_PATHS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

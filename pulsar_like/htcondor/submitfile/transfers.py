@@ -9,8 +9,6 @@ from ..core.destination import Destination
 from ..core.errors import ConfigurationError
 from ..core.quoting import protect_end, quote_path, refusal_of
 from ..core.spec import JobSpec
-from .expressions import SPOOLED_INPUTS as SPOOLED_INPUTS
-from .expressions import SPOOLED_WITH_PATHS as SPOOLED_WITH_PATHS
 from .layout import Layout, listed
 from .paths import Input, check_inside, is_url, leaves_directory, tidy
 
