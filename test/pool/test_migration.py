@@ -60,8 +60,8 @@ def test_the_jobs_of_an_earlier_release_end_once(commit, pool, store, tmp_path):
     names = ["in-flight", "half-sent"] if is_first else ["updating", "in-flight", "half-sent", "waiting"]
     for name in names:
         old.leave(name)
+    kill_the_migration_at_each_step(store)
     if not is_first:
-        kill_the_migration_at_each_step(store)
         names += ["detached", "still-open"]
         old.leave("detached")
         still_open = old.start_client("still-open")
