@@ -289,8 +289,8 @@ class ScriptEngine(Engine):
 
     def _remove_without_ledger(self, job: _Job, outcome: JobStatus) -> None:
         attempt, job.attempt = job.attempt, None
-        if self._detached and attempt and attempt.closed(outcome).removal_owed:
-            self._detached.add([attempt.closed(outcome)])
+        if attempt and attempt.closed(outcome).removal_owed:
+            self.remove_detached([attempt.closed(outcome)])
 
     def _release(self, script: Script) -> None:
         """Move any pending removal out of the job's directory, so that the host may delete that directory."""

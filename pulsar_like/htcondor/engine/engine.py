@@ -280,14 +280,19 @@ class Engine:
 
         Any engine with that directory repeats them, and sends no job with the same id until they are confirmed.
         """
-        if not self._detached:
-            raise ConfigurationError("This engine has no removal_directory")
         attempts = self._load(job_ids)
         owing = [attempt for attempt in attempts if attempt.removal_owed]
+        self.remove_detached(owing)
         if owing:
-            self._detached.add(owing)
             self._monitor.note_stored(update(self._ledger, owing, Attempt.removal_confirmed))
         self._monitor.note_stored([attempt for attempt in attempts if not attempt.revision])
+
+    def remove_detached(self, attempts: Sequence[Attempt]) -> None:
+        """Store and carry out the removals that these ended attempts owe. The ledger need not have them any more."""
+        if not self._detached:
+            raise ConfigurationError("This engine has no removal_directory")
+        if attempts:
+            self._detached.add(attempts)
 
     def adopt(self, job_id: str, external_id: str, log: str, settings: Mapping[str, Any] | None = None) -> None:
         """Follow a job that another program submitted with this event log, unless the ledger already has `job_id`."""
