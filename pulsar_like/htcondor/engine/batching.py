@@ -42,15 +42,6 @@ class Member(NamedTuple):
     key: Hashable
 
 
-class _Commands(NamedTuple):
-    """What the jobs with one destination and one program have in common."""
-
-    #: The describer's commands. They are kept so that their identity is not given to another object.
-    plain: Mapping[str, str]
-    with_barrier: Mapping[str, str]
-    key: Hashable
-
-
 class Batcher:
     """Describes the jobs of one launch. The work for each distinct set of settings is done once."""
 
@@ -58,7 +49,8 @@ class Batcher:
         self._destination_for = destination_for
         self.log_directory = log_directory
         self._describers: dict[str, Describer] = {}
-        self._commands: dict[int, _Commands] = {}
+        #: For each of the describers' own objects of shared commands, those with the barrier and their part of a key.
+        self._commands: dict[int, tuple[Mapping[str, str], Hashable]] = {}
 
     def describe(self, job_id: str, spec: JobSpec) -> Member:
         """Work out the commands of a job with a normalized spec. Raises ConfigurationError."""
@@ -67,7 +59,7 @@ class Batcher:
             self._describers[settings] = Describer(self._destination_for(spec.settings), self.log_directory)
         describer = self._describers[settings]
         destination = describer.destination
-        common = self._common(describer.shared_commands(spec), destination)
+        shared, shared_key = self._common(describer.shared_commands(spec), destination)
         own = {**describer.own_commands(spec), f"My.{JOB_ATTRIBUTE}": f'"{job_id}"'}
         log = "" if destination["spool"] else spec.log or self.log_directory
         if log is None:
@@ -75,19 +67,18 @@ class Batcher:
         quote_path(log, "The event log")
         # One unreadable file fails the spooling of its whole cluster.
         unsendable = not log and not all(os.access(os.path.join(spec.cwd or "", path), os.R_OK) for path in spec.inputs)
-        parallel = common.plain.get("universe", "").strip().lower() in _PARALLEL_UNIVERSES
+        parallel = shared.get("universe", "").strip().lower() in _PARALLEL_UNIVERSES
         alone = job_id if unsendable or parallel or SEPARATOR in "".join((*own.values(), log)) else None
-        key = (common.key, tuple(own), _inherited(spec), alone)
-        return Member(destination, describer.terms(own), common.with_barrier, own, log, key)
+        key = (shared_key, tuple(own), _inherited(spec), alone)
+        return Member(destination, describer.terms(own), shared, own, log, key)
 
-    def _common(self, commands: Mapping[str, str], destination: Destination) -> _Commands:
+    def _common(self, commands: Mapping[str, str], destination: Destination) -> tuple[Mapping[str, str], Hashable]:
         if id(commands) not in self._commands:
             spool = destination["spool"]
             shared = with_barrier(commands, spool)
             per_proc = _per_proc_keys(shared)
             fixed = ((key, None if key in per_proc else value) for key, value in shared.items())
-            key = frozenset((destination.routes, spool, *fixed))
-            self._commands[id(commands)] = _Commands(commands, shared, key)
+            self._commands[id(commands)] = shared, frozenset((destination.routes, spool, *fixed))
         return self._commands[id(commands)]
 
 
