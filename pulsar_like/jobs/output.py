@@ -13,7 +13,6 @@ from typing import NamedTuple
 from ..htcondor import CANCELLED, HELD, RUNNING, Attempt, ConfigurationError, ScheddError
 from ..htcondor.core.log_once import LogOnce
 from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
-from ..htcondor.engine.submit_once import route_of
 from ..htcondor.schedd.base import client_environment
 from .results import Result
 
@@ -81,7 +80,7 @@ def last_stderr_line(subjob: Result) -> str:
 
 def _fetch(attempt: Attempt, stderr: bool) -> bytes:
     """Ask a running subjob's execute machine for the end of one stream. The bindings have no call for this."""
-    pool = route_of(attempt)
+    pool = attempt.route
     timeout = min(pool.timeout, _FETCH_SECONDS)
     command = ["condor_tail", "-maxbytes", str(MAX_FETCHED_BYTES)]
     if stderr:

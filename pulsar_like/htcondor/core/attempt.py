@@ -16,10 +16,14 @@ outcome: `reopen`, and `cancel` of an interrupted attempt, begin the next attemp
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+import functools
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, TypeVar
 
+from .destination import ScheddRoute
 from .policy import Policy, parse_terms
 from .status import CANCELLED, FAILED, FAILURE_SUBMIT, FINAL_STATES, QUEUED, SUBMITTING, JobStatus
+
+Key = TypeVar("Key")
 
 NEW, INTENDED, LIVE, REMOVING, DONE, RESENDABLE = "new", "intended", "live", "removing", "done", "resendable"
 _ENDED = (REMOVING, DONE, RESENDABLE)
@@ -89,6 +93,11 @@ class Attempt(NamedTuple):
         return parse_terms(self.terms)
 
     @property
+    def route(self) -> ScheddRoute:
+        """The way to the one schedd that the attempt belongs to."""
+        return _named_route(self.terms, self.schedd)
+
+    @property
     def phase(self) -> str:
         if self.status.state in FINAL_STATES:
             return REMOVING if self.removal_owed else RESENDABLE if self.status.interrupted else DONE
@@ -148,6 +157,27 @@ class Attempt(NamedTuple):
         status, earlier = JobStatus(SUBMITTING, attempt=self.status.attempt + 1), (*self.earlier, self.status)
         kept = Attempt(self.job_id, self.revision, notes=self.notes, unknown_fields=self.unknown_fields)
         return self._after("reopen", kept._replace(status=status, earlier=earlier))
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_route(terms: str, name: str) -> ScheddRoute:
+    return parse_terms(terms).route._replace(name=name or None)
+
+
+def grouped(attempts: Iterable[Attempt], key: Callable[[Attempt], Key]) -> dict[Key, list[Attempt]]:
+    groups: dict[Key, list[Attempt]] = {}
+    for attempt in attempts:
+        groups.setdefault(key(attempt), []).append(attempt)
+    return groups
+
+
+def by_route(attempts: Iterable[Attempt]) -> dict[ScheddRoute, list[Attempt]]:
+    return grouped(attempts, lambda attempt: attempt.route)
+
+
+def is_ours(attempt: Attempt) -> bool:
+    """Whether an attempt can be an engine's. A manager that runs jobs elsewhere may share the ledger."""
+    return attempt.terms[:1] in ("", "{")
 
 
 def cancelled(attempt: Attempt) -> Attempt:

@@ -19,7 +19,6 @@ from ..core.retrying import SYSTEM_TIMER, Timer
 from ..core.spec import JobSpec, check_job_id
 from ..core.status import COMPLETE, FAILED, FAILURE_EXIT_CODE, FAILURE_UNKNOWN, HELD, LOST, RUNNING, JobStatus
 from ..engine.engine import Engine
-from ..engine.submit_once import route_of
 from ..ledger.base import Change, load, update
 from ..ledger.files import FileLedger
 from ..ledger.journal import DamagedJournal, salvage
@@ -144,7 +143,7 @@ class ScriptEngine(Engine):
         route = self.destination.route
         with contextlib.suppress(StoreError, ConfigurationError):
             attempt = self._attempt(script)
-            route = route_of(attempt) if attempt.terms else route
+            route = attempt.route if attempt.terms else route
         source, job = self.destination.source, f"{script.job_id} on {route.label}"
         return f"{source}: job {job}" if source else f"Job {job}"
 

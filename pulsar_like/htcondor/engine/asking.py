@@ -18,7 +18,7 @@ from .followed import Group, group_of
 from .monitor import Monitor
 from .questions import Questions, ask
 from .schedds import Schedds
-from .submit_once import awaits_input, route_of
+from .submit_once import awaits_input
 from .watch import Watch
 from .worker import Task
 
@@ -65,7 +65,7 @@ class Asker:
 
         for task, unsure in self._by_task(unconfirmed()).items():
             if not task.error:
-                self._ask_at_once(task, unsure, route_of(unsure[0].attempt).timeout)
+                self._ask_at_once(task, unsure, unsure[0].attempt.route.timeout)
         return min((max(watch.attempt.began, watch.attempt.changed_at) for watch in unconfirmed()), default=None)
 
     def _without_log(self, watches: Sequence[Watch]) -> list[Watch]:

@@ -9,7 +9,7 @@ import math
 import os
 from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence
 
-from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, cancelled
+from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, by_route, cancelled, is_ours
 from ..core.destination import Destination, ScheddRoute
 from ..core.errors import ConfigurationError, ScheddError, needs_part
 from ..core.retrying import SYSTEM_TIMER, Timer
@@ -27,7 +27,6 @@ from .monitor import Monitor, unreadable
 from .observer import ObservedLedger, Observer, notify
 from .removals import RemovalQueue
 from .schedds import Schedds
-from .submit_once import by_route, is_ours, route_of
 
 log = logging.getLogger(__name__)
 _LONGEST_REOPEN_WAIT = 3600.0
@@ -183,7 +182,7 @@ class Engine:
         if attempts:
             patience = min(attempts[0].policy.patience, _LONGEST_REOPEN_WAIT)
             wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in attempts])
-            self._schedds.steps(route_of(attempts[0]), patience).retry_schedd(wait)
+            self._schedds.steps(attempts[0].route, patience).retry_schedd(wait)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""

@@ -7,12 +7,11 @@ import contextlib
 import math
 from typing import Iterable, Iterator, NamedTuple
 
-from ..core.attempt import LIVE, Attempt
+from ..core.attempt import LIVE, Attempt, is_ours
 from ..core.destination import ScheddRoute
 from ..core.status import LOST, JobStatus
 from ..eventlog.events import Reader, read_text
 from ..eventlog.log_file import EventLog
-from .submit_once import is_ours, route_of
 from .watch import LONG_AGO, Watch
 
 _LOST = JobStatus(LOST, message="The ledger has no such job.")
@@ -43,7 +42,7 @@ class Group(NamedTuple):
 
 
 def group_of(watch: Watch) -> Group:
-    return Group(route_of(watch.attempt), not watch.attempt.log)
+    return Group(watch.attempt.route, not watch.attempt.log)
 
 
 class Followed:

@@ -4,37 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
+import itertools
 import os
-from typing import Hashable, Mapping, Sequence
+from typing import Hashable, Mapping, NamedTuple, Sequence
 
-from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NOT_SUBMITTED, Attempt
+from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NOT_SUBMITTED, Attempt, by_route, grouped
 from ..core.destination import Destination, ScheddRoute, terms_on
 from ..core.errors import (
     ConfigurationError,
     DescriptionRejected,
     ScheddError,
-    ScheddFull,
-    ScheddUnreachable,
     SubmitRejected,
 )
-from ..core.retrying import Backoff
 from ..core.spec import JobSpec, current_directory, normalized
 from ..core.status import FAILED, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import MemoryLedger, give_up, load, update
 from ..submitfile.barrier import needs_hold
 from ..submitfile.checks import refusal
 from .batching import Batcher, Member, describe_batch
+from .failover import Failover
 from .removals import RemovalQueue
 from .schedds import Schedds
-from .submit_once import Submission, by_route, new_tag, route_of
-
-log = logging.getLogger(__name__)
+from .submit_once import Submission, new_tag
 
 #: Larger clusters save nothing more, and hold the schedd up for longer.
 BATCH_SIZE = 1000
 # Where other schedds wait for their batches, a recorded cluster's schedd gets only this many seconds to come back.
 _OPENING_PATIENCE = 5.0
+
+
+class _Part(NamedTuple):
+    """Jobs that are to go into one cluster."""
+
+    attempts: Sequence[Attempt]
+    #: They have no intent yet, or the one that they have is to be given up.
+    needs_tag: bool
 
 
 class Launch:
@@ -64,36 +68,47 @@ class Launch:
 
     def run(self, specs: Mapping[str, JobSpec], attempts: Sequence[Attempt]) -> None:
         unsent = [attempt for attempt in self._keep(attempts) if attempt.unrecorded]
-        cwd = current_directory() if any(not os.path.isabs(spec.cwd or "") for spec in specs.values()) else "/"
-        batches: dict[Hashable, list[Attempt]] = {}
-        refused: dict[JobStatus, list[Attempt]] = {}
-        previous, run = None, 0
-        for attempt in unsent:
-            try:
-                member = self._batcher.describe(attempt.job_id, normalized(specs[attempt.job_id], cwd))
-            except ConfigurationError as error:
-                refused.setdefault(refusal(error), []).append(attempt)
-                if self._keep_going:
-                    continue
-                break
-            self._members[attempt.job_id], key = member, (member.key, attempt.tag)
-            # Stopping at the first failure means that no job may overtake another.
-            previous, run = key, run + (not self._keep_going and key != previous)
-            batches.setdefault((key, run), []).append(attempt)
-        for batch in batches.values():
+        described, refused = self._describe(specs, unsent)
+        for batch in self._batches(described):
             for start in range(0, len(batch), BATCH_SIZE):
                 self._send(batch[start : start + BATCH_SIZE])
         for outcome, group in refused.items():
             self._fail(group, outcome)
         if self._stopped:
-            self._fail([self.attempts[attempt.job_id] for attempt in unsent], NOT_SUBMITTED)
+            self._fail(self._latest(unsent), NOT_SUBMITTED)
+
+    def _describe(
+        self, specs: Mapping[str, JobSpec], unsent: Sequence[Attempt]
+    ) -> tuple[list[Attempt], dict[JobStatus, list[Attempt]]]:
+        """Work out each job's submit commands. Return the jobs that have them, and the refused ones by outcome."""
+        cwd = current_directory() if any(not os.path.isabs(spec.cwd or "") for spec in specs.values()) else "/"
+        refused: dict[JobStatus, list[Attempt]] = {}
+        for attempt in unsent:
+            job_id = attempt.job_id
+            try:
+                self._members[job_id] = self._batcher.describe(job_id, normalized(specs[job_id], cwd))
+            except ConfigurationError as error:
+                refused.setdefault(refusal(error), []).append(attempt)
+                if not self._keep_going:
+                    break
+        return [attempt for attempt in unsent if attempt.job_id in self._members], refused
+
+    def _batches(self, attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+        """Group the jobs that can share a cluster."""
+
+        def key(attempt: Attempt) -> Hashable:
+            return self._members[attempt.job_id].key, attempt.tag
+
+        if not self._keep_going:  # Stopping at the first failure means that no job may overtake another.
+            return [list(run) for _, run in itertools.groupby(attempts, key)]
+        return list(grouped(attempts, key).values())
 
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
         for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
             steps = self._schedds.steps(route, min(group[0].policy.patience, self._most_patience))
             self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
-        self._give_up([self.attempts[attempt.job_id] for attempt in attempts], outcome)
+        self._give_up(self._latest(attempts), outcome)
 
     def _give_up(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         self._keep(give_up(self._ledger, [attempt for attempt in attempts if attempt.unrecorded], outcome))
@@ -102,35 +117,79 @@ class Launch:
     def _send(self, batch: Sequence[Attempt]) -> None:
         """Send a batch, in halves if it is refused, and to another schedd if its own fails to take it."""
         destination = self._members[batch[0].job_id].destination
-        patience, several = min(destination.patience, self._most_patience), len(destination.routes) > 1
-        backoff = Backoff(patience, self._schedds.stopping, self._schedds.timer)
-        # A batch that is intended for a schedd which has since been taken off the list goes to one that is on it.
-        drained = bool(batch[0].schedd) and not any(map(route_of(batch[0]).is_reached_like, destination.routes))
-        if drained:
-            batch = self._adopt_if_possible(batch)
-        # Each entry is a part of the batch, and whether it needs a new tag.
-        pending = [(batch, drained or not batch[0].tag)] if batch else []
-        failures_in_a_row = 0
+        patience = min(destination.patience, self._most_patience)
+        failover = Failover(self._schedds, destination.routes, patience)
+        pending = [_Part(batch, needs_tag=not batch[0].tag)]
+        if batch[0].schedd and not any(map(batch[0].route.is_reached_like, destination.routes)):
+            # The batch is intended for a schedd that has since been taken off the list.
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                self._keep(self._schedds.steps(batch[0].route).resolve(batch))
+            pending = [_Part([attempt for attempt in self._latest(batch) if attempt.unrecorded], needs_tag=True)]
         while pending and not self._stopped:
-            part, new = pending.pop()
-            route = destination.route if new else route_of(part[0])._replace(name=None)
+            part = pending.pop()
+            if not part.attempts:
+                continue
+            if len(destination.routes) > 1:
+                pending += self._send_to_any(part, destination, failover)
+            else:
+                pending += self._send_part(part, destination.route, patience)
+
+    def _send_to_any(self, part: _Part, destination: Destination, failover: Failover) -> list[_Part]:
+        """Make one try at the best of several schedds, and return what is still to send."""
+        route = part.attempts[0].route._replace(name=None)
+        if part.needs_tag:
             try:
-                if several and new:
-                    route = self._choose(destination, part)
-                halves = self._send_part(part, route if new else None, 0 if several else patience)
-                pending += [(half, True) for half in reversed(halves)]
-                taken_over = self._taken_over(part, halves)
-                if taken_over:
-                    pending.append((taken_over, False))
-                backoff.renew()
-                failures_in_a_row = 0
-            except (ScheddError, ConfigurationError) as error:
-                if not several:
-                    raise
-                failures_in_a_row += 1
-                all_tried = failures_in_a_row >= len(destination.routes)
-                left = self._after_failure(part, route, error, destination, backoff, all_tried)
-                pending += [(left, True)] if left else []
+                route = self._schedds.placement.choose(destination.routes, len(part.attempts))
+            except ScheddError as error:
+                # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
+                self._intend([one for one in part.attempts if not one.tag], new_tag(), destination.route, "")
+                unsent = self._left_unsent(part.attempts, destination)
+                if unsent:
+                    failover.pause(error)
+                return [_Part(unsent, needs_tag=True)]
+        try:
+            pending = self._send_part(part, route, patience=0)
+        except (ScheddError, ConfigurationError) as error:
+            unsent = self._left_unsent(part.attempts, destination)
+            failover.move_on(route, error, [attempt.job_id for attempt in unsent])
+            return [_Part(unsent, needs_tag=True)]
+        failover.note_success()
+        return pending
+
+    def _left_unsent(self, attempts: Sequence[Attempt], destination: Destination) -> list[Attempt]:
+        """Return the jobs that a failed try has left unrecorded, and try to let the others start."""
+        stored = self._keep(load(self._ledger, [attempt.job_id for attempt in attempts]))
+        # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
+        for route, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
+            steps = self._schedds.steps(route, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
+        return [attempt for attempt in stored if attempt.unrecorded]
+
+    def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        return [self.attempts[attempt.job_id] for attempt in attempts]
+
+    def _send_part(self, part: _Part, route: ScheddRoute, patience: float) -> list[_Part]:
+        """Take jobs through all four steps, and return what is still to send, the last first.
+
+        Jobs that need a tag go to `route`. The others go where they are intended.
+        """
+        tag, schedd = new_tag(), ""
+        if part.needs_tag:
+            # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
+            with contextlib.suppress(ScheddError, ConfigurationError):
+                schedd = self._schedds.client(route).name()
+            self._intend(part.attempts, tag, route, schedd)
+        # Another submitter may replace an intent meanwhile with one that names no schedd either.
+        while any(map(_names_no_schedd, self._latest(part.attempts))):
+            self._name_schedd(self._latest(part.attempts), patience)
+        # Where another submitter came first, the jobs have its tags.
+        intended = [attempt for attempt in self._latest(part.attempts) if attempt.phase == INTENDED]
+        halves = []
+        for batch in grouped(intended, lambda attempt: (attempt.tag, attempt.schedd)).values():
+            halves += self._send_intended(batch, batch[0].tag == tag, patience)
+        taken_over = _Part(self._taken_over(part.attempts, halves), needs_tag=False)
+        return [*(_Part(half, needs_tag=True) for half in reversed(halves)), taken_over]
 
     def _taken_over(self, part: Sequence[Attempt], halves: Sequence[Sequence[Attempt]]) -> list[Attempt]:
         """Return the jobs that another submitter has given a new tag and not yet sent. It may have died since."""
@@ -140,80 +199,6 @@ class Launch:
             for before, now in zip(part, self._latest(part))
             if now.phase == INTENDED and now.job_id not in halved and now.status.attempt == before.status.attempt
         ]
-
-    def _adopt_if_possible(self, batch: Sequence[Attempt]) -> list[Attempt]:
-        with contextlib.suppress(ScheddError, ConfigurationError):
-            self._keep(self._schedds.steps(route_of(batch[0]), 0).resolve(batch))
-        return [attempt for attempt in self._latest(batch) if attempt.unrecorded]
-
-    def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        return [self.attempts[attempt.job_id] for attempt in attempts]
-
-    def _choose(self, destination: Destination, part: Sequence[Attempt]) -> ScheddRoute:
-        try:
-            return self._schedds.placement.choose(destination.routes, len(part))
-        except ScheddError as error:
-            # The jobs are put on record, with no schedd named, so that they are `submitting` and not unknown.
-            self._intend([attempt for attempt in part if not attempt.tag], new_tag(), destination.route, "")
-            raise _NoSchedd(str(error)) from None
-
-    def _after_failure(
-        self,
-        part: Sequence[Attempt],
-        route: ScheddRoute,
-        error: Exception,
-        destination: Destination,
-        backoff: Backoff,
-        all_tried: bool,
-    ) -> list[Attempt]:
-        """Return the jobs of a part that can go to another schedd, once one is worth trying, or raise `error`.
-
-        After `all_tried`, every try costs patience. One schedd's rest can be over by the time the next has timed out.
-        """
-        schedds = self._schedds
-        stored = self._keep(load(self._ledger, [attempt.job_id for attempt in part]))
-        # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
-        for recorded_on, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
-            steps = schedds.steps(recorded_on, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
-            with contextlib.suppress(ScheddError, ConfigurationError):
-                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
-        left = [attempt for attempt in stored if attempt.unrecorded]
-        if isinstance(error, _NoSchedd):
-            another = False
-        else:
-            another = schedds.placement.pass_over(destination.routes, route) and not all_tried
-            if another and left:
-                about = schedds.about(route, [attempt.job_id for attempt in left])
-                log.warning("%s will go to another schedd. %s", about, error)
-        if left and not another:
-            with contextlib.suppress(ScheddError):
-                if isinstance(error, ScheddFull) and self._most_patience:
-                    backoff.renew_while(schedds.steps(route, 0).is_draining())
-            if not backoff.pause():
-                raise ScheddUnreachable(str(error)) if isinstance(error, _NoSchedd) else error from None
-        return left
-
-    def _send_part(
-        self, part: Sequence[Attempt], route: ScheddRoute | None, patience: float
-    ) -> list[Sequence[Attempt]]:
-        """Send jobs to `route` under a new tag, or else as they are intended. Return the halves of what is refused."""
-        tag, halves = new_tag(), []
-        if route is not None:
-            schedd = ""
-            # The jobs are put on record even if no schedd answers. `_name_schedd` then waits for one.
-            with contextlib.suppress(ScheddError, ConfigurationError):
-                schedd = self._schedds.client(route).name()
-            self._intend(part, tag, route, schedd)
-        # Another submitter may replace an intent meanwhile with one that names no schedd either.
-        while any(map(_names_no_schedd, self._latest(part))):
-            self._name_schedd(self._latest(part), patience)
-        # Where another submitter came first, the jobs have its tags.
-        by_tag: dict[tuple[str, str], list[Attempt]] = {}
-        for attempt in (attempt for attempt in self._latest(part) if attempt.phase == INTENDED):
-            by_tag.setdefault((attempt.tag, attempt.schedd), []).append(attempt)
-        for batch in by_tag.values():
-            halves += self._send_intended(batch, batch[0].tag == tag, patience)
-        return halves
 
     def _intend(self, attempts: Sequence[Attempt], tag: str, route: ScheddRoute, schedd: str) -> None:
         """Step 1. Replacing an attempt's tag gives up whatever was sent under the old one, in the same write."""
@@ -251,11 +236,14 @@ class Launch:
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
     def _send_intended(self, batch: Sequence[Attempt], fresh: bool, patience: float) -> list[Sequence[Attempt]]:
+        """Do steps 2 to 4. Return the halves of a batch that is refused."""
         describe = functools.partial(describe_batch, members=self._members, owner=self._ledger.owner)
-        spool, held = bool(batch[0].policy.spool), needs_hold(self._members[batch[0].job_id].shared)
+        member = self._members[batch[0].job_id]
+        keeps_paths = "preserve_relative_paths" in {**member.shared, **member.own}
+        submission = Submission(describe, bool(batch[0].policy.spool), needs_hold(member.shared), keeps_paths)
         try:
-            steps = self._schedds.steps(route_of(batch[0]), patience)
-            self._keep(steps.send(batch, Submission(describe, spool, held), fresh))
+            steps = self._schedds.steps(batch[0].route, patience)
+            self._keep(steps.send(batch, submission, fresh))
             if fresh:
                 self.opened.append(batch[0].tag)
         except SubmitRejected as error:
@@ -264,10 +252,6 @@ class Launch:
                 return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
             self._give_up(batch, JobStatus(FAILED, FAILURE_SUBMIT, message=f"HTCondor refused the job: {error}"))
         return []
-
-
-class _NoSchedd(ScheddError):
-    """None of a destination's schedds has answered, so none has been tried."""
 
 
 def _names_no_schedd(attempt: Attempt) -> bool:

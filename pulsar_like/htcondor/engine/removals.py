@@ -13,7 +13,6 @@ from ..ledger.base import Ledger, update
 from ..schedd.base import REMOVE, Ad
 from ..schedd.lookup import Lookup, at, parts
 from .schedds import Schedds
-from .submit_once import route_of
 from .worker import Task
 
 # The ledger that records a removal as owed, and the job's id in it.
@@ -71,7 +70,7 @@ class RemovalQueue:
         with_news: dict[ScheddRoute, None] = {}
         with self._lock:
             for attempt in (attempt for attempt in attempts if attempt.removal_owed):
-                route, key = route_of(attempt), (ledger, attempt.job_id)
+                route, key = attempt.route, (ledger, attempt.job_id)
                 pending = self._waiting.setdefault(route, {})
                 if key in pending and pending[key].attempt.tag == attempt.tag:
                     pending[key].attempt = attempt

@@ -17,10 +17,9 @@ import logging
 import math
 import os
 import threading
-from typing import Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequence, TypeVar
+from typing import Callable, ContextManager, Mapping, NamedTuple, Sequence, TypeVar
 
 from ..core.attempt import INTENDED, LIVE, REMOVING, Attempt
-from ..core.destination import ScheddRoute
 from ..core.errors import (
     AccessDenied,
     DescriptionRejected,
@@ -32,7 +31,6 @@ from ..core.errors import (
 )
 from ..core.holds import BARRIER_ATTRIBUTE, is_closed
 from ..core.machine_lock import machine_lock
-from ..core.policy import parse_terms
 from ..core.retrying import SYSTEM_TIMER, Backoff, Timer
 from ..core.status import FAILED, FAILURE_FILES, FAILURE_SUBMIT, JobStatus
 from ..ledger.base import Ledger, give_up, load, load_readable, update
@@ -58,28 +56,6 @@ _INPUT_NOT_SENT = "isUndefined(StageInFinish)"
 
 def new_tag() -> str:
     return "pl-" + os.urandom(10).hex()
-
-
-def route_of(attempt: Attempt) -> ScheddRoute:
-    """The way to the one schedd that an attempt belongs to."""
-    return _named_route(attempt.terms, attempt.schedd)
-
-
-@functools.lru_cache(maxsize=1024)
-def _named_route(terms: str, name: str) -> ScheddRoute:
-    return parse_terms(terms).route._replace(name=name or None)
-
-
-def by_route(attempts: Iterable[Attempt]) -> dict[ScheddRoute, list[Attempt]]:
-    groups: dict[ScheddRoute, list[Attempt]] = {}
-    for attempt in attempts:
-        groups.setdefault(route_of(attempt), []).append(attempt)
-    return groups
-
-
-def is_ours(attempt: Attempt) -> bool:
-    """Whether an attempt can be an engine's. A manager that runs jobs elsewhere may share the ledger."""
-    return attempt.terms[:1] in ("", "{")
 
 
 def awaits_input(attempt: Attempt, ad: Ad) -> bool:
@@ -110,6 +86,8 @@ class Submission(NamedTuple):
     spool: bool = False
     #: The description has `hold = true`, so step 4 has to release the cluster too.
     held: bool = False
+    #: The description has `preserve_relative_paths`.
+    keeps_paths: bool = False
 
 
 class SubmitOnce:
@@ -176,38 +154,44 @@ class SubmitOnce:
 
         Raises SubmitRejected with the attempts still open, and ScheddError if an outage outlasts our patience.
         """
-        tag = attempts[0].tag
-        current = {attempt.job_id: attempt for attempt in attempts}
+        tag, latest = attempts[0].tag, {attempt.job_id: attempt for attempt in attempts}
+        # This counts the tries under this tag. An earlier submitter may have made one.
         tries = 0 if fresh else 1
 
+        def keep(newer: Sequence[Attempt]) -> None:
+            latest.update((attempt.job_id, attempt) for attempt in newer)
+
         def waiting() -> list[Attempt]:
-            return [attempt for attempt in current.values() if attempt.unrecorded and attempt.tag == tag]
+            return [attempt for attempt in latest.values() if attempt.unrecorded and attempt.tag == tag]
 
-        def submit(failures: Sequence[SubmitFailed] = ()) -> tuple[list[Attempt], int]:
+        def submit_what_is_missing() -> tuple[list[Attempt], int]:
             nonlocal tries
-            tries += 1
-            if tries > 1:
-                current.update((attempt.job_id, attempt) for attempt in load(self.ledger, list(current)))
-                current.update((attempt.job_id, attempt) for attempt in self.resolve(waiting(), whole_history=False))
-            batch = waiting()
-            # The schedd has just answered, and has nothing of the batch. So whatever the words, it was a refusal.
-            if batch and len(failures) >= (1 if len(batch) > 1 else _MOST_FAILED_SUBMITS):
-                raise SubmitRejected(str(failures[-1]))
-            began = self._timer.monotonic()
-            try:
-                return batch, self._submit(batch, submission) if batch else 0
-            except SubmitFailed as error:
-                if self._timer.monotonic() - began > _PROMPT_SECONDS:
-                    raise
-                self._timer.sleep(len(failures))
-                return submit([*failures, error])
+            failures: list[SubmitFailed] = []
+            while True:
+                tries += 1
+                if tries > 1:  # The schedd may have the cluster of an earlier try.
+                    keep(load(self.ledger, list(latest)))
+                    keep(self.resolve(waiting()))
+                batch, began = waiting(), self._timer.monotonic()
+                if not batch:
+                    return [], 0
+                # The schedd has just answered, and has nothing of the batch. So whatever the words, it was a refusal.
+                if len(failures) >= (1 if len(batch) > 1 else _MOST_FAILED_SUBMITS):
+                    raise SubmitRejected(str(failures[-1]))
+                try:
+                    return batch, self._submit(batch, submission)
+                except SubmitFailed as error:
+                    if self._timer.monotonic() - began > _PROMPT_SECONDS:
+                        raise
+                    self._timer.sleep(len(failures))
+                    failures.append(error)
 
-        batch, cluster = self.retry_schedd(submit, attempts)
+        batch, cluster = self.retry_schedd(submit_what_is_missing, attempts)
         with _spooling(tag, cluster) if submission.spool else contextlib.nullcontext():
-            current.update((attempt.job_id, attempt) for attempt in self._start(batch, cluster, submission))
+            keep(self._start(batch, cluster, submission))
         if tries > 1:
-            self.retry_schedd(lambda: self.remove_strays(list(current.values())))
-        return list(current.values())
+            self.retry_schedd(lambda: self.remove_strays(list(latest.values())))
+        return list(latest.values())
 
     def _start(self, batch: Sequence[Attempt], cluster: int, submission: Submission) -> list[Attempt]:
         """Do steps 3 and 4 for a cluster that has just been submitted, and send its input files in between."""
@@ -226,7 +210,7 @@ class SubmitOnce:
         if winners and submission.spool:
             current.update((attempt.job_id, attempt) for attempt in self._spool(winners))
             winners = [attempt for attempt in winners if current[attempt.job_id] is attempt]
-            if winners and "\npreserve_relative_paths = " in f"\n{submission.describe(winners[:1])}":
+            if winners and submission.keeps_paths:
                 nested = f"ClusterId == {cluster} && {SPOOLED_WITH_PATHS}"
                 self.retry_schedd(lambda: self.lookup.client.edit(nested, "TransferInput", SPOOLED_INPUTS))
         self.retry_schedd(lambda: self._open(winners, winners if submission.held else (), self._open_new), winners)
@@ -336,12 +320,12 @@ class SubmitOnce:
                 found[attempt.job_id] = (best["ClusterId"], best["ProcId"] if self.lookup.tagging.job else None)
         return self.record(attempts, found), seen
 
-    def resolve(self, attempts: Sequence[Attempt], whole_history: bool = False) -> list[Attempt]:
+    def resolve(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Do steps 3 and 4 for the attempts whose cluster the schedd has although no id is recorded.
 
-        A cluster with a barrier cannot have run unrecorded, so by default a history that is cut short will do.
+        A cluster with a barrier cannot have run unrecorded, so a history that is cut short will do.
         """
-        attempts, seen = self.find_and_record(attempts, whole_history)
+        attempts, seen = self.find_and_record(attempts, whole_history=False)
         self.retry_schedd(lambda: self.open_barriers(attempts, seen))
         return attempts
 
