@@ -178,11 +178,6 @@ def _sharing_lock() -> threading.Lock:
     return _sharing_locks.setdefault(os.getpid(), threading.Lock())
 
 
-def _forwarded(method: str) -> Any:
-    """Return a method of HelperClient that calls the same method of the helper's own client."""
-    return lambda client, *arguments: client._call(method, *arguments)
-
-
 class HelperClient(ScheddClient):
     """Every call has a deadline. A helper that dies or hangs is replaced, and none outlives this process."""
 
@@ -296,13 +291,26 @@ class HelperClient(ScheddClient):
         with self._transfer_helper() as shared:
             self._call("retrieve", constraint, timeout=self._route.transfer_timeout, shared=shared)
 
-    query = _forwarded("query")
-    history = _forwarded("history")
-    act = _forwarded("act")
-    edit = _forwarded("edit")
-    owner = _forwarded("owner")
-    is_remote = _forwarded("is_remote")
-    job_count = _forwarded("job_count")
+    def query(self, constraint: str, attributes: Sequence[str]) -> list[Ad]:
+        return list(self._call("query", constraint, attributes))
+
+    def owner(self) -> str:
+        return str(self._call("owner"))
+
+    def is_remote(self) -> bool:
+        return bool(self._call("is_remote"))
+
+    def job_count(self) -> int:
+        return int(self._call("job_count"))
+
+    def history(self, constraint: str, attributes: Sequence[str], until: str) -> list[Ad]:
+        return list(self._call("history", constraint, attributes, until))
+
+    def act(self, action: str, constraint: str) -> None:
+        self._call("act", action, constraint)
+
+    def edit(self, constraint: str, attribute: str, value: str) -> None:
+        self._call("edit", constraint, attribute, value)
 
     def machines(self, constraint: str, attributes: Sequence[str], timeout: float | None = None) -> list[Ad]:
         return list(self._call("machines", constraint, attributes, timeout=timeout))
