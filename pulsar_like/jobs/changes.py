@@ -161,17 +161,21 @@ def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
             marked.add(job.uid)
 
 
-def read(store: Store, record: JobRecord, look: Callable[[JobRecord], T]) -> T:
-    """Call `look` with a job's present record, and again if the job has been changed meanwhile. Raises NoSuchJob."""
+def read(store: Store, record: JobRecord, look: Callable[[JobRecord], T], is_recent: bool = False) -> T:
+    """Call `look` with a job's present record, and again if the job has been changed meanwhile. Raises NoSuchJob.
+
+    With `is_recent`, the first call is given `record` itself.
+    """
+    now = record if is_recent else reread(store, record)
     while True:
-        record = settled(store, reread(store, record))
+        record = settled(store, now)
         try:
             found = look(record)
         except Exception:  # The rows of two versions need not fit together.
-            if reread(store, record).version == record.version:
+            if (now := reread(store, record)).version == record.version:
                 raise
         else:
-            if reread(store, record).version == record.version:
+            if (now := reread(store, record)).version == record.version:
                 return found
 
 

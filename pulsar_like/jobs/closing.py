@@ -87,6 +87,8 @@ def close(loop: Loop, send: bool, deliver: bool) -> None:
 def _wait(loop: Loop, send: bool, deliver: bool) -> None:
     # A callback can submit or retry, so the two waits are one.
     with loop.changed:
+        for job in loop.jobs.values():
+            loop.hurry(job)
         while (send and _is_sending(loop)) or (deliver and _is_delivering(loop)):
             loop.wait_for_news()
 

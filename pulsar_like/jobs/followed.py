@@ -2,6 +2,7 @@
 
 import enum
 import math
+import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,10 +56,26 @@ class Followed:
     error_reported: bool = False
     #: Until then, a full queue is waited out instead of being an error.
     expects_room_until: float = -math.inf
+    #: From then on it is read and polled, even if nobody needs its news.
+    poll_at: float = -math.inf
+    #: A new job that fits into one batch has this event, which is set after the launch, and dropped if that failed.
+    launched: threading.Event | None = None
+    #: Whether somebody waits for a view. Otherwise such a launch needs no round of its own.
+    is_hurried: bool = False
 
     @property
     def current_view(self) -> View | None:
         return self.view if self.view and self.view.round >= self.asked_in else None
+
+    @property
+    def needs_news(self) -> bool:
+        """Whether a caller, a callback or the rest of its sending depends on what its subjobs do."""
+        return bool(self.waiters or self.calls_back or self.errors or (self.view and self.view.facts.job.has_work))
+
+    def is_due(self, now: float) -> bool:
+        """Say whether a full round has to read the job."""
+        view = self.current_view
+        return view is None or view.plan.sending is not None or self.needs_news or now >= self.poll_at
 
     @property
     def error(self) -> Exception | None:

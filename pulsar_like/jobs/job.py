@@ -55,10 +55,10 @@ class Job:
         except PulsarLikeError:
             return f"<Job {self.name!r}>"
 
-    def _read(self, look: Callable[[JobRecord], T]) -> T:
+    def _read(self, look: Callable[[JobRecord], T], is_recent: bool = False) -> T:
         """Call `look` on one version of the job, and remember its record."""
         self._session.check_process()
-        self._record, found = changes.read(self._store, self._record, lambda record: (record, look(record)))
+        self._record, found = changes.read(self._store, self._record, lambda now: (now, look(now)), is_recent)
         return found
 
     @property
@@ -158,8 +158,8 @@ class Job:
         self._record = reports.look(self._session, self._record)
         return self._checked(indices)
 
-    def _report(self, picked: Sequence[int] | None, brief: bool) -> Report:
-        return self._read(lambda record: reports.report(self._store, record, picked, brief))
+    def _report(self, picked: Sequence[int] | None, brief: bool, is_recent: bool = False) -> Report:
+        return self._read(lambda record: reports.report(self._store, record, picked, brief), is_recent)
 
     def status(self, indices: Iterable[int] | None = None, *, brief: bool = False) -> Report:
         """Look at the store and the event logs now."""
@@ -225,6 +225,12 @@ class Job:
     def wait_submitted(self, timeout: float | None = None, *, brief: bool = False) -> Report:
         """Return once no subjob is `submitting`. Raises ScheddError if the pool stays out of reach."""
         waiter = Waiter(self._loop, self._record, timeout)
+        if waiter.await_launch():
+            report = self._report(None, brief, is_recent=True)
+            # The rows of a later version, or those that another client has taken over, are not the ones launched.
+            is_ours = not self._record.version and all(r.attempt == 1 and not r.interrupted for r in report.subjobs)
+            if is_ours and SUBMITTING not in report.counts:
+                return report
         while not waiter.next().sent:
             pass
         return self._report(None, brief)

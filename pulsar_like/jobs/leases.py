@@ -38,9 +38,9 @@ def reread(store: Store, record: JobRecord) -> JobRecord:
     return found
 
 
-def replace_record(store: Store, record: JobRecord) -> bool:
-    """Store a changed record, unless another write has come since it was read."""
-    return store.update_job(record._replace(revision=record.revision + 1))
+def replace_record(store: Store, *records: JobRecord) -> bool:
+    """Store each changed record, unless another write has come since it was read. Return True if all were stored."""
+    return store.update_job(*(record._replace(revision=record.revision + 1) for record in records))
 
 
 def change_record(store: Store, record: JobRecord, change: Callable[[JobRecord], JobRecord]) -> JobRecord:

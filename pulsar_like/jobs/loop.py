@@ -1,9 +1,9 @@
 """The one loop of a client: it reads the jobs that the client follows, has `plan` decide, and starts the steps.
 
-A round over all those jobs comes every POLL_SECONDS. A job whose step has ended, or for which a caller has asked, gets
-a round of its own at once. Steps run on other threads, so that a slow schedd or callback holds up no other job, and
-their errors are left with their job. The lock is never held over I/O. With a timer that has no threads, `round` runs
-the steps itself, and whoever waits for a job calls it.
+A full round comes every POLL_SECONDS. A job whose step has ended, or for which a caller has asked, gets a round of its
+own at once. Steps run on other threads, so that a slow schedd or callback holds up no other job, and their errors are
+left with their job. The lock is never held over I/O. With a timer that has no threads, `round` runs the steps itself,
+and whoever waits for a job calls it.
 """
 
 import functools
@@ -24,7 +24,7 @@ from . import reports, sending, steps
 from .callbacks import Callbacks, stages_to_deliver
 from .errors import NoSuchJob
 from .followed import Followed, Lane, View
-from .leases import Lease
+from .leases import Lease, replace_record
 from .overview import Overview, Overviews, count_stages, read_overviews
 from .plan import Facts, Interest, Step, plan
 from .session import Session
@@ -32,6 +32,8 @@ from .session import Session
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+#: A job is polled only this often if nobody needs its news, or while it is being sent, which polls would slow down.
+SLOW_POLL_SECONDS = 2.0
 #: How long sending rests after an error, and how long any lane rests after a setback that is expected to pass.
 REST_SECONDS, SHORT_REST_SECONDS = 10.0, 1.0
 #: How often a client with a callback looks in the store for jobs whose listener has died.
@@ -92,8 +94,9 @@ class Loop:
                 self.look_again([job])
                 return job
             job.busy.add(Lane.SEND)
-        launch = functools.partial(sending.launch, self.session, record, first_batch)
-        self._start(job, Lane.SEND, Step.SEND, launch)
+            job.poll_at = self._timer.monotonic() + SLOW_POLL_SECONDS
+            job.launched = threading.Event() if len(first_batch) == record.size else None
+        self._start([job], Lane.SEND, Step.SEND, functools.partial(sending.launch, self.session, record, first_batch))
         return job
 
     def look_again(self, jobs: Iterable[Followed]) -> int:
@@ -101,6 +104,12 @@ class Loop:
         self._due.update(jobs)
         self._wake.set()
         return self._rounds + 1
+
+    def hurry(self, job: Followed) -> None:
+        """See to it that a new job gets its first view without waiting for a full round. The caller holds the lock."""
+        if not (job.is_hurried or job.view or job.busy):
+            self.look_again([job])
+        job.is_hurried = True
 
     def wait_for_news(self, seconds: float | None = None) -> None:
         """Wait until a round has ended. The caller holds the lock, once."""
@@ -144,13 +153,14 @@ class Loop:
                     return
 
     def round(self) -> None:
-        """Read, plan and act once: for all jobs if that is due, and otherwise for those that have news."""
+        """Read, plan and act once: for the jobs that have news, and in a full round for all that are due."""
         began = self._timer.monotonic()
         is_full = began >= self._full_round_at
         with self.changed:
             self._rounds += 1
-            number, jobs = self._rounds, list(self.jobs.values() if is_full else self._due)
-            self._due = set()
+            if is_full:
+                self._due.update(job for job in self.jobs.values() if job.is_due(began))
+            number, jobs, self._due = self._rounds, list(self._due), set()
             busy = {job: set(job.busy) for job in self.jobs.values() if job.busy}
         try:
             if not self.session.closed.is_set():
@@ -176,7 +186,7 @@ class Loop:
                 gone = NoSuchJob(f"The job {job.record.name!r} has been forgotten")
                 self._note_error([job], Lane.READ, found if isinstance(found, Exception) else gone)
         readable.update(self._follow_earlier_jobs(readable, overviews))
-        listened = [job.record.uid for job in readable if job.calls_back]
+        listened = [found.record for job, found in readable.items() if job.calls_back]
         undelivered = count_stages(self.session.store, listened, undelivered=True)
         held_by, views = functools.cache(self.session.leases.held_by), {}
         for job, found in readable.items():
@@ -225,14 +235,21 @@ class Loop:
                     self.jobs.pop(job.record.uid, None)
             self.changed.notify_all()
         for job, lane, step, view in starting:
-            self._start(job, lane, step, functools.partial(steps.take_step, self.session, self.callbacks, step, view))
+            if step is not Step.RELEASE:
+                call = functools.partial(steps.take_step, self.session, self.callbacks, step, view)
+                self._start([job], lane, step, call)
+        if sent := [job for job, _, step, _ in starting if step is Step.RELEASE]:  # They share one write.
+            records = [job.record._replace(submitter="") for job in sent]
+            self._start(sent, Lane.SEND, Step.RELEASE, functools.partial(replace_record, self.session.store, *records))
 
-    def _start(self, job: Followed, lane: Lane, step: Step, call: Callable[[], None]) -> None:
-        run = functools.partial(self._take, job, lane, step, call)
+    def _start(self, jobs: list[Followed], lane: Lane, step: Step, call: Callable[[], object]) -> None:
+        run = functools.partial(self._take, jobs, lane, step, call)
         if lane is Lane.CALLBACK and self._timer.threads:
             self._callback_steps.put(run)
+        elif step is Step.RELEASE:  # The jobs may be of several managers, and one of those may be stalled.
+            self._on_worker("senders' release", run)
         else:
-            self._on_worker(f"sender for {job.record.manager['name']}", run)
+            self._on_worker(f"sender for {jobs[0].record.manager['name']}", run)
 
     def _on_worker(self, name: str, call: Callable[[], None]) -> None:
         if self._timer.threads:
@@ -244,43 +261,55 @@ class Loop:
         while step := self._callback_steps.get():
             step()
 
-    def _take(self, job: Followed, lane: Lane, step: Step, call: Callable[[], None]) -> None:
+    def _take(self, jobs: list[Followed], lane: Lane, step: Step, call: Callable[[], object]) -> None:
         failure, is_full_queue = None, False
         try:
             self.session.check_open()
-            if step is Step.SEND and not self.session.manager(job.record.manager).durable:
-                self.runs_here.add(job.record.uid)
+            if step is Step.SEND and not self.session.manager(jobs[0].record.manager).durable:
+                self.runs_here.add(jobs[0].record.uid)
             try:
                 call()
             except ScheddFull as error:
-                is_full_queue = steps.will_make_room(self.session, job, error, self._warned)
+                is_full_queue = steps.will_make_room(self.session, jobs[0], error, self._warned)
                 if not is_full_queue:
                     raise
         except BaseException as error:
             failure = error
         with self.changed:
-            job.busy.discard(lane)
-            job.errors.pop(lane, None)
-            if step in (Step.SEND, Step.TAKE_OVER):
-                job.send_failed = is_full_queue or failure is not None
-            if failure or is_full_queue:
-                rest = REST_SECONDS if failure and lane is Lane.SEND else SHORT_REST_SECONDS
-                job.resume_at[lane] = self._timer.monotonic() + rest
+            for job in jobs:
+                job.busy.discard(lane)
+                job.errors.pop(lane, None)
+                if step in (Step.SEND, Step.TAKE_OVER):
+                    job.send_failed = is_full_queue or failure is not None
+                if failure or is_full_queue:
+                    rest = REST_SECONDS if failure and lane is Lane.SEND else SHORT_REST_SECONDS
+                    job.resume_at[lane] = self._timer.monotonic() + rest
+                if job.launched and lane is Lane.SEND:
+                    job.launched.set()
+                    job.launched = None if job.send_failed else job.launched
+                if job.launched is None or job.is_hurried or job.view:
+                    self.look_again([job])
             if failure:
-                self._note_error([job], lane, failure)
-            self.look_again([job])
+                self._note_error(jobs, lane, failure)
 
     def _poll(self, views: dict[Followed, View]) -> None:
-        """Ask each manager once about all its jobs."""
+        """Ask each manager once about all its jobs that are due."""
         groups: dict[ManagerInterface, list[Followed]] = {}
-        for job in (job for job, view in views.items() if view.plan.poll):
+        now = self._timer.monotonic()
+        awaited = {name for view in views.values() for name in view.facts.job.upstream.unfinished}
+        for job, view in views.items():
+            is_urgent = (job.needs_news or job.record.name in awaited) and Lane.SEND not in job.busy
+            if not view.plan.poll or not (is_urgent or now >= job.poll_at):
+                continue
             try:
                 groups.setdefault(self.session.manager(job.record.manager), []).append(job)
             except Exception as error:
                 self._note_error([job], Lane.POLL, error)
         for manager, jobs in groups.items():
-            if self._timer.monotonic() >= self._poll_at.get(manager, -math.inf):
+            if now >= self._poll_at.get(manager, -math.inf):
                 self._poll_at[manager] = math.inf
+                for job in jobs:
+                    job.poll_at = now + SLOW_POLL_SECONDS
                 self._on_worker("poller", functools.partial(self._ask_in_turn, manager, jobs))
 
     def _ask_in_turn(self, manager: ManagerInterface, jobs: list[Followed]) -> None:

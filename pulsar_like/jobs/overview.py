@@ -12,7 +12,8 @@ from .results import WAITING, job_state, ordered
 def state_of(record: JobRecord, stage: str) -> str:
     """Return the state that a caller sees of a subjob in this stage."""
     state = stages.STATE_OF[stage]
-    if record.waiting_for and (state == SUBMITTING or (record.recheck and state in (COMPLETE, FAILED))):
+    is_unsent = state == SUBMITTING or stage in stages.ANY_INTERRUPTED
+    if record.waiting_for and (is_unsent or (record.recheck and state in (COMPLETE, FAILED))):
         return WAITING
     return FAILED if stage == stages.UNTOUCHED and record.interrupted else state
 
@@ -87,12 +88,12 @@ def read_overviews(store: Store, names: Iterable[str], upstream: bool = True) ->
         found = store.jobs(sorted(missing), damaged=damaged)
         records.update((record.name, record) for record in found)
         missing = {name for record in found if upstream and record.waiting_for for name in record.after} - asked
-    counts = count_stages(store, [record.uid for record in records.values()])
-    doubtful = [record.uid for record in records.values() if _total(counts[record.uid]) != record.size]
+    counts = count_stages(store, records.values())
+    doubtful = [record for record in records.values() if _total(counts[record.uid]) != record.size]
     recounted = count_stages(store, doubtful)
     overviews: Overviews = dict(damaged)
     # The records are read again, because the counts mean nothing if their job has changed meanwhile.
-    for now in store.jobs(list(records), damaged=Damaged()):
+    for now in store.jobs(list(records), damaged=Damaged()) if records else ():
         record = records[now.name]
         if record.changing or (now.uid, now.version) != (record.uid, record.version):
             overviews[now.name] = Overview(now._replace(changing=True), {})
@@ -103,9 +104,10 @@ def read_overviews(store: Store, names: Iterable[str], upstream: bool = True) ->
     return with_upstreams(overviews) if upstream else overviews
 
 
-def count_stages(store: Store, uids: Sequence[str], undelivered: bool = False) -> dict[str, dict[str, int]]:
-    counts: dict[str, dict[str, int]] = {uid: {} for uid in uids}
-    for uid, stage, count in store.count(uids, undelivered) if uids else ():
+def count_stages(store: Store, jobs: Iterable[JobRecord], undelivered: bool = False) -> dict[str, dict[str, int]]:
+    sizes = {job.uid: job.size for job in jobs}
+    counts: dict[str, dict[str, int]] = {uid: {} for uid in sizes}
+    for uid, stage, count in store.count(sizes, undelivered) if sizes else ():
         counts[uid][stage] = count
     return counts
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError, StoreError
-from ..stores import Damaged, DamagedRecord, JobRecord, pages, stages
+from ..stores import NOBODY, Damaged, DamagedRecord, JobRecord, pages, stages
 from . import changes, reports
 from .errors import NoSuchJob
 from .leases import Lease, change_record
@@ -40,12 +40,14 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
         return 0, 0
     record = changes.settled(store, record)
     changes.retire(session, record)
-    if record.waiting_for or record.detached:  # Such a job has unsent subjobs by design.
+    if record.waiting_for:
+        return _recover_waiting_job(session, record)
+    if record.detached:  # Its unsent subjobs are the driver's.
         return 0, 0
     with session.leases.as_submitter(record) as ours:
         if not ours:
             return 0, 0
-        untouched = count_stages(store, [record.uid])[record.uid].get(stages.UNTOUCHED, 0)
+        untouched = count_stages(store, [record])[record.uid].get(stages.UNTOUCHED, 0)
         # A callback needs each subjob's own outcome.
         in_record = record.interrupted or (untouched > _MOST_MARKED_SINGLY and not record.notify)
         unsent = (SUBMITTING,) if in_record else stages.UNSENT
@@ -60,6 +62,18 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
     if adopted or failed:
         log.info("Recovered %s: %d adopted, %d not submitted", record.name, adopted, failed)
     return adopted, failed
+
+
+def _recover_waiting_job(session: Session, record: JobRecord) -> tuple[int, int]:
+    """Settle only the submits that were under way when the job went back to waiting. The wait may never end."""
+    positions = (entry.position for entry in session.store.each(record.uid, [SUBMITTING]))
+    half_sent = [subjob.id for subjob in reports.subjobs(session.store, record, positions) if subjob.tag]
+    if not half_sent:
+        return 0, 0
+    with session.leases.as_submitter(record, then=NOBODY) as ours:
+        statuses = session.manager(record.manager).recover(half_sent) if ours else {}
+    outcomes = [status.interrupted for status in statuses.values()]
+    return outcomes.count(False), outcomes.count(True)
 
 
 def recover(session: Session) -> None:

@@ -73,9 +73,10 @@ def launch(session: Session, record: JobRecord, batch: Sequence[Subjob]) -> None
         raise StoreError(f"The job's directory cannot be made: {error}") from None
     specs = {s.id: set_aside(describer.spec(s), stem_of(record, s.number), s.attempt_number()) for s in batch}
     manager.launch(with_batch_name(specs, record.name, getattr(manager, "destination", None)), record.keep_going)
-    for first in batch[:1]:
-        if load(session.store, [first.id])[0].revision == first.revision:
+    if batch and manager not in session.recording_managers:  # Otherwise the batch would be launched without end.
+        if load(session.store, [batch[0].id])[0].revision == batch[0].revision:
             raise PulsarLikeError(f"The manager {manager.name} did not record in its ledger what it launched")
+        session.recording_managers.add(manager)
 
 
 def _give_up_after_a_refusal(store: Store, record: JobRecord) -> None:

@@ -46,6 +46,8 @@ class Session:
         #: The run of the driver that last answered this client, and when it did.
         self.answering_driver: str | None = None
         self.driver_answered_at = 0.0
+        #: These managers have been seen to record what they launch, which another package's may fail to do.
+        self.recording_managers: set[ManagerInterface] = set()
         self._pid = os.getpid()
         self._built: list[ManagerInterface] = []
         self._managers: dict[str, ManagerInterface] = {}

@@ -19,7 +19,10 @@ _RECOUNT_SECONDS = 600
 
 
 def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: View) -> None:
-    """A write of the record is conditional on the revision in `view`, so it fails if there is anything new."""
+    """A write of the record is conditional on the revision in `view`, so it fails if there is anything new.
+
+    RELEASE is not here, because the loop takes that step for many jobs at once.
+    """
     store, record = session.store, view.facts.job.record
     match step:
         case Step.SETTLE:
@@ -36,8 +39,6 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
             sending.reopen_interrupted(session, record)
         case Step.SEND:
             sending.send(session, record, view.plan.room)
-        case Step.RELEASE:
-            replace_record(store, record._replace(submitter=""))
         case Step.HAND_BACK:
             replace_record(store, record._replace(submitter=NOBODY))
         case Step.LISTEN:

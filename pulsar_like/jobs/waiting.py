@@ -30,11 +30,23 @@ class Waiter:
             self._next_round = self._job.asked_in
         self._last: View | None = None
 
+    def await_launch(self) -> bool:
+        """If this client sends the job in a single batch, wait for that alone, and say whether it has gone well."""
+        if (launched := self._job.launched) and not launched.is_set():
+            left = self._seconds_left()
+            self._timer.wait(launched, None if left is None else min(left, threading.TIMEOUT_MAX))
+        with self._loop.changed:
+            return self._job.launched is not None and self._job.launched.is_set()
+
+    def _seconds_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - self._timer.monotonic()
+
     def poll(self) -> View | None:
         """Return a view that this waiter has not had, if there is one. Raises the job's error once it has had all."""
         self._loop.session.check_open()
         with self._loop.changed:
             view = self._job.view
+            self._loop.hurry(self._job)
             if view and view.round >= self._next_round and not view.facts.job.record.changing:
                 is_news = self._last is None or view[1:] != self._last[1:]
                 self._last, self._next_round = view, view.round + 1
@@ -49,7 +61,7 @@ class Waiter:
         """Wait for such a view. Raises TimeoutError."""
         with self._loop.changed:
             while not (view := self.poll()):
-                left = None if self._deadline is None else self._deadline - self._timer.monotonic()
+                left = self._seconds_left()
                 if left is not None and left <= 0 and self._last:
                     job = self._last.facts.job
                     raise TimeoutError(f"The job {job.record.name!r} is still {job_state(job.counts)}")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..htcondor import Attempt, Ledger, StoreError
@@ -161,8 +161,8 @@ class Store(Ledger):
         """Add the subjobs and then the job. Return False if the name may have been taken."""
 
     @abstractmethod
-    def update_job(self, record: JobRecord) -> bool:
-        """Replace a job if the stored one has this uid and the revision before this one."""
+    def update_job(self, *records: JobRecord) -> bool:
+        """Replace each job that is stored with this uid and the revision before this one. Return True if all were."""
 
     @abstractmethod
     def delete_job(self, name: str, uid: str) -> None:
@@ -198,8 +198,8 @@ class Store(Ledger):
         """Return these jobs' subjobs that are in these stages, from a position on, in the order of their positions."""
 
     @abstractmethod
-    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
-        """Return each of these uids with each stage that its job has, and the number of subjobs in that stage.
+    def count(self, sizes: Mapping[str, int], undelivered: bool = False) -> list[tuple[str, str, int]]:
+        """Return each uid in `sizes` with each stage that its job has, and the number of subjobs in that stage.
 
         A subjob whose stage changes during the call may be missed or, unless it has finished, be counted twice.
         """

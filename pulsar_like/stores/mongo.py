@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -58,7 +58,7 @@ class MongoStore(Store):
             raise ConfigurationError(f"store: expected a path, a URL or a pymongo Database, not {type(where).__name__}")
         self._use(database)
         self.label = f"The store in the MongoDB database {database.name.rpartition('@')[2]}"
-        self._inserts, self._updates = GroupCommit(self._insert_jobs), GroupCommit(self._update_jobs)
+        self._inserts = GroupCommit(self._insert_jobs)
         try:
             retry_store(self._open, 5)
         except BaseException:
@@ -174,21 +174,12 @@ class MongoStore(Store):
         insert_new(self._subjobs, [_document(subjob) for _, subjobs in jobs for subjob in subjobs])
         return [insert_new(self._jobs, [_job_document(row) for row, _ in jobs]) == len(jobs)] * len(jobs)
 
-    def update_job(self, record: JobRecord) -> bool:
-        return self._updates.run_or_repeat_alone(record.row())
-
-    def _update_jobs(self, rows: Sequence[JobRow]) -> list[bool]:
-        """Say of each record whether it has been written. If one is overwritten at once, that can be taken for no."""
-        first = {row.name: row for row in reversed(rows)}  # Of two writers of one job, the second loses.
+    def update_job(self, *records: JobRecord) -> bool:
         writes = [
-            ({"_id": name, "uid": row.uid, "revision": row.revision - 1}, {"$set": _job_document(row)})
-            for name, row in first.items()
+            ({"_id": row.name, "uid": row.uid, "revision": row.revision - 1}, {"$set": _job_document(row)})
+            for row in map(JobRecord.row, records)
         ]
-        count = write_if(self._jobs, writes)
-        made = set(first) if count else set()
-        if 0 < count < len(writes):  # MongoDB does not say which ones matched.
-            made = {name for name, _, data in self.job_rows(list(first)) if data == first[name].data}
-        return [row.name in made and first[row.name] is row for row in rows]
+        return write_if(self._jobs, writes) == len(writes)
 
     def delete_job(self, name: str, uid: str) -> None:
         low, high = key_range(uid)
@@ -234,10 +225,9 @@ class MongoStore(Store):
         found = self._find(wanted, fields, hint=index, limit=limit, sort=[("position", 1)] if limit else None)
         return sorted((Entry(**row) for row in found), key=lambda entry: entry.position)
 
-    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
-        past_most = {"job": {"$in": list(uids)}, "position": _MOST_GROUPED}
-        large = {row["job"] for row in self._find(past_most, {"job": 1}, hint="by_position")}
-        wanted, index = _of_jobs([uid for uid in uids if uid not in large], undelivered)
+    def count(self, sizes: Mapping[str, int], undelivered: bool = False) -> list[tuple[str, str, int]]:
+        large = [uid for uid, size in sizes.items() if size > _MOST_GROUPED]
+        wanted, index = _of_jobs([uid for uid in sizes if uid not in large], undelivered)
         by_stage = {"$group": {"_id": {"job": "$job", "stage": "$stage"}, "count": {"$sum": 1}}}
         with translated():
             found = self._subjobs.aggregate([{"$match": wanted}, by_stage], hint=index, batchSize=_BATCH)

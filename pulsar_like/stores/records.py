@@ -1,6 +1,5 @@
 """What a store keeps: one record for each job, and one row for each subjob."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -83,7 +82,6 @@ class JobRecord(NamedTuple):
         return json.dumps({**fields.pop("unknown_fields"), **fields}, separators=(",", ":"))
 
     @classmethod
-    @functools.lru_cache(maxsize=2048)  # A client reads the same records several times a second.
     def decode(cls, text: str) -> "JobRecord":
         """Raises ValueError, TypeError or KeyError if the text is damaged."""
         data = dict(json.loads(text))

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..htcondor import StoreError
@@ -117,12 +117,12 @@ class SQLiteStore(Store):
 
         return self._commit(statements)
 
-    def update_job(self, record: JobRecord) -> bool:
+    def update_job(self, *records: JobRecord) -> bool:
         statement = (
             "UPDATE named_jobs SET revision = ?3, claimed = ?4, dependent = ?5, data = ?6"
             " WHERE name = ?1 AND uid = ?2 AND revision = ?3 - 1"
         )
-        return self._change(statement, [record.row()]) == 1
+        return self._change(statement, [record.row() for record in records]) == len(records)
 
     def delete_job(self, name: str, uid: str) -> None:
         def statements(db: sqlite3.Connection) -> None:
@@ -161,9 +161,9 @@ class SQLiteStore(Store):
         )
         return list(map(Entry._make, self._rows(query, json.dumps(uids), json.dumps(stages), start, limit or -1)))
 
-    def count(self, uids: Sequence[str], undelivered: bool = False) -> list[tuple[str, str, int]]:
+    def count(self, sizes: Mapping[str, int], undelivered: bool = False) -> list[tuple[str, str, int]]:
         query = f"SELECT job, stage, count(*) {_from_index(undelivered)} GROUP BY job, stage"
-        return self._rows(query, json.dumps(uids))
+        return self._rows(query, json.dumps(list(sizes)))
 
     def _groups(self) -> list[str]:
         return [job for (job,) in self._rows("SELECT DISTINCT job FROM subjobs")]

@@ -15,7 +15,10 @@ import pytest
 from support import pools, until_file, wait_for
 from support.commands import cli, finish, start
 
-from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob
+from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob, ScheddError
+from pulsar_like.htcondor import Destination
+from pulsar_like.htcondor.schedd.clients import Clients
+from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.jobs import DriverError, driver_job, output
 from pulsar_like.sandbox import Sandbox
 
@@ -289,3 +292,35 @@ def test_an_update_leaves_a_waiting_detached_job_to_the_driver(client, monkeypat
         if not driver_starts:
             wait_for(lambda: "b2" in ran())
     assert client.job("b").wait().state == "complete" and ran() == ["a", "b2"]
+
+
+@pytest.mark.parametrize("call", ["before", "after"])
+def test_a_submit_that_was_under_way_when_its_job_went_back_to_waiting_is_settled(pool, monkeypatch, call):
+    """The schedd commits the cluster `before` recovery looks for it, or only `after`."""
+    submit, late = HelperClient.submit, []
+
+    def unanswered(_, *arguments):
+        late.append(arguments)
+        raise ScheddError("no answer")
+
+    def commit():
+        with contextlib.closing(Clients()) as clients:
+            submit(clients[Destination().route], *late[0])
+
+    config = {"managers": {"_default_": {"outage_grace": 0}, "here": LOCAL["manager"]}}
+    with Client(config) as client:
+        client.submit(["true"], name="first", manager="here").wait()
+    with monkeypatch.context() as patch, pytest.raises(ScheddError), Client(config) as client:
+        patch.setattr(HelperClient, "submit", unanswered)
+        client.submit(JobSpec(["true"], settings={"requirements": "false"}), name="second", after="first").wait()
+    with Client(config, recover=False) as client:
+        client.submit(["false"], name="first", manager="here", update=True).wait()
+    if call == "before":
+        commit()
+    with Client(config) as client:
+        if call == "after":
+            commit()
+        client.reconcile()
+        wait_for(lambda: not pools.closed(pool))
+        assert client.job("second").status().state == ("queued" if call == "before" else "waiting")
+        client.job("second").cancel()

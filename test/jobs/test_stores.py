@@ -102,13 +102,14 @@ def test_deleting_a_job_takes_all_of_it_and_nothing_else(two):
     store.delete_job("job", "aa")
     store.prune()
     assert store.job("job") is None and store.job("other")
-    assert {uid for uid, _, _ in store.count(["aa", "aa+staged", "aab", "aab+staged"])} == {"aab", "aab+staged"}
+    sizes = dict.fromkeys(["aa", "aa+staged", "aab", "aab+staged"], 3)
+    assert {uid for uid, _, _ in store.count(sizes)} == {"aab", "aab+staged"}
 
 
 def test_rows_of_no_job_are_pruned_only_when_they_are_old(two):
     two[0].add_subjobs([*rows("new"), *(row._replace(added=1.0) for row in rows("old"))])
     two[1].prune()
-    assert two[0].count(["old", "new"]) == [("new", "untouched", 3)]
+    assert two[0].count({"old": 3, "new": 3}) == [("new", "untouched", 3)]
 
 
 def test_the_store_counts_finds_and_pages(two):
@@ -118,8 +119,9 @@ def test_the_store_counts_finds_and_pages(two):
     update(two[0], attempts, lambda a: a._replace(status=JobStatus(states[int(a.job_id[17:]) % 3])))
     store = two[1]
     counts = {"complete": 7, "running": 7, "failed": 6, "untouched": 10}
-    assert {stage: count for _, stage, count in store.count([UID])} == counts
-    assert sorted(store.count([UID], undelivered=True)) == [(UID, "complete", 7), (UID, "failed", 6)]
+    for sizes in ({UID: 20}, {UID: 1_000_000}):  # MongoDB counts a large job in another way.
+        assert {stage: count for _, stage, count in store.count(sizes)} == counts
+        assert sorted(store.count(sizes, undelivered=True)) == [(UID, "complete", 7), (UID, "failed", 6)]
     assert [entry.position for entry in store.find([UID], ["running", "failed"], start=5, limit=4)] == [5, 7, 8, 10]
     assert [row.stage for row in store.subjobs(UID, [29, 1, 99])] == ["running", "untouched"]
     assert (store.position_of(UID, '"row 12"'), store.position_of(UID, '"row"')) == (12, None)
