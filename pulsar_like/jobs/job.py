@@ -1,5 +1,6 @@
 """The handle on one job."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -80,6 +81,8 @@ class Job:
     def counts(self) -> dict[str, int]:
         """The number of subjobs in each state, as the store has them. No pool is asked."""
         self._session.check_process()
+        if (followed := self._loop.jobs.get(self._record.uid)) and not followed.busy:
+            followed.poll_at = -math.inf  # A caller who watches the counts needs the job's news.
         job = reports.overview(self._store, self._record, upstream=False)
         self._record = job.record
         return job.counts
