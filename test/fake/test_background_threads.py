@@ -159,3 +159,37 @@ def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):
         placement.choose([A, B], 1)
     threading.Thread(target=lambda: chosen.append(placement.choose([A, B], 1)), daemon=True).start()
     wait_for(lambda: chosen)
+
+
+def test_a_cancel_keeps_its_answer_although_another_call_asks_again(engine, schedd, tmp_path, monkeypatch):
+    engine.launch({"a": TRUE._replace(log=str(tmp_path / "log"))})
+    schedd.start_all()[0].finish()
+    (tmp_path / "log").unlink()
+    monkeypatch.setattr("pulsar_like.htcondor.engine.engine.SCHEDD_WAIT_SECONDS", 0)
+    history, wait, searches, later_rounds = schedd.history, Workers.wait, [], []
+    cancelled = threading.Event()
+
+    def slow_history(*arguments):
+        searches.append(arguments)
+        if len(searches) == 1:
+            threads.submit(engine.as_of, ["a"])
+            wait_for(lambda: later_rounds)
+        else:
+            cancelled.wait()
+        return history(*arguments)
+
+    def wait_and_wake_late(workers, rounds, timeout):
+        if threading.current_thread() is not threading.main_thread():
+            later_rounds.extend(rounds)
+            cancelled.wait()
+        elif not searches[1:] and timeout:
+            wait(workers, rounds, timeout)
+            wait_for(lambda: searches[1:] or later_rounds[0].done())
+
+    monkeypatch.setattr(schedd, "history", slow_history)
+    monkeypatch.setattr(Workers, "wait", wait_and_wake_late)
+    with ThreadPoolExecutor() as threads:
+        try:
+            assert engine.kill(["a"])["a"].state == "complete"
+        finally:
+            cancelled.set()

@@ -20,9 +20,10 @@ class Ledger(MemoryLedger):
         return made
 
 
-def follow(schedd, tmp_path, spool):
+def follow(schedd, tmp_path, spool, **settings):
     """Return a ledger, two engines on it, and a job that both have seen running."""
-    ledger, destination = Ledger(), Destination({"spool": spool, "max_held_count": 2, "skip_filechecks": True})
+    ledger = Ledger()
+    destination = Destination({"spool": spool, "max_held_count": 2, "skip_filechecks": True, **settings})
     first, second = (Engine(ledger, destination, log_directory=str(tmp_path)) for _ in range(2))
     first.launch({"a": JobSpec(["/bin/true"], str(tmp_path))})
     schedd.job("a").start()
@@ -81,3 +82,12 @@ def test_an_answer_does_not_undo_an_event_that_was_logged_while_it_was_on_its_wa
 
     monkeypatch.setattr(schedd, "query", slow_query)
     assert state(schedd, first) == "queued" and ledger.states == ["queued"]
+
+
+def test_output_is_not_fetched_again_once_another_monitor_has_reported_it(schedd, tmp_path, monkeypatch):
+    _, first, second, job = follow(schedd, tmp_path, spool=True, hold_grace=600)
+    job.hold(12, 0, "An output file is missing")
+    fetches = []
+    monkeypatch.setattr(schedd, "retrieve", fetches.append)
+    assert state(schedd, second) == "held" and len(fetches) == 1
+    assert state(schedd, first) == "held" and len(fetches) == 1

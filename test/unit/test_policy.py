@@ -325,8 +325,9 @@ def test_without_a_log_the_schedds_word_is_followed(new, ad, expected):
 def test_a_log_that_never_appears_has_its_cause_named_by_the_schedd(new):
     job = new()
     job.after(0), job.after(60)
-    assert job.schedd_says(JobStatus=5, HoldReasonCode=4, HoldReason="no Kerberos credential") == ("held", "hold")
-    assert job.after(600) == ("failed", "hold")
+    held = {"JobStatus": 5, "HoldReasonCode": 4, "HoldReason": "no Kerberos credential"}
+    assert job.schedd_says(**held) == job.after(600) == ("held", "hold")
+    assert job.schedd_says(**held) == ("failed", "hold")
     assert "no Kerberos credential" in job.message
 
 

@@ -19,7 +19,7 @@ from .monitor import Monitor
 from .questions import Questions, ask
 from .schedds import Schedds
 from .submit_once import awaits_input
-from .watch import Watch
+from .watch import LONG_AGO, Watch
 from .worker import Task
 
 #: How long a status call waits for the schedd before it goes on with what the logs say.
@@ -80,11 +80,19 @@ class Asker:
 
     def _ask_at_once(self, task: Task, watches: Sequence[Watch], timeout: float) -> None:
         """Have these jobs asked about in a round that begins after this call, and take in the answers."""
-        with self._lock:
-            for watch in watches:
-                watch.urgent = True
-        self._workers.wait([task.request(urgent=True)], timeout)
-        self._monitor.review(watches)
+        began, deadline = self._timer.now(), self._timer.monotonic() + timeout
+        while watches:
+            with self._lock:
+                for watch in watches:
+                    self._followed.plan_question(watch, LONG_AGO)
+            asked = task.request(urgent=True)
+            self._workers.wait([asked], deadline - self._timer.monotonic())
+            succeeded = asked.done() and not asked.exception()
+            self._monitor.review(watches)
+            if not succeeded:
+                return
+            # A round leaves out the jobs that still have an earlier answer, for which another caller may be waiting.
+            watches = [watch for watch in self._without_log(watches) if watch.asked_at < began]
 
     def _task(self, group: Group) -> Task:
         return self._workers.task(group if group.spooled else group.route.identity, self._ask, group, self._unanswered)
@@ -103,7 +111,7 @@ class Asker:
         with self._lock:
             for watch in self._watches_of(group):
                 # Those that are nearly due come along, so that the number of questions does not grow with the jobs.
-                if watch.urgent or (not watch.answer and watch.ask_at <= now + _slack(watch)):
+                if not watch.answer and watch.ask_at <= now + _slack(watch):
                     due.append(watch)
                 elif watch.answer and _due_at(watch) <= now:
                     self._followed.remove(watch)
@@ -112,6 +120,8 @@ class Asker:
         stuck: dict[Watch, list[Ad]] = {}
         for part in parts([watch.attempt for watch in watches.values()]):
             asked = [watches[attempt.job_id] for attempt in part]
+            if group.spooled:  # Another process may have fetched their output, or cancelled or deleted them.
+                self._monitor.reload(asked)
             stuck.update(self._ask_about(lookup, asked, now))
             if group.spooled:  # There is no log to read, and what has been fetched is recorded without delay.
                 self._monitor.review(asked)

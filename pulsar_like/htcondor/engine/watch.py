@@ -26,7 +26,7 @@ class Watch:
     __slots__ = (
         *("attempt", "status", "log", "version", "review_at", "ask_at", "asked_at", "last_event_at", "exit_wanted_at"),
         *("log_summary", "event_count", "ad_summary", "unknown_at", "idle_reason", "obstacle", "opened"),
-        *("overtaken_by", "events_since_question", "fetch_began", "answer", "asked_revision", "urgent"),
+        *("overtaken_by", "events_since_question", "fetch_began", "answer", "asked_revision"),
         *("unanswered_since", "given_up"),
     )
 
@@ -55,8 +55,6 @@ class Watch:
         #: The schedd's answer, until the log has been read again, and the attempt's revision before that question.
         self.answer: Answer | None = None
         self.asked_revision = 0
-        #: Somebody waits for the answer to a question that has not begun yet.
-        self.urgent = False
         #: When the job was first missed in a history that was cut short, and its outcome once that has lasted.
         self.unanswered_since: float | None = None
         self.given_up: JobStatus | None = None
@@ -93,8 +91,7 @@ class Watch:
 
     def begin_question(self) -> Attempt:
         """Note that the schedd is about to be asked, and return the attempt to ask about."""
-        self.events_since_question = self.urgent = False
-        self.answer, self.asked_revision = None, self.attempt.revision
+        self.events_since_question, self.asked_revision = False, self.attempt.revision
         return self.attempt
 
     def take_answer(self, answer: Answer) -> None:
@@ -147,7 +144,7 @@ class Watch:
         until = self.exit_wanted_at + CAUSE_GRACE if summary is not None and summary.exit_unknown else LONG_AGO
         from_schedd = summary is not logged
         answers = self.unknown_at, self.idle_reason, self.obstacle
-        return Evidence(summary, from_schedd, problem, error, *answers, until, self.given_up)
+        return Evidence(summary, from_schedd, problem, error, *answers, until, self.given_up, self.asked_at)
 
     def log_answers(self) -> bool:
         """Tell whether the job's log exists, is undamaged and mentions the job."""

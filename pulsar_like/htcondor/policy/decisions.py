@@ -49,6 +49,8 @@ class Evidence(NamedTuple):
     exit_wanted_until: float = -math.inf
     #: The outcome of a job that has left the queue, and that the schedd's history has long failed to tell of.
     given_up: JobStatus | None = None
+    #: When the schedd was asked for its latest answer.
+    asked_at: float = math.inf
 
 
 class Decision(NamedTuple):
@@ -121,7 +123,9 @@ def _decide(attempt: Attempt, evidence: Evidence, now: float) -> Decision:
             holds = min(holds, summary.most_holds or holds)
         since = attempt.held_since if attempt.held_since is not None and holds == attempt.holds else now
         attempt = attempt._replace(holds=holds, held_since=since)
-        status, review_at = judge_hold(summary, policy, holds, since, now, evidence.idle_reason)
+        # An ad does not show a release that came after the question.
+        held_until = max(since, min(now, evidence.asked_at)) if evidence.from_schedd else now
+        status, review_at = judge_hold(summary, policy, holds, since, held_until, evidence.idle_reason)
     else:
         attempt = attempt._replace(held_since=None)
         status = evidence.obstacle or status_of(summary, policy)
