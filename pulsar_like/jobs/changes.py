@@ -10,7 +10,7 @@ once it has left.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..htcondor import CANCELLED, SUBMITTING, Attempt
@@ -67,17 +67,12 @@ def _staged(group: str, order: int, change: Change, now: float) -> Subjob:
     return Subjob(key, group, key, order, change.label, change.spec, "", change.position, now, stage=stage)
 
 
-def _changes_in(store: Store, group: str) -> Iterator[list[Change]]:
-    for positions in pages(entry.position for entry in store.each(group, ("", SUBMITTING))):
-        rows = store.subjobs(group, positions)
-        yield [Change(row.number, row.version, row.label, row.spec, bool(row.stage)) for row in rows]
-
-
 def settled(store: Store, record: JobRecord) -> JobRecord:
     """Return a job's record once all its subjobs have its last change. Raises NoSuchJob."""
     while record.changing:
         group, anything_runs = f"{record.uid}+{record.last_change}", False
-        for changes in _changes_in(store, group):
+        for rows in pages(store.subjobs_in(group, ("", SUBMITTING))):
+            changes = [Change(row.number, row.version, row.label, row.spec, bool(row.stage)) for row in rows]
             _apply(store, record, changes)
             anything_runs = anything_runs or any(change.runs for change in changes)
         if anything_runs:
@@ -189,9 +184,7 @@ def cancel_successors(store: Store, record: JobRecord, positions: Iterable[int] 
         marked = _marked(attempt, stages.REPLACED, CANCELLED)
         return subjob if marked == attempt else subjob.with_attempt(marked)
 
-    chosen = None if positions is None else set(positions)
-    replaced = (e.id for e in store.each(record.uid, [stages.REPLACED]) if chosen is None or e.position in chosen)
-    for job_ids in pages(replaced):
+    for job_ids in pages(store.ids_in(record.uid, [stages.REPLACED], positions)):
         rewrite(store, _keys(job_ids), change)
 
 

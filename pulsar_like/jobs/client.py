@@ -138,8 +138,9 @@ class Client:
             environment=environment_to_keep(described["settings"], request.rows) if detach else None,
         )
         record = (session.store.job(name) if name else None) or self._add(asked, request)
-        handle = Job(record, self._loop)
-        if record.uid != asked.uid:
+        if record.uid == asked.uid:
+            handle = Job(record, self._loop)
+        else:
             job, found = resubmitting.submit_again(self._loop, record, asked, request, parents is not None, update)
             record, handle = job.record, Job(job.record, self._loop)
             if found:

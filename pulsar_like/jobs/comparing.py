@@ -53,7 +53,7 @@ def compare(session: Session, record: JobRecord, request: Request) -> Comparison
         old, number = subjob.fields(), subjob.number
         if index is None:
             changes[number] = Change(number)
-            rows.append(_dropped(record, subjob, old))
+            rows.append(to_run(record, subjob, old, "it is no longer asked for")._replace(dropped=True))
             staleness.add(subjob, None)
             continue
         matched[index], text = 1, request.rows[index]
@@ -118,10 +118,6 @@ def to_run(record: JobRecord, subjob: Subjob, row: Row, reason: str) -> RowUpdat
 def new_row(name: str, index: int, row: Row) -> RowUpdate:
     named = (*row.get("outputs", ()), *filter(None, map(row.get, ("stdout", "stderr"))))
     return RowUpdate(name, index, row.get("label"), "it is new", cwd=row["cwd"], outputs=named)
-
-
-def _dropped(record: JobRecord, subjob: Subjob, row: Row) -> RowUpdate:
-    return to_run(record, subjob, row, "it is no longer asked for")._replace(dropped=True)
 
 
 def stale_subjobs(

@@ -306,7 +306,7 @@ class Job:
         picked, record = self._checked(indices), self._read(lambda record: record)
         updates.give_up_waiting_results(session, record, picked)
         changes.cancel_successors(self._store, record, picked)
-        unfinished = reports.ids_in(self._store, record, (*stages.UNFINISHED, *stages.LEAVING), picked)
+        unfinished = self._store.ids_in(record.uid, (*stages.UNFINISHED, *stages.LEAVING), picked)
         for job_ids in pages(unfinished, _IDS_PER_CANCEL):
             session.manager(record.manager).kill(job_ids)
         changes.retire(session, record, timeout)

@@ -66,8 +66,7 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
 
 def _recover_waiting_job(session: Session, record: JobRecord) -> tuple[int, int]:
     """Settle only the submits that were under way when the job went back to waiting. The wait may never end."""
-    positions = (entry.position for entry in session.store.each(record.uid, [SUBMITTING]))
-    half_sent = [subjob.id for subjob in reports.subjobs(session.store, record, positions) if subjob.tag]
+    half_sent = [subjob.id for subjob in session.store.subjobs_in(record.uid, [SUBMITTING]) if subjob.tag]
     if not half_sent:
         return 0, 0
     with session.leases.as_submitter(record, then=NOBODY) as ours:

@@ -68,20 +68,14 @@ def look(session: Session, record: JobRecord) -> JobRecord:
 
 def drain(session: Session, record: JobRecord, timeout: float = 30.0, positions: Iterable[int] | None = None) -> None:
     """Wait until the ended subjobs, or those at these positions, have left the queue. Raises ScheddError."""
-    if job_ids := list(ids_in(session.store, record, stages.LEAVING, positions)):
+    if job_ids := list(session.store.ids_in(record.uid, stages.LEAVING, positions)):
         session.manager(record.manager).drain(timeout, job_ids=job_ids)
 
 
 def as_of(session: Session, record: JobRecord, positions: Iterable[int] | None = None) -> float | None:
     """Do what `Job.as_of` describes."""
-    job_ids = list(ids_in(session.store, record, stages.IN_FLIGHT, positions))
+    job_ids = list(session.store.ids_in(record.uid, stages.IN_FLIGHT, positions))
     return session.manager(record.manager).as_of(job_ids) if job_ids else None
-
-
-def ids_in(store: Store, record: JobRecord, wanted: Sequence[str], positions: Iterable[int] | None) -> Iterator[str]:
-    """Yield the ids of the subjobs in these stages, or of those among them that are at these positions."""
-    chosen = None if positions is None else set(positions)
-    return (entry.id for entry in store.each(record.uid, wanted) if chosen is None or entry.position in chosen)
 
 
 def subjobs(store: Store, record: JobRecord, positions: Iterable[int] | None = None) -> Iterator[Subjob]:

@@ -17,7 +17,7 @@ from .session import Session
 def take_over(session: Session, record: JobRecord) -> None:
     """Take the submitter's lease, and open any start barrier that an earlier try has left closed."""
     if session.leases.acquire(record, "submitter").submitter == session.leases.me:
-        for job_ids in pages(entry.id for entry in session.store.each(record.uid, stages.IN_FLIGHT)):
+        for job_ids in pages(session.store.ids_in(record.uid, stages.IN_FLIGHT)):
             session.manager(record.manager).recover(job_ids)
 
 
@@ -25,7 +25,7 @@ def reopen_interrupted(session: Session, record: JobRecord) -> None:
     store = session.store
     if record.interrupted:
         replace_record(store, record._replace(interrupted=False))
-    for job_ids in pages(entry.id for entry in store.each(record.uid, stages.ANY_INTERRUPTED)):
+    for job_ids in pages(store.ids_in(record.uid, stages.ANY_INTERRUPTED)):
         outcomes = {attempt.job_id: attempt.status for attempt in load(store, job_ids) if attempt.status.interrupted}
         session.manager(record.manager).reopen(outcomes)
 

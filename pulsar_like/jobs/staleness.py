@@ -103,7 +103,10 @@ class Staleness:
         """
         paths = {full for _, _, changed in self._doubtful for full in changed}
         runs: dict[str, list[_Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
+        first_change = min((_changed_at(entry) for path in runs for entry in self._files.entries(path)), default=0)
         for subjob in subjobs() if runs and not trusting else ():
+            if subjob.ended and subjob.ended + 1 < first_change:  # It has written none of them, and read none since.
+                continue
             row = subjob.fields()
             for full in runs.keys() & {full_path(row, path) for path in json.loads(subjob.files or "{}")}:
                 runs[full] += _runs(subjob)

@@ -73,8 +73,7 @@ def retry(
 
     def choose(now: JobRecord) -> tuple[JobRecord, list[Subjob]]:
         wanted = [*stages.stages_of(*states), *([stages.UNTOUCHED] if now.interrupted else [])]
-        positions = (entry.position for entry in store.each(now.uid, wanted)) if picked is None else picked
-        return now, [subjob for subjob in reports.subjobs(store, now, positions) if subjob.stage in wanted]
+        return now, list(store.subjobs_in(now.uid, wanted, picked))
 
     record, chosen = changes.read(store, record, choose)
     # Unusable settings are refused while the old outcomes still stand.
@@ -131,12 +130,10 @@ def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Ro
 
 def give_up_waiting_results(session: Session, record: JobRecord, picked: Sequence[int] | None) -> None:
     """Before a cancel, give the finished subjobs that wait to be checked again an attempt that can be cancelled."""
-    store, chosen = session.store, None if picked is None else set(picked)
+    store, finished = session.store, stages.stages_of(COMPLETE, FAILED)
 
     def choose(now: JobRecord) -> tuple[JobRecord, list[Subjob]]:
-        finished = store.each(now.uid, stages.stages_of(COMPLETE, FAILED)) if now.recheck else ()
-        positions = (entry.position for entry in finished if chosen is None or entry.position in chosen)
-        return now, list(reports.subjobs(store, now, positions))
+        return now, list(store.subjobs_in(now.uid, finished, picked)) if now.recheck else []
 
     while record.recheck:
         record, waiting = changes.read(store, record, choose)

@@ -3,9 +3,8 @@
 import os
 from typing import Any
 
-from ..htcondor import ConfigurationError
 from . import stages
-from .base import LITTER_SECONDS, PAGE, Damaged, Store, StoreGone, pages
+from .base import LITTER_SECONDS, PAGE, Damaged, Store, StoreGone, check_mongo, pages
 from .records import NO_POSITION, NOBODY, DamagedRecord, Entry, JobRecord, Subjob, indexed_label
 from .sqlite import SQLiteStore
 
@@ -34,10 +33,7 @@ def open_store(where: str | os.PathLike[str] | Any) -> Store:
         return where
     if isinstance(where, os.PathLike) or (isinstance(where, str) and "://" not in where):
         return SQLiteStore(os.fspath(where))
-    if isinstance(where, str) and not where.startswith(("mongodb://", "mongodb+srv://")):
-        raise ConfigurationError(f"store = {where.partition('://')[0]}://...: expected mongodb://... or a file's path")
-    try:
-        from .mongo import MongoStore
-    except ImportError as error:
-        raise ConfigurationError(f"A MongoDB store needs pymongo: install the `mongo` extra ({error})") from None
+    check_mongo(where)
+    from .mongo import MongoStore
+
     return MongoStore(where)

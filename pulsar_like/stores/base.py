@@ -1,12 +1,13 @@
 """The interface of a store, which keeps jobs, their subjobs and clients' heartbeats, and is every manager's ledger."""
 
 import functools
+import importlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ..htcondor import Attempt, Ledger, StoreError
+from ..htcondor import Attempt, ConfigurationError, Ledger, StoreError
 from ..htcondor.core.attempt import CANCELLATION
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
@@ -136,12 +137,21 @@ class Store(Ledger):
                 return
             start = page[-1].position + 1
 
+    def ids_in(self, uid: str, stages: Sequence[str], among: Iterable[int] | None = None) -> Iterator[str]:
+        """Yield the ids of a job's subjobs in these stages, or of those of them whose positions are `among` these."""
+        chosen = None if among is None else set(among)
+        return (entry.id for entry in self.each(uid, stages) if chosen is None or entry.position in chosen)
+
+    def subjobs_in(self, uid: str, stages: Sequence[str], among: Iterable[int] | None = None) -> Iterator[Subjob]:
+        """Yield the rows of the same subjobs."""
+        for positions in pages((entry.position for entry in self.each(uid, stages)) if among is None else among):
+            yield from (subjob for subjob in self.subjobs(uid, positions) if subjob.stage in stages)
+
     def prune(self) -> None:
         """Drop what crashed clients have left behind."""
-        old = self._prune_clients()
-        groups, uids = self._groups(), {uid for _, uid, _ in self.job_rows()}
+        groups, uids = self._groups_added_before(self._prune_clients()), {uid for _, uid, _ in self.job_rows()}
         for group in groups:
-            if group and group.partition("+")[0] not in uids and not self._has_rows_added_since(group, old):
+            if group and group.partition("+")[0] not in uids:
                 self.delete_subjobs(group)
 
     @abstractmethod
@@ -205,11 +215,8 @@ class Store(Ledger):
         """
 
     @abstractmethod
-    def _groups(self) -> list[str]:
-        """Return every value that rows have as their `job`."""
-
-    @abstractmethod
-    def _has_rows_added_since(self, uid: str, moment: float) -> bool: ...
+    def _groups_added_before(self, moment: float) -> list[str]:
+        """Return every value that rows have as their `job`, unless one of those rows has been added since."""
 
     @abstractmethod
     def beat(self, client: str, alive: bool = True) -> None:
@@ -237,6 +244,16 @@ def check_format(label: str, found: object) -> int:
             " upgrade this one"
         )
     return found
+
+
+def check_mongo(where: object) -> None:
+    """Raise ConfigurationError if a URL is not MongoDB's, or if pymongo is missing."""
+    if isinstance(where, str) and not where.startswith(("mongodb://", "mongodb+srv://")):
+        raise ConfigurationError(f"store = {where.partition('://')[0]}://...: expected mongodb://... or a file's path")
+    try:
+        importlib.import_module(".mongo", __package__)
+    except ImportError as error:
+        raise ConfigurationError(f"A MongoDB store needs pymongo: install the `mongo` extra ({error})") from None
 
 
 def _repeated_until_answered(operation: Callable[..., T]) -> Callable[..., T]:

@@ -36,7 +36,7 @@ _BLANK = Subjob("", "", "")._asdict()
 _TIMEOUTS = {"serverSelectionTimeoutMS": 5_000, "socketTimeoutMS": 45_000}
 
 
-def _connect(url: str) -> Database[Document]:
+def connect(url: str) -> Database[Document]:
     timeouts: dict[str, Any] = {name: ms for name, ms in _TIMEOUTS.items() if name.lower() not in url.lower()}
     try:
         return MongoClient[Document](url, **timeouts).get_default_database("pulsar_like")
@@ -46,6 +46,10 @@ def _connect(url: str) -> Database[Document]:
         raise ConfigurationError(f"The MongoDB URL is not usable: {why}") from None
 
 
+def _durable(database: Database[Document]) -> Database[Document]:
+    return database.with_options(CodecOptions(), **DURABLE)
+
+
 class MongoStore(Store):
     """The store is in the database of a URL, or in the caller's own database object, whose client is left open."""
 
@@ -53,10 +57,10 @@ class MongoStore(Store):
         self.address = where if isinstance(where, str) else None
         if type(where).__module__.startswith("motor"):
             where = where.delegate
-        database = _connect(where) if self.address else where
+        database = connect(where) if self.address else where
         if not isinstance(database, Database):
             raise ConfigurationError(f"store: expected a path, a URL or a pymongo Database, not {type(where).__name__}")
-        self._use(database)
+        self._database, self._closed = _durable(database), False
         self.label = f"The store in the MongoDB database {database.name.rpartition('@')[2]}"
         self._inserts = GroupCommit(self._insert_jobs)
         try:
@@ -65,28 +69,20 @@ class MongoStore(Store):
             self.close()
             raise
 
-    def _use(self, database: Database[Document]) -> None:
-        self._db: Database[Document] = database.with_options(CodecOptions(), **DURABLE)
-        self._collections = {name: self._db[f"pulsar_like_{name}"] for name in ("named_jobs", "subjobs", "clients")}
-        self._closed = False
-
-    def _collection(self, name: str) -> Collection[Document]:
+    @property
+    def _db(self) -> Database[Document]:
         if self._closed and self.address:
-            self._use(_connect(self.address))
-            weakref.finalize(self, self._db.client.close)
-        return self._collections[name]
+            self._database, self._closed = _durable(connect(self.address)), False
+            weakref.finalize(self, self._database.client.close)
+        return self._database
 
     @property
     def _jobs(self) -> Collection[Document]:
-        return self._collection("named_jobs")
+        return self._db.pulsar_like_named_jobs
 
     @property
     def _subjobs(self) -> Collection[Document]:
-        return self._collection("subjobs")
-
-    @property
-    def _clients(self) -> Collection[Document]:
-        return self._collection("clients")
+        return self._db.pulsar_like_subjobs
 
     def _open(self) -> None:
         """`unfinished` in the document `format` names the step of a migration that is still to be taken."""
@@ -238,39 +234,37 @@ class MongoStore(Store):
                     counts.append((uid, stage, self._subjobs.count_documents({**wanted, "stage": stage}, hint=index)))
         return counts
 
-    def _groups(self) -> list[str]:
+    def _groups_added_before(self, moment: float) -> list[str]:
+        latest = {"$group": {"_id": "$job", "added": {"$max": "$added"}}}
         with translated():
-            return [row["_id"] for row in self._subjobs.aggregate([{"$group": {"_id": "$job"}}])]
-
-    def _has_rows_added_since(self, uid: str, moment: float) -> bool:
-        return bool(self._find({"job": uid, "added": {"$gte": moment}}, {"_id": 1}, limit=1))
+            return [row["_id"] for row in self._subjobs.aggregate([latest, {"$match": {"added": {"$lt": moment}}}])]
 
     def _now(self) -> datetime:
-        now: datetime = self._clients.database.command("hello")["localTime"]
+        now: datetime = self._db.command("hello")["localTime"]
         return now
 
     def beat(self, client: str, alive: bool = True) -> None:
         if alive:
-            write_if(self._clients, [({"_id": client}, {"$currentDate": {"beat": True}})], upsert=True)
+            write_if(self._db.pulsar_like_clients, [({"_id": client}, {"$currentDate": {"beat": True}})], upsert=True)
         else:
             with translated():
-                self._clients.delete_one({"_id": client})
+                self._db.pulsar_like_clients.delete_one({"_id": client})
 
     def silence(self, client: str) -> float | None:
         with translated():
-            found = self._clients.find_one({"_id": client})
+            found = self._db.pulsar_like_clients.find_one({"_id": client})
             return (self._now() - found["beat"]).total_seconds() if found else None
 
     def _prune_clients(self) -> float:
         with translated():
             old = self._now() - timedelta(seconds=LITTER_SECONDS)
-            self._clients.delete_many({"beat": {"$lt": old}})
+            self._db.pulsar_like_clients.delete_many({"beat": {"$lt": old}})
         return old.replace(tzinfo=timezone.utc).timestamp()
 
     def close(self) -> None:
         self._closed = True
         if self.address:
-            self._db.client.close()
+            self._database.client.close()
 
 
 def _of_jobs(uids: Sequence[str], undelivered: bool) -> tuple[Document, str]:

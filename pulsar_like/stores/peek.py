@@ -6,9 +6,10 @@ import sqlite3
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ..htcondor import ConfigurationError, StoreError
-from .base import FORMAT_VERSION, check_format
+from ..htcondor import StoreError
+from .base import FORMAT_VERSION, check_format, check_mongo
 from .sqlite import _APPLICATION_ID
+from .sqlite_file import check_not_deleted
 
 
 class Contents(NamedTuple):
@@ -32,6 +33,7 @@ def _sqlite(path: str) -> Contents:
     if not os.path.isdir(directory) or not os.access(directory, os.W_OK | os.X_OK):
         raise StoreError(f"The store {path} cannot be written: {directory} is not a writable directory")
     if not os.path.exists(path):
+        check_not_deleted(path)
         return Contents(0, {})
     if not os.path.isfile(path) or not os.access(path, os.R_OK | os.W_OK):
         raise StoreError(f"The store {path} is not a file that this account can read and write")
@@ -54,14 +56,11 @@ def _sqlite(path: str) -> Contents:
 
 
 def _mongo(url: str) -> Contents:
-    if not url.startswith(("mongodb://", "mongodb+srv://")):
-        raise ConfigurationError(f"store = {url.partition('://')[0]}://...: expected mongodb://... or a file's path")
-    try:
-        from .mongo import _connect
-        from .mongo_calls import translated
-    except ImportError as error:
-        raise ConfigurationError(f"A MongoDB store needs pymongo: install the `mongo` extra ({error})") from None
-    database = _connect(url)
+    check_mongo(url)
+    from .mongo import connect
+    from .mongo_calls import translated
+
+    database = connect(url)
     with translated(), database.client:
         about = database.pulsar_like_store.find_one({"_id": "format"}) or {"version": 0}
         jobs = database.pulsar_like_jobs if about.get("version") in (1, 2) else database.pulsar_like_named_jobs

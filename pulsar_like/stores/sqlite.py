@@ -165,11 +165,8 @@ class SQLiteStore(Store):
         query = f"SELECT job, stage, count(*) {_from_index(undelivered)} GROUP BY job, stage"
         return self._rows(query, json.dumps(list(sizes)))
 
-    def _groups(self) -> list[str]:
-        return [job for (job,) in self._rows("SELECT DISTINCT job FROM subjobs")]
-
-    def _has_rows_added_since(self, uid: str, moment: float) -> bool:
-        return bool(self._rows("SELECT 1 FROM subjobs WHERE job = ? AND added >= ? LIMIT 1", uid, moment))
+    def _groups_added_before(self, moment: float) -> list[str]:
+        return [job for (job,) in self._rows("SELECT job FROM subjobs GROUP BY job HAVING max(added) < ?", moment)]
 
     def beat(self, client: str, alive: bool = True) -> None:
         if alive:

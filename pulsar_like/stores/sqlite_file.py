@@ -48,6 +48,7 @@ class SQLiteFile:
         self.label = f"The store {path}"
         self.id = ""
         self._path = os.path.realpath(path)
+        self._cure = f"restore it, or move it aside together with {self._path}.lock"
         self._prepare = prepare
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
@@ -77,7 +78,7 @@ class SQLiteFile:
                 if self.id:
                     self._check_file(None)
                 else:
-                    self._create_if_absent(lock_file)
+                    self._create_if_absent()
                 db = sqlite3.connect(self._path, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
                 closing.callback(db.close)
                 if self._set_up(db, lock_file) == "wal":
@@ -85,23 +86,17 @@ class SQLiteFile:
                     closing.pop_all()
                 yield db
 
-    def _create_if_absent(self, lock_file: int) -> None:
-        # The lock file has the id of the store that was last opened here.
-        was_used = os.fstat(lock_file).st_size > 0
+    def _create_if_absent(self) -> None:
         if not os.path.exists(self._path):
-            if was_used:
-                log.warning(
-                    "%s has been deleted, so a new one is begun. It does not know the earlier jobs.", self.label
-                )
-                os.ftruncate(lock_file, 0)
+            check_not_deleted(self._path)
             for suffix in ("-wal", "-shm", "-journal"):  # A process may still have those of the deleted store open.
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self._path + suffix)
             # Jobs' environments are kept here, so the file is its owner's alone.
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        elif (size := os.path.getsize(self._path)) < _SMALLEST_DATABASE and (size or was_used):
+        elif (size := os.path.getsize(self._path)) < _SMALLEST_DATABASE and (size or _was_used(self._path)):
             # SQLite would take a file of one byte for an empty one.
-            raise StoreError(f"{self.label} is damaged (it has been cut to {size} bytes): restore it, or move it aside")
+            raise StoreError(f"{self.label} is damaged (it has been cut to {size} bytes): {self._cure}")
 
     def _set_up(self, db: sqlite3.Connection, lock_file: int) -> str:
         """Make a new connection ready, and return its journal mode."""
@@ -183,7 +178,7 @@ class SQLiteFile:
             if "locked" in text or "locking protocol" in text:
                 raise StoreUnavailable(f"{self.label} is locked by another process") from None
             if type(error) is sqlite3.DatabaseError or "no such" in text:
-                raise StoreError(f"{self.label} is damaged ({text}): restore it, or move it aside") from None
+                raise StoreError(f"{self.label} is damaged ({text}): {self._cure}") from None
             hint = ". Is its disk full, or its quota used up?" if "I/O" in text or "space" in text else ""
             if getattr(error, "errno", None) in (errno.ENOLCK, errno.ENOSYS):
                 hint = ". Its filesystem has no locks: name another place with store: in the configuration."
@@ -197,6 +192,23 @@ class SQLiteFile:
     def close(self) -> None:
         with self._translated(), self._lock:
             self._disconnect()
+
+
+def _was_used(path: str) -> bool:
+    """The lock file has the id of the store that was last opened here. Opening that file could drop our lock on it."""
+    try:
+        return os.path.getsize(f"{path}.lock") > 0
+    except FileNotFoundError:
+        return False
+
+
+def check_not_deleted(path: str) -> None:
+    """Raise StoreError if there was a store at this path, which has none now."""
+    if _was_used(path):
+        raise StoreError(
+            f"The store {path} has been deleted or moved. A new one would not know its jobs, and would run them again"
+            f" under the same names. Restore it, or delete {path}.lock to begin a new one."
+        )
 
 
 def _try_to_lock(descriptor: int) -> bool:

@@ -17,6 +17,7 @@ from support.commands import cli
 from pulsar_like import Client, JobSpec, PulsarLikeError, ScheddError, StoreError
 from pulsar_like.managers.local import LocalManager
 from pulsar_like.stores import open_store
+from pulsar_like.stores.peek import peek
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 
@@ -203,13 +204,19 @@ def test_closing_delivers_what_another_process_has_ended(store):
 
 
 @pytest.mark.parametrize("size", [0, 1, 100])
-def test_a_store_that_was_cut_is_refused_and_one_that_was_deleted_is_mentioned(home, tmp_path, size):
+def test_a_store_that_was_cut_or_deleted_is_refused(home, tmp_path, size):
     Client(LOCAL).close()
     os.truncate(home / "store.sqlite", size)
     assert f"cut to {size} bytes" in cli("run", "touch", tmp_path / "ran", code=3)[1]
     assert not (tmp_path / "ran").exists()
     os.unlink(home / "store.sqlite")
-    assert "has been deleted, so a new one is begun" in cli("status")[1]
+    assert f"delete {home}/store.sqlite.lock" in cli("run", "touch", tmp_path / "ran", code=3)[1]
+    assert not (tmp_path / "ran").exists() and not (home / "store.sqlite").exists()
+    with pytest.raises(StoreError, match="has been deleted"):
+        peek(str(home / "store.sqlite"))
+    os.unlink(home / "store.sqlite.lock")
+    with Client(LOCAL) as client:
+        assert client.names() == []
 
 
 def test_an_empty_file_becomes_a_store(tmp_path):
