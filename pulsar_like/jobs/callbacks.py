@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..stores import JobRecord, Subjob, stages
 from .changes import rewrite
-from .describing import Describer
+from .describing import RowDescriber
 from .results import Result
 from .session import Session
 
@@ -47,7 +47,7 @@ class Callbacks:
 
     def deliver(self, record: JobRecord, is_wanted: bool) -> None:
         """Call back once for each subjob whose outcome is due."""
-        session, describer = self._session, Describer(record)
+        session, describer = self._session, RowDescriber(record)
         before, failures = self._failures.get(record.uid, {}), dict[str, _Failure]()
         for entry in session.store.each(record.uid, stages_to_deliver(is_wanted), undelivered=True):
             failure = before.get(entry.id)
@@ -64,7 +64,7 @@ class Callbacks:
         if not failures:
             del self._failures[record.uid]
 
-    def _call(self, subjob: Subjob, describer: Describer) -> bool:
+    def _call(self, subjob: Subjob, describer: RowDescriber) -> bool:
         """Deliver a subjob's oldest outcome that is owed, and return False if the callback has raised."""
         attempt = subjob.attempt()
         status = (*attempt.earlier, attempt.status)[stages.delivered(attempt)]

@@ -22,7 +22,7 @@ from .session import Session
 T = TypeVar("T")
 
 
-class Change(NamedTuple):
+class RowChange(NamedTuple):
     """What one subjob is to become. It is dropped if it has no position."""
 
     number: int
@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 def commit(
-    store: Store, record: JobRecord, changes: Iterable[Change], amend: Callable[[JobRecord], JobRecord | None]
+    store: Store, record: JobRecord, changes: Iterable[RowChange], amend: Callable[[JobRecord], JobRecord | None]
 ) -> JobRecord | None:
     """Make changes that were worked out from `record`, and return the new record.
 
@@ -56,23 +56,37 @@ def commit(
 
     stored = change_record(store, record, next_version)
     if stored.last_change == name:
-        return settled(store, stored)
+        return finish_change(store, stored)
     store.delete_subjobs(group)
     return None
 
 
-def _staged(group: str, order: int, change: Change, now: float) -> Subjob:
+def _staged(group: str, order: int, change: RowChange, now: float) -> Subjob:
     """A staged row's position is its place among the changes, so the subjob's own is kept in `version`."""
-    key, stage = f"{group}.{change.number}", SUBMITTING if change.runs else ""
-    return Subjob(key, group, key, order, change.label, change.spec, "", change.position, now, stage=stage)
+    key = f"{group}.{change.number}"
+    return Subjob(
+        key=key,
+        job=group,
+        id=key,
+        position=order,
+        label=change.label,
+        spec=change.spec,
+        version=change.position,
+        added=now,
+        stage=SUBMITTING if change.runs else "",
+    )
 
 
-def settled(store: Store, record: JobRecord) -> JobRecord:
-    """Return a job's record once all its subjobs have its last change. Raises NoSuchJob."""
+def _unstaged(row: Subjob) -> RowChange:
+    return RowChange(row.number, position=row.version, label=row.label, spec=row.spec, runs=bool(row.stage))
+
+
+def finish_change(store: Store, record: JobRecord) -> JobRecord:
+    """Take step 3 if the record still has its mark, and return the record without it. Raises NoSuchJob."""
     while record.changing:
         group, anything_runs = f"{record.uid}+{record.last_change}", False
         for rows in pages(store.subjobs_in(group, ("", SUBMITTING))):
-            changes = [Change(row.number, row.version, row.label, row.spec, bool(row.stage)) for row in rows]
+            changes = list(map(_unstaged, rows))
             _apply(store, record, changes)
             anything_runs = anything_runs or any(change.runs for change in changes)
         if anything_runs:
@@ -86,7 +100,7 @@ def settled(store: Store, record: JobRecord) -> JobRecord:
     return record
 
 
-def _apply(store: Store, record: JobRecord, changes: Sequence[Change]) -> None:
+def _apply(store: Store, record: JobRecord, changes: Sequence[RowChange]) -> None:
     by_key, now = {f"{record.uid}.{change.number}": change for change in changes}, store.timer.now()
 
     def changed(subjob: Subjob) -> Subjob:
@@ -156,14 +170,14 @@ def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
             marked.add(job.uid)
 
 
-def read(store: Store, record: JobRecord, look: Callable[[JobRecord], T], is_recent: bool = False) -> T:
+def at_one_version(store: Store, record: JobRecord, look: Callable[[JobRecord], T], is_recent: bool = False) -> T:
     """Call `look` with a job's present record, and again if the job has been changed meanwhile. Raises NoSuchJob.
 
-    With `is_recent`, the first call is given `record` itself.
+    A change that is half made is finished first. With `is_recent`, the first call is given `record` itself.
     """
     now = record if is_recent else reread(store, record)
     while True:
-        record = settled(store, now)
+        record = finish_change(store, now)
         try:
             found = look(record)
         except Exception:  # The rows of two versions need not fit together.

@@ -178,7 +178,7 @@ class Client:
         session.leases.heartbeat()
         stored = session.store.add_job(record, itertools.chain(first_batch, subjobs))
         if stored.uid == uid and not record.detached:
-            self._loop.follow(record, Interest.SEND, first_batch)
+            self._loop.send_new_job(record, first_batch)
             closing.keep_process_until_sent(self._loop)
         elif stored.uid == uid and record.notify:
             self._loop.follow(record, Interest.LOOK)
@@ -194,7 +194,7 @@ class Client:
         if record is None:
             return [comparing.new_row(name, index, json.loads(row)) for index, row in enumerate(request.rows)]
         resubmitting.check_update(session, record, self._new_record(name, described, request), request)
-        return updates.dry_run(session, reports.look(session, record), request)
+        return updates.dry_run(session, reports.refresh(session, record), request)
 
     def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
         """Check `after`, and return its names."""

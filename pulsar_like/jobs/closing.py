@@ -8,7 +8,7 @@ import weakref
 
 from ..htcondor import PulsarLikeError
 from . import reports
-from .followed import Followed, Lane
+from .followed import FollowedJob, Lane
 from .loop import Loop
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def keep_process_until_sent(loop: Loop) -> None:
 def _is_sending(loop: Loop) -> bool:
     """Say whether there is any point in waiting longer for the jobs to be sent."""
 
-    def is_stuck(job: Followed) -> bool:
+    def is_stuck(job: FollowedJob) -> bool:
         view = job.current_view
         return bool(loop.error_of(job) or (view and view.facts.job.blocked and not view.plan.sending))
 
@@ -73,7 +73,7 @@ def close(loop: Loop, send: bool, deliver: bool) -> None:
             jobs = [job for job in list(loop.jobs.values()) if job.calls_back]
             for job in jobs:
                 with contextlib.suppress(PulsarLikeError):
-                    reports.look(session, job.record)
+                    reports.refresh(session, job.record)
             with loop.changed:
                 for job in jobs:
                     job.asked_in = loop.look_again([job])
@@ -99,12 +99,12 @@ def _join(loop: Loop) -> None:
     loop.join()
 
 
-def _left_unsent(loop: Loop) -> list[Followed]:
+def _left_unsent(loop: Loop) -> list[FollowedJob]:
     with loop.changed:
         return [job for job in loop.jobs.values() if job.has_unsent_work and not job.error_reported]
 
 
-def _warn_of_unsent(loop: Loop, job: Followed) -> None:
+def _warn_of_unsent(loop: Loop, job: FollowedJob) -> None:
     with loop.changed:
         is_waiting = job.view and job.view.facts.job.waiting
         why = loop.error_of(job) or (job.view.facts.job.upstream.message if job.view and is_waiting else "")

@@ -10,7 +10,7 @@ from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.values import excerpt
 from ..stores import JobRecord, Store, Subjob, indexed_label, stages
 from . import reports
-from .changes import Change
+from .changes import RowChange
 from .describing import settings_of
 from .results import Changes, RowUpdate
 from .session import Session
@@ -23,7 +23,7 @@ _REQUESTS = {f"request_{name}" for name in ("cpus", "memory", "walltime", "disk"
 
 
 class Comparison(NamedTuple):
-    changes: list[Change]
+    changes: list[RowChange]
     counts: Changes
     #: The rows that are to run or to be dropped, with the reasons.
     rows: list[RowUpdate]
@@ -44,45 +44,79 @@ def _pairs(store: Store, record: JobRecord, request: Request) -> Iterator[tuple[
 
 def compare(session: Session, record: JobRecord, request: Request) -> Comparison:
     """Work out an update. New, changed, failed and stale rows are to run, and the others keep their attempts."""
-    store, staleness = session.store, Staleness(session.home, session.manager(record.manager).durable)
-    changes: dict[int, Change] = {}
-    rows, counts, matched = list[RowUpdate](), Counter[str](), bytearray(len(request.rows))
-    #: The old position and the new index of each subjob that is kept unless it is stale, by its number.
-    kept: dict[int, tuple[int, int]] = {}
-    for subjob, index in _pairs(store, record, request):
-        old, number = subjob.fields(), subjob.number
+    comparer = _Comparer(session, record, request)
+    for subjob, index in _pairs(session.store, record, request):
         if index is None:
-            changes[number] = Change(number)
-            rows.append(to_run(record, subjob, old, "it is no longer asked for")._replace(dropped=True))
-            staleness.add(subjob, None)
-            continue
-        matched[index], text = 1, request.rows[index]
+            comparer.drop(subjob)
+        else:
+            comparer.compare_specs(subjob, index)
+    comparer.compare_files()
+    comparer.add_new_rows()
+    return comparer.result()
+
+
+class _Comparer:
+    """A subjob has a `number` for good, a `position` in the job as it is, and an `index` in the request."""
+
+    def __init__(self, session: Session, record: JobRecord, request: Request) -> None:
+        self._session, self._record, self._request = session, record, request
+        self._staleness = Staleness(session.home, session.manager(record.manager).durable)
+        self._changes: dict[int, RowChange] = {}
+        self._rows: list[RowUpdate] = []
+        self._counts = Counter[str]()
+        self._matched = bytearray(len(request.rows))
+        #: The position and the index of each subjob that is kept unless its files have changed, by its number.
+        self._kept: dict[int, tuple[int, int]] = {}
+        self._numbers_used = record.numbers_used or record.size
+
+    def drop(self, subjob: Subjob) -> None:
+        self._changes[subjob.number] = RowChange(subjob.number)
+        dropped = to_run(self._record, subjob, subjob.fields(), "it is no longer asked for")
+        self._rows.append(dropped._replace(dropped=True))
+        self._counts["removed"] += 1
+        self._staleness.add(subjob, None)
+
+    def compare_specs(self, subjob: Subjob, index: int) -> None:
+        record, old, number, text = self._record, subjob.fields(), subjob.number, self._request.rows[index]
+        self._matched[index] = 1
         state = FAILED if subjob.stage == stages.UNTOUCHED and record.interrupted else stages.STATE_OF[subjob.stage]
         new, kind, reason = _updated(old, old if text == subjob.spec else json.loads(text), state)
         if reason or new != old or index != subjob.position:
-            changes[number] = Change(number, index, indexed_label(new.get("label")), encode_row(new), bool(reason))
+            label = indexed_label(new.get("label"))
+            self._changes[number] = RowChange(number, index, label, encode_row(new), runs=bool(reason))
         if reason:
-            rows.append(to_run(record, subjob, new, reason)._replace(index=index))
-            counts[kind] += 1
+            self._rows.append(to_run(record, subjob, new, reason)._replace(index=index))
+            self._counts[kind] += 1
         else:
-            kept[number] = subjob.position, index
+            self._kept[number] = subjob.position, index
         # A job that is to be checked again has its files looked at then, when the jobs before it have ended.
-        staleness.add(subjob, None if reason or state == CANCELLED or record.recheck else old)
-    stale = staleness.reasons(lambda: _present_subjobs(session, record))
-    for subjob in reports.subjobs(store, record, [kept[number][0] for number in stale]):
-        _, index = kept.pop(subjob.number)
-        row = json.loads(changes[subjob.number].spec) if subjob.number in changes else subjob.fields()
-        changes[subjob.number] = run_again(subjob, row)._replace(position=index)
-        rows.append(to_run(record, subjob, row, stale[subjob.number])._replace(index=index))
-        counts["changed"] += 1
-    number = record.numbers_used or record.size
-    for index in (index for index, is_matched in enumerate(matched) if not is_matched):
-        row = json.loads(request.rows[index])
-        changes[number] = Change(number, index, indexed_label(row.get("label")), request.rows[index], runs=True)
-        rows.append(new_row(record.name, index, row))
-        counts["new"], number = counts["new"] + 1, number + 1
-    totals = Changes(**counts, removed=record.size - sum(matched), kept=len(kept))
-    return Comparison(list(changes.values()), totals, sorted(rows, key=lambda row: (row.dropped, row.index)), number)
+        files_matter = not (reason or state == CANCELLED or record.recheck)
+        self._staleness.add(subjob, old if files_matter else None)
+
+    def compare_files(self) -> None:
+        """Have those of the kept subjobs run again whose files have changed."""
+        stale = self._staleness.reasons(lambda: _present_subjobs(self._session, self._record))
+        for subjob in reports.subjobs(self._session.store, self._record, [self._kept[number][0] for number in stale]):
+            number = subjob.number
+            _, index = self._kept.pop(number)
+            row = json.loads(self._changes[number].spec) if number in self._changes else subjob.fields()
+            self._changes[number] = run_again(subjob, row)._replace(position=index)
+            self._rows.append(to_run(self._record, subjob, row, stale[number])._replace(index=index))
+            self._counts["changed"] += 1
+
+    def add_new_rows(self) -> None:
+        for index, text in enumerate(self._request.rows):
+            if not self._matched[index]:
+                number, row = self._numbers_used, json.loads(text)
+                self._changes[number] = RowChange(number, index, indexed_label(row.get("label")), text, runs=True)
+                self._rows.append(new_row(self._record.name, index, row))
+                self._counts["new"] += 1
+                self._numbers_used += 1
+
+    def result(self) -> Comparison:
+        counts = Changes(**self._counts, kept=len(self._kept))
+        rows = sorted(self._rows, key=lambda row: (row.dropped, row.index))
+        return Comparison(list(self._changes.values()), counts, rows, self._numbers_used)
 
 
 def _updated(old: Row, asked: Row, state: str) -> tuple[Row, str, str]:
@@ -106,9 +140,9 @@ def _for_new_attempt(row: Row) -> Row:
     return {name: value for name, value in row.items() if name != "ran_with"}
 
 
-def run_again(subjob: Subjob, row: Row) -> Change:
+def run_again(subjob: Subjob, row: Row) -> RowChange:
     label = indexed_label(row.get("label"))
-    return Change(subjob.number, subjob.position, label, encode_row(_for_new_attempt(row)), runs=True)
+    return RowChange(subjob.number, subjob.position, label, encode_row(_for_new_attempt(row)), runs=True)
 
 
 def to_run(record: JobRecord, subjob: Subjob, row: Row, reason: str) -> RowUpdate:

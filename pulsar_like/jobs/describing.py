@@ -50,7 +50,7 @@ def shown_attempt(subjob: Subjob) -> Attempt:
     return (subjob.with_successor() if subjob.stage == stages.REPLACED else subjob).attempt()
 
 
-class Describer:
+class RowDescriber:
     """It describes the subjobs of one job, and works out only once what they have in common."""
 
     def __init__(self, record: JobRecord, waiting_message: str = "") -> None:

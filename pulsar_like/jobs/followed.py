@@ -37,7 +37,7 @@ class View(NamedTuple):
 
 
 @dataclass(eq=False)
-class Followed:
+class FollowedJob:
     record: JobRecord
     interest: Interest = Interest.LOOK
     calls_back: bool = False

@@ -20,7 +20,7 @@ def forget_job(session: Session, record: JobRecord, force: bool) -> None:
     """Do what `Job.forget` describes."""
     store = session.store
     with contextlib.suppress(*([DamagedRecord] if force else [])):
-        record = reports.look(session, record)
+        record = reports.refresh(session, record)
         job = _finished(session, record)
         waiting = [
             other.record for other in pipelines.dependents(store, record.name) if record.name in other.record.after
@@ -37,7 +37,7 @@ def forget_job(session: Session, record: JobRecord, force: bool) -> None:
         if not ours:
             raise JobNotFinished(f"Another process is still at work on the job {record.name!r}")
         with contextlib.suppress(*([DamagedRecord] if force else [])):
-            _tell_dependents(session, _finished(session, reports.look(session, record)))
+            _tell_dependents(session, _finished(session, reports.refresh(session, record)))
         remove_files(session.home, record.directory)
         store.delete_job(record.name, record.uid)
     delete_ended_runs(session.home, 0)

@@ -8,7 +8,7 @@ from ..htcondor import QUEUED, SUBMITTING, ConfigurationError, PulsarLikeError
 from ..htcondor.core.settings import overlaid, with_absolute_paths
 from ..stores import JobRecord, indexed_label, pages, stages
 from . import changes, pipelines, reports, updates
-from .describing import Describer, shown_attempt
+from .describing import RowDescriber, shown_attempt
 from .driver_job import DriverJob
 from .followed import View
 from .forgetting import forget_job
@@ -59,7 +59,7 @@ class Job:
     def _read(self, look: Callable[[JobRecord], T], is_recent: bool = False) -> T:
         """Call `look` on one version of the job, and remember its record."""
         self._session.check_process()
-        self._record, found = changes.read(self._store, self._record, lambda now: (now, look(now)), is_recent)
+        self._record, found = changes.at_one_version(self._store, self._record, lambda now: (now, look(now)), is_recent)
         return found
 
     @property
@@ -155,10 +155,10 @@ class Job:
             picked.add(index)
         return sorted(picked)
 
-    def _look(self, indices: Iterable[int] | None = None) -> list[int] | None:
+    def _refresh(self, indices: Iterable[int] | None = None) -> list[int] | None:
         """Bring the job up to date, and return the checked indices."""
         self._session.check_open()
-        self._record = reports.look(self._session, self._record)
+        self._record = reports.refresh(self._session, self._record)
         return self._checked(indices)
 
     def _report(self, picked: Sequence[int] | None, brief: bool, is_recent: bool = False) -> Report:
@@ -166,7 +166,7 @@ class Job:
 
     def status(self, indices: Iterable[int] | None = None, *, brief: bool = False) -> Report:
         """Look at the store and the event logs now."""
-        report = self._report(self._look(indices), brief)
+        report = self._report(self._refresh(indices), brief)
         followed = self._loop.jobs.get(self._record.uid)
         if report.state in (WAITING, SUBMITTING) and not (followed and followed.interest >= Interest.RUN):
             note = DriverJob(self._session).why_unsent(self._record)
@@ -180,12 +180,12 @@ class Job:
 
         Only the schedd knows of a spooled subjob, so this waits for its answer.
         """
-        picked = self._look(indices)
+        picked = self._refresh(indices)
         return reports.as_of(self._session, self._record, picked)
 
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
-        picked = self._look(indices)
+        picked = self._refresh(indices)
         chosen = range(self.size) if picked is None else set(picked)
         queued = {e.id: e.position for e in self._store.each(self._record.uid, [QUEUED]) if e.position in chosen}
         reasons = self._session.manager(self._record.manager).why_idle(list(queued)) if queued else {}
@@ -198,14 +198,14 @@ class Job:
         picked, finished_ids = self._checked(indices), set[str]()
 
         def described(record: JobRecord, positions: Iterable[int]) -> Subjobs:
-            describer = Describer(record)
+            describer = RowDescriber(record)
             for subjob in reports.subjobs(self._store, record, positions):
                 if follow and subjob.stage in stages.FINISHED:
                     finished_ids.add(subjob.id)
                 yield describer.result(subjob), shown_attempt(subjob)
 
         def look() -> tuple[Subjobs, bool]:
-            self._look()
+            self._refresh()
             job = reports.overview(self._store, self._record)
             if picked is not None:
                 listed = list(described(job.record, picked))
@@ -336,7 +336,7 @@ class Job:
         asked = {"memory": memory, "walltime": walltime, "cpus": cpus, "disk": disk, "gpus": gpus}
         requests = {f"request_{name}": value for name, value in asked.items() if value is not None}
         changed = with_absolute_paths(overlaid(settings or {}, requests))
-        picked = self._look(indices)
+        picked = self._refresh(indices)
         again = updates.retry(self._session, self._record, picked, changed, force)
         job = reports.overview(self._store, self._record)
         self._record = record = job.record

@@ -34,7 +34,7 @@ def list_jobs(session: Session) -> Iterator[JobListing]:
             listed, job = JobListing(record.name, record.created, record.after), overviews.get(record.name)
             try:
                 if not isinstance(job, Overview) or not job.finished:
-                    listed = listed._replace(as_of=reports.as_of(session, reports.look(session, record)))
+                    listed = listed._replace(as_of=reports.as_of(session, reports.refresh(session, record)))
                     job = reports.overview(store, record, upstream=False)
                 listed = listed._replace(counts=job.counts)
             except NoSuchJob:  # Another process has just forgotten it.

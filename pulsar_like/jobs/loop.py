@@ -23,7 +23,7 @@ from ..stores import Damaged, Entry, JobRecord, Subjob, stages
 from . import reports, sending, steps
 from .callbacks import Callbacks, stages_to_deliver
 from .errors import NoSuchJob
-from .followed import Followed, Lane, View
+from .followed import FollowedJob, Lane, View
 from .leases import Lease, replace_record
 from .overview import Overview, Overviews, count_stages, read_overviews
 from .plan import Facts, Interest, Step, plan
@@ -47,15 +47,15 @@ _MOST_POLLED_PER_SECOND = 50_000
 class Loop:
     def __init__(self, session: Session, callbacks: Callbacks | None) -> None:
         self.session, self.callbacks = session, callbacks
-        #: This guards every Followed, and is notified when a round has published its views or a step has failed.
+        #: This guards every FollowedJob, and is notified when a round has published its views or a step has failed.
         self.changed = threading.Condition()
         #: The jobs that are being followed, by uid.
-        self.jobs: dict[str, Followed] = {}
+        self.jobs: dict[str, FollowedJob] = {}
         #: The uids of the jobs of which this client has launched subjobs that cannot outlive it.
         self.runs_here: set[str] = set()
         self._timer = session.timer
         self._rounds = 0
-        self._due: set[Followed] = set()
+        self._due: set[FollowedJob] = set()
         self._wake = threading.Event()
         self._full_round_at = self._search_at = -math.inf
         #: When each manager may next be polled. That is never while a poll of it is under way.
@@ -75,37 +75,43 @@ class Loop:
                 with self.changed:
                     self._start_thread()
 
-    def follow(self, record: JobRecord, interest: Interest, first_batch: Sequence[Subjob] = ()) -> Followed:
-        """Work on a job until nothing is left to do, and try at once what has failed before.
-
-        `first_batch` is of a job that this client has just recorded, so it is sent without reading anything back.
-        """
+    def follow(self, record: JobRecord, interest: Interest) -> FollowedJob:
+        """Work on a job until nothing is left to do, and try at once what has failed before."""
         with self.changed:
-            self.session.check_open()
-            job = self.jobs.setdefault(record.uid, Followed(record))
-            job.interest, job.calls_back = max(job.interest, interest), self.callbacks is not None
-            job.asked_in, job.error_reported = self._rounds + 1, False
-            for failed in (job.errors, job.resume_at, job.planned_from):
-                failed.clear()
-            self._start_thread()
-            if job.busy and not job.view:  # Its first batch is on its way, and a round follows that.
-                return job
+            job = self._take_up(record, interest)
+            if job.view or not job.busy:  # Otherwise its first batch is on its way, and a round follows that.
+                self.look_again([job])
+        return job
+
+    def send_new_job(self, record: JobRecord, first_batch: Sequence[Subjob]) -> None:
+        """Follow a job that this client has just recorded. Its first batch is sent at once, with no round or plan."""
+        with self.changed:
+            job = self._take_up(record, Interest.SEND)
             if not first_batch or job.busy:
                 self.look_again([job])
-                return job
+                return
             job.busy.add(Lane.SEND)
             job.poll_at = self._timer.monotonic() + SLOW_POLL_SECONDS
             job.launched = threading.Event() if len(first_batch) == record.size else None
         self._start([job], Lane.SEND, Step.SEND, functools.partial(sending.launch, self.session, record, first_batch))
+
+    def _take_up(self, record: JobRecord, interest: Interest) -> FollowedJob:
+        self.session.check_open()
+        job = self.jobs.setdefault(record.uid, FollowedJob(record))
+        job.interest, job.calls_back = max(job.interest, interest), self.callbacks is not None
+        job.asked_in, job.error_reported = self._rounds + 1, False
+        for failed in (job.errors, job.resume_at, job.planned_from):
+            failed.clear()
+        self._start_thread()
         return job
 
-    def look_again(self, jobs: Iterable[Followed]) -> int:
+    def look_again(self, jobs: Iterable[FollowedJob]) -> int:
         """Have a round read these jobs soon, and return its number. The caller holds the lock."""
         self._due.update(jobs)
         self._wake.set()
         return self._rounds + 1
 
-    def hurry(self, job: Followed) -> None:
+    def hurry(self, job: FollowedJob) -> None:
         """See to it that a new job gets its first view without waiting for a full round. The caller holds the lock."""
         if not (job.is_hurried or job.view or job.busy):
             self.look_again([job])
@@ -124,7 +130,7 @@ class Loop:
         finally:
             self.changed.acquire()
 
-    def error_of(self, job: Followed) -> Exception | None:
+    def error_of(self, job: FollowedJob) -> Exception | None:
         """Return what keeps a job, or one for which it waits, from being sent or followed. It needs the lock."""
         if job.error or not (job.view and job.view.facts.job.upstream.unfinished):
             return job.error
@@ -175,7 +181,9 @@ class Loop:
             ended = self._timer.monotonic()
             self._full_round_at = ended + min(max(POLL_SECONDS, 4 * (ended - began)), 3)
 
-    def _read(self, jobs: list[Followed], number: int, busy: dict[Followed, set[Lane]]) -> dict[Followed, View]:
+    def _read(
+        self, jobs: list[FollowedJob], number: int, busy: dict[FollowedJob, set[Lane]]
+    ) -> dict[FollowedJob, View]:
         overviews = read_overviews(self.session.store, [job.record.name for job in jobs])
         readable = {}
         for job in jobs:
@@ -200,21 +208,23 @@ class Loop:
             views[job] = View(number, facts, plan(facts), Lane.SEND in busy.get(job, ()), is_behind)
         return views
 
-    def _follow_earlier_jobs(self, jobs: dict[Followed, Overview], overviews: Overviews) -> dict[Followed, Overview]:
+    def _follow_earlier_jobs(
+        self, jobs: dict[FollowedJob, Overview], overviews: Overviews
+    ) -> dict[FollowedJob, Overview]:
         """Follow the unfinished jobs for which these wait, and return them. A job that is wanted wants them too."""
         interests = {job.record.name: job.interest for job in jobs}
         earlier = {}
         with self.changed:
             for name, found in reversed(overviews.items()):
                 if isinstance(found, Overview) and name in interests:
-                    job = self.jobs.setdefault(found.record.uid, Followed(found.record))
+                    job = self.jobs.setdefault(found.record.uid, FollowedJob(found.record))
                     job.interest = max(job.interest, interests[name])
                     earlier[job] = found
                     for parent in found.upstream.unfinished:
                         interests[parent] = max(interests.get(parent, Interest.LOOK), min(job.interest, Interest.RUN))
         return earlier
 
-    def _act(self, views: dict[Followed, View], busy: dict[Followed, set[Lane]], is_full: bool) -> None:
+    def _act(self, views: dict[FollowedJob, View], busy: dict[FollowedJob, set[Lane]], is_full: bool) -> None:
         now, starting = self._timer.monotonic(), []
         with self.changed:
             for job, view in views.items():
@@ -242,7 +252,7 @@ class Loop:
             records = [job.record._replace(submitter="") for job in sent]
             self._start(sent, Lane.SEND, Step.RELEASE, functools.partial(replace_record, self.session.store, *records))
 
-    def _start(self, jobs: list[Followed], lane: Lane, step: Step, call: Callable[[], object]) -> None:
+    def _start(self, jobs: list[FollowedJob], lane: Lane, step: Step, call: Callable[[], object]) -> None:
         run = functools.partial(self._take, jobs, lane, step, call)
         if lane is Lane.CALLBACK and self._timer.threads:
             self._callback_steps.put(run)
@@ -261,7 +271,7 @@ class Loop:
         while step := self._callback_steps.get():
             step()
 
-    def _take(self, jobs: list[Followed], lane: Lane, step: Step, call: Callable[[], object]) -> None:
+    def _take(self, jobs: list[FollowedJob], lane: Lane, step: Step, call: Callable[[], object]) -> None:
         failure, is_full_queue = None, False
         try:
             self.session.check_open()
@@ -292,9 +302,9 @@ class Loop:
             if failure:
                 self._note_error(jobs, lane, failure)
 
-    def _poll(self, views: dict[Followed, View]) -> None:
+    def _poll(self, views: dict[FollowedJob, View]) -> None:
         """Ask each manager once about all its jobs that are due."""
-        groups: dict[ManagerInterface, list[Followed]] = {}
+        groups: dict[ManagerInterface, list[FollowedJob]] = {}
         now = self._timer.monotonic()
         awaited = {name for view in views.values() for name in view.facts.job.upstream.unfinished}
         for job, view in views.items():
@@ -312,11 +322,11 @@ class Loop:
                     job.poll_at = now + SLOW_POLL_SECONDS
                 self._on_worker("poller", functools.partial(self._ask_in_turn, manager, jobs))
 
-    def _ask_in_turn(self, manager: ManagerInterface, jobs: list[Followed]) -> None:
+    def _ask_in_turn(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> None:
         began = self._timer.monotonic()
         self._poll_at[manager] = began + self._ask(manager, jobs) / _MOST_POLLED_PER_SECOND
 
-    def _ask(self, manager: ManagerInterface, jobs: list[Followed]) -> int:
+    def _ask(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> int:
         """Return the number of subjobs asked about. If the manager fails, it is asked about each job alone."""
         try:
             asked, news = reports.ask(manager, self._in_flight(jobs))
@@ -332,7 +342,7 @@ class Loop:
                 self.look_again(job for job in jobs if job.record.uid in news)
         return asked
 
-    def _in_flight(self, jobs: list[Followed]) -> Iterator[Entry]:
+    def _in_flight(self, jobs: list[FollowedJob]) -> Iterator[Entry]:
         """Yield the subjobs to ask about. Those of all small jobs are read together, and a large job's in pages."""
         store, small = self.session.store, []
         for job in jobs:
@@ -343,7 +353,7 @@ class Loop:
                 yield from itertools.islice(store.each(job.record.uid, stages.IN_FLIGHT), most)
         yield from store.find(small, stages.IN_FLIGHT)
 
-    def _keep_leases(self, views: dict[Followed, View]) -> None:
+    def _keep_leases(self, views: dict[FollowedJob, View]) -> None:
         if any(Lease.OURS in (view.facts.submitter, view.facts.listener) for view in views.values()):
             self.session.leases.heartbeat()
         if self.callbacks and self._timer.monotonic() >= self._search_at:
@@ -359,7 +369,7 @@ class Loop:
             if not (known and known.calls_back) and self.session.leases.held_by(record.listener) is Lease.FREE:
                 self.follow(record, Interest.LOOK)
 
-    def _note_error(self, jobs: Iterable[Followed], lane: Lane, raised: BaseException) -> None:
+    def _note_error(self, jobs: Iterable[FollowedJob], lane: Lane, raised: BaseException) -> None:
         """Leave an error for the jobs' waiters, or log it if they have none."""
         error = raised if isinstance(raised, Exception) else PulsarLikeError(f"The manager raised {raised!r}")
         with self.changed:

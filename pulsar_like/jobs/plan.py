@@ -21,7 +21,7 @@ class Interest(enum.IntEnum):
 
 class Step(enum.Enum):
     #: Copy the job's last change to its subjobs.
-    SETTLE = enum.auto()
+    FINISH_CHANGE = enum.auto()
     #: Adopt what a dead submitter has sent, and mark the rest as interrupted.
     RECOVER = enum.auto()
     #: Take the submitter's lease, and finish any submit that was left half done.
@@ -82,7 +82,7 @@ def plan(facts: Facts) -> Plan:
 def _sending(facts: Facts, room: int) -> Step | None:
     job, lease = facts.job, facts.submitter
     if job.record.changing:
-        return Step.SETTLE
+        return Step.FINISH_CHANGE
     if lease is Lease.THEIRS or (lease is Lease.UNNEEDED and not job.has_work):
         return None
     if facts.interest is Interest.LOOK:

@@ -1,4 +1,4 @@
-"""Settles what dead submitters have left, in the store and in the queue."""
+"""Recovers what dead submitters have left, in the store and in the queue."""
 
 import contextlib
 import functools
@@ -34,11 +34,11 @@ class Reconciliation(NamedTuple):
 
 
 def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
-    """Settle a job's subjobs if its submitter is dead. Return how many of them were adopted, and how many failed."""
+    """Recover a job's subjobs if its submitter is dead. Return how many of them were adopted, and how many failed."""
     store = session.store
     if session.leases.held_by(record.submitter) is not Lease.FREE:
         return 0, 0
-    record = changes.settled(store, record)
+    record = changes.finish_change(store, record)
     changes.retire(session, record)
     if record.waiting_for:
         return _recover_waiting_job(session, record)
@@ -49,14 +49,14 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
             return 0, 0
         untouched = count_stages(store, [record])[record.uid].get(stages.UNTOUCHED, 0)
         # A callback needs each subjob's own outcome.
-        in_record = record.interrupted or (untouched > _MOST_MARKED_SINGLY and not record.notify)
-        unsent = (SUBMITTING,) if in_record else stages.UNSENT
+        marks_whole_job = record.interrupted or (untouched > _MOST_MARKED_SINGLY and not record.notify)
+        unsent = (SUBMITTING,) if marks_whole_job else stages.UNSENT
         adopted = failed = 0
         for page in pages(store.each(record.uid, (*unsent, *stages.IN_FLIGHT))):
             statuses = session.manager(record.manager).recover([entry.id for entry in page])
-            outcomes = [statuses[entry.id].interrupted for entry in page if entry.stage in unsent]
-            adopted, failed = adopted + outcomes.count(False), failed + outcomes.count(True)
-        if in_record and not record.interrupted:
+            interrupted = [statuses[entry.id].interrupted for entry in page if entry.stage in unsent]
+            adopted, failed = adopted + interrupted.count(False), failed + interrupted.count(True)
+        if marks_whole_job and not record.interrupted:
             failed += untouched
             change_record(store, record, lambda r: r._replace(interrupted=True) if r.version == record.version else r)
     if adopted or failed:
@@ -65,14 +65,14 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
 
 
 def _recover_waiting_job(session: Session, record: JobRecord) -> tuple[int, int]:
-    """Settle only the submits that were under way when the job went back to waiting. The wait may never end."""
+    """Recover only the submits that were under way when the job went back to waiting. The wait may never end."""
     half_sent = [subjob.id for subjob in session.store.subjobs_in(record.uid, [SUBMITTING]) if subjob.tag]
     if not half_sent:
         return 0, 0
     with session.leases.as_submitter(record, then=NOBODY) as ours:
         statuses = session.manager(record.manager).recover(half_sent) if ours else {}
-    outcomes = [status.interrupted for status in statuses.values()]
-    return outcomes.count(False), outcomes.count(True)
+    interrupted = [status.interrupted for status in statuses.values()]
+    return interrupted.count(False), interrupted.count(True)
 
 
 def recover(session: Session) -> None:
@@ -98,7 +98,7 @@ def reconcile(session: Session, managers: Iterable[Mapping[str, Any]]) -> Reconc
             newly_adopted, newly_failed = recover_job(session, record)
             adopted, failed = adopted + newly_adopted, failed + newly_failed
             check = functools.partial(reports.report, session.store, picked=None, brief=True)
-            changes.read(session.store, reports.look(session, record), check)
+            changes.at_one_version(session.store, reports.refresh(session, record), check)
             reports.drain(session, record)
         places += [(record.manager, dict(pool)) for pool in ({}, *record.pools)]
     removed = _sweep(session, places, problems)

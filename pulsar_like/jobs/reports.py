@@ -8,7 +8,7 @@ from ..htcondor import FAILED, HELD, LOST, ConfigurationError
 from ..managers import ManagerInterface
 from ..stores import DamagedRecord, Entry, JobRecord, Store, Subjob, pages, stages
 from . import changes
-from .describing import Describer
+from .describing import RowDescriber
 from .errors import NoSuchJob
 from .leases import reread
 from .overview import Overview, read_overviews
@@ -47,13 +47,13 @@ def overview(store: Store, record: JobRecord, upstream: bool = True) -> Overview
             raise NoSuchJob(f"The job {record.name!r} has been forgotten")
         if not found.record.changing:
             return found
-        changes.settled(store, reread(store, record))
+        changes.finish_change(store, reread(store, record))
 
 
-def look(session: Session, record: JobRecord) -> JobRecord:
+def refresh(session: Session, record: JobRecord) -> JobRecord:
     """Bring a job up to date, and the jobs for which it waits. Return its record. Only its own errors are raised."""
     store = session.store
-    record = changes.settled(store, reread(store, record))
+    record = changes.finish_change(store, reread(store, record))
     if store.find([record.uid], stages.IN_FLIGHT, limit=1):
         ask(session.manager(record.manager), store.each(record.uid, stages.IN_FLIGHT))
     if record.waiting_for:
@@ -87,7 +87,7 @@ def subjobs(store: Store, record: JobRecord, positions: Iterable[int] | None = N
 def results(store: Store, record: JobRecord, positions: Iterable[int] | None) -> list[Result]:
     """Describe subjobs of one version of a job. A position that an update has dropped is left out."""
     message = overview(store, record).upstream.message if record.waiting_for else ""
-    return list(map(Describer(record, message).result, subjobs(store, record, positions)))
+    return list(map(RowDescriber(record, message).result, subjobs(store, record, positions)))
 
 
 def report(store: Store, record: JobRecord, picked: Sequence[int] | None, brief: bool) -> Report:

@@ -44,7 +44,7 @@ def _check_same_job(session: Session, job: Overview, asked: JobRecord, request: 
     record, problem = job.record, ""
     if record.digest != asked.digest:
         manager = asked.manager["name"]
-        problem = changes.read(
+        problem = changes.at_one_version(
             session.store, record, lambda r: comparing.differences(session.store, r, request, manager)
         )
     elif has_after and set(asked.after) != set(record.after):
@@ -71,7 +71,7 @@ def submit_again(
         )
     if asked.detached:
         DriverJob(session).check_possible(session.manager(record.manager))
-    before = reports.overview(store, reports.look(session, record))
+    before = reports.overview(store, reports.refresh(session, record))
 
     def with_options(stored: JobRecord) -> JobRecord:
         new = stored._replace(keep_going=asked.keep_going, max_in_flight=asked.max_in_flight)
@@ -83,13 +83,13 @@ def submit_again(
             new = with_work_to_do(new._replace(interrupted=False))
         return stored if new == stored else new
 
-    def with_new_manager(stored: JobRecord) -> JobRecord:
+    def as_updated(stored: JobRecord) -> JobRecord:
         return updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
 
     found = None
     if update:
         check_update(session, before.record, asked, request)
-        found = updates.update(session, before.record, request, with_new_manager)
+        found = updates.update(session, before.record, request, as_updated)
     else:
         _check_same_job(session, before, asked, request, has_after)
     record = change_record(store, record, with_options)
@@ -101,13 +101,13 @@ def submit_again(
             change_record(store, record, lambda r: r._replace(after=old.after, waiting_for=old.waiting_for))
             raise
     job = reports.overview(store, record)
-    _have_sent(loop, job, asked.detached)
+    _start_sending(loop, job, asked.detached)
     if update:
         pipelines.send_dependents(loop, record.name)
     return job, found
 
 
-def _have_sent(loop: Loop, job: Overview, detach: bool) -> None:
+def _start_sending(loop: Loop, job: Overview, detach: bool) -> None:
     """A detached job that waits stays the driver's, even if it was asked for again without `detach`."""
     if detach:
         if loop.callbacks:

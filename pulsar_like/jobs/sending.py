@@ -7,7 +7,7 @@ from ..htcondor import PulsarLikeError, StoreError
 from ..htcondor.core.attempt import NOT_SUBMITTED
 from ..htcondor.ledger.base import give_up, load
 from ..stores import JobRecord, Store, Subjob, pages, stages
-from .describing import Describer, directory_of, stem_of, with_batch_name
+from .describing import RowDescriber, directory_of, stem_of, with_batch_name
 from .earlier_outputs import set_aside
 from .fingerprints import Fingerprints
 from .leases import replace_record, reread
@@ -65,7 +65,7 @@ def _with_stored_fingerprints(session: Session, record: JobRecord, batch: Sequen
 
 
 def launch(session: Session, record: JobRecord, batch: Sequence[Subjob]) -> None:
-    manager, describer = session.manager(record.manager), Describer(record)
+    manager, describer = session.manager(record.manager), RowDescriber(record)
     try:
         for directory in {directory_of(record, subjob.number) for subjob in batch}:
             os.makedirs(directory, exist_ok=True)

@@ -7,7 +7,7 @@ from ..htcondor.core.log_once import LogOnce
 from ..stores import NOBODY, Damaged, stages
 from . import changes, recovery, sending, updates
 from .callbacks import Callbacks
-from .followed import Followed, View
+from .followed import FollowedJob, View
 from .leases import replace_record
 from .plan import Interest, Step
 from .session import Session
@@ -25,8 +25,8 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
     """
     store, record = session.store, view.facts.job.record
     match step:
-        case Step.SETTLE:
-            changes.settled(store, record)
+        case Step.FINISH_CHANGE:
+            changes.finish_change(store, record)
         case Step.RECOVER:
             recovery.recover_job(session, record)
         case Step.TAKE_OVER:
@@ -50,7 +50,7 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
             replace_record(store, record._replace(listener=""))
 
 
-def will_make_room(session: Session, job: Followed, error: ScheddFull, warned: LogOnce) -> bool:
+def will_make_room(session: Session, job: FollowedJob, error: ScheddFull, warned: LogOnce) -> bool:
     """Say whether a full queue has subjobs of this store, or had them lately, so that room will come."""
     uids = [record.uid for record in session.store.jobs(damaged=Damaged())]
     now = session.timer.monotonic()

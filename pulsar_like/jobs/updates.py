@@ -11,7 +11,7 @@ from ..htcondor.core.settings import overlaid
 from ..stores import JobRecord, Subjob, stages
 from . import changes, comparing, reports
 from .comparing import Comparison
-from .describing import Describer
+from .describing import RowDescriber
 from .fingerprints import full_path
 from .leases import replace_record
 from .results import RowUpdate
@@ -27,7 +27,9 @@ def update(
     """Give a job the requested work. `amend` changes the rest of its record in the same write."""
     store = session.store
     while True:
-        record, found = changes.read(store, record, lambda now: (now, comparing.compare(session, now, request)))
+        record, found = changes.at_one_version(
+            store, record, lambda now: (now, comparing.compare(session, now, request))
+        )
         if not found.changes and record.digest == request.digest:
             return found
 
@@ -75,13 +77,13 @@ def retry(
         wanted = [*stages.stages_of(*states), *([stages.UNTOUCHED] if now.interrupted else [])]
         return now, list(store.subjobs_in(now.uid, wanted, picked))
 
-    record, chosen = changes.read(store, record, choose)
+    record, chosen = changes.at_one_version(store, record, choose)
     # Unusable settings are refused while the old outcomes still stand.
-    specs = map(Describer(record).spec, chosen)
+    specs = map(RowDescriber(record).spec, chosen)
     session.manager(record.manager).prepare([s._replace(settings=overlaid(s.settings, settings)) for s in specs])
     seen = {subjob.id for subjob in chosen}
     while chosen:
-        record, chosen = changes.read(store, record, choose)
+        record, chosen = changes.at_one_version(store, record, choose)
         chosen = [subjob for subjob in chosen if subjob.id in seen]
         again = (comparing.run_again(subjob, _retried(subjob.fields(), settings)) for subjob in chosen)
         if chosen and changes.commit(
@@ -105,7 +107,7 @@ def stop_waiting(session: Session, record: JobRecord) -> None:
 
     again = []
     if record.recheck:
-        reports.look(session, record)
+        reports.refresh(session, record)
         again = [comparing.run_again(subjob, row) for subjob, row, reason in _rechecked(session, record) if reason]
     if again:
         changes.commit(session.store, record, again, started)
@@ -136,7 +138,7 @@ def give_up_waiting_results(session: Session, record: JobRecord, picked: Sequenc
         return now, list(store.subjobs_in(now.uid, finished, picked)) if now.recheck else []
 
     while record.recheck:
-        record, waiting = changes.read(store, record, choose)
+        record, waiting = changes.at_one_version(store, record, choose)
         again = [comparing.run_again(subjob, subjob.fields()) for subjob in waiting]
         if not again or changes.commit(store, record, again, lambda stored: stored if stored.recheck else None):
             return
@@ -145,7 +147,7 @@ def give_up_waiting_results(session: Session, record: JobRecord, picked: Sequenc
 def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUpdate]:
     """Say which rows an update would run or drop, and which rows of later jobs would follow."""
     store = session.store
-    record, found = changes.read(store, record, lambda now: (now, comparing.compare(session, now, request)))
+    record, found = changes.at_one_version(store, record, lambda now: (now, comparing.compare(session, now, request)))
     rows = list(found.rows)
     if record.recheck:
         taken = {change.number for change in found.changes if change.runs or change.position < 0}
@@ -158,7 +160,7 @@ def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUp
     for name in graphlib.TopologicalSorter({name: job.after for name, job in later.items()}).static_order():
         if name in later:
             written = _Written((row for row in rows if not row.dropped), are_all_declared)
-            for subjob, row, reason in _rechecked(session, reports.look(session, later[name])):
+            for subjob, row, reason in _rechecked(session, reports.refresh(session, later[name])):
                 if reason := reason or written.reason_for(subjob, row):
                     rows.append(comparing.to_run(later[name], subjob, row, reason))
                     are_all_declared = are_all_declared and "outputs" in row

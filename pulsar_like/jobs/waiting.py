@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..stores import JobRecord, Store, Subjob, pages, stages
 from . import changes, reports
-from .describing import Describer
+from .describing import RowDescriber
 from .followed import Lane, View
 from .leases import reread
 from .loop import Loop
@@ -121,11 +121,11 @@ class OutcomeReader:
             subjobs = self._store.subjobs(record.uid, positions)
             if positions and reread(self._store, record).version != record.version:
                 return
-            yield from self._unseen(Describer(record), subjobs)
+            yield from self._unseen(RowDescriber(record), subjobs)
             if entries[-1].position >= last:
                 return
 
-    def _unseen(self, describer: Describer, subjobs: Sequence[Subjob]) -> Iterator[Result]:
+    def _unseen(self, describer: RowDescriber, subjobs: Sequence[Subjob]) -> Iterator[Result]:
         for subjob in subjobs:
             result, number = describer.result(subjob), subjob.number
             self._given.extend([0] * (number + 1 - len(self._given)))
@@ -141,5 +141,7 @@ class OutcomeReader:
         if not job.blocked:
             return None
         positions = [position for position, passed in enumerate(self._passed) if not passed]
-        rest = changes.read(self._store, job.record, lambda record: reports.results(self._store, record, positions))
+        rest = changes.at_one_version(
+            self._store, job.record, lambda record: reports.results(self._store, record, positions)
+        )
         return rest if all(result.state == WAITING for result in rest) else None

@@ -12,7 +12,7 @@ from pulsar_like.htcondor import Engine, JobSpec, MemoryLedger, ScheddError
 from pulsar_like.htcondor.core.destination import ScheddRoute
 from pulsar_like.htcondor.core.retrying import Timer
 from pulsar_like.htcondor.engine.placement import Placement
-from pulsar_like.htcondor.engine.worker import Workers
+from pulsar_like.htcondor.engine.worker import ScheddWorkers
 
 A, B = ScheddRoute(config="", schedd="a"), ScheddRoute(config="", schedd="b")
 TRUE = JobSpec(["/bin/true"])
@@ -89,7 +89,7 @@ def test_a_schedd_that_has_answered_is_chosen_although_another_thread_is_asking_
         now[0] = 10.0
         placement.choose([A, B], 1)
 
-    placement = Placement(lambda pool: SimpleNamespace(job_count=lambda: job_count(pool)), str, Workers(Frozen()))
+    placement = Placement(lambda pool: SimpleNamespace(job_count=lambda: job_count(pool)), str, ScheddWorkers(Frozen()))
     other = threading.Thread(target=ask_again)
     other.start()
     try:
@@ -153,7 +153,7 @@ def test_a_question_whose_thread_could_not_start_is_asked_again(monkeypatch):
     def no_thread(self):
         raise RuntimeError("can't start new thread")
 
-    placement, chosen = Placement(lambda pool: SimpleNamespace(job_count=lambda: 0), str, Workers(Timer())), []
+    placement, chosen = Placement(lambda pool: SimpleNamespace(job_count=lambda: 0), str, ScheddWorkers(Timer())), []
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(threading.Thread, "start", no_thread)
         placement.choose([A, B], 1)
@@ -166,7 +166,7 @@ def test_a_cancel_keeps_its_answer_although_another_call_asks_again(engine, sche
     schedd.start_all()[0].finish()
     (tmp_path / "log").unlink()
     monkeypatch.setattr("pulsar_like.htcondor.engine.engine.SCHEDD_WAIT_SECONDS", 0)
-    history, wait, searches, later_rounds = schedd.history, Workers.wait, [], []
+    history, wait, searches, later_rounds = schedd.history, ScheddWorkers.wait, [], []
     cancelled = threading.Event()
 
     def slow_history(*arguments):
@@ -187,7 +187,7 @@ def test_a_cancel_keeps_its_answer_although_another_call_asks_again(engine, sche
             wait_for(lambda: searches[1:] or later_rounds[0].done())
 
     monkeypatch.setattr(schedd, "history", slow_history)
-    monkeypatch.setattr(Workers, "wait", wait_and_wake_late)
+    monkeypatch.setattr(ScheddWorkers, "wait", wait_and_wake_late)
     with ThreadPoolExecutor() as threads:
         try:
             assert engine.kill(["a"])["a"].state == "complete"

@@ -8,7 +8,7 @@ import types
 from pulsar_like import Client, JobExists, JobNotFinished, JobSpec, NoSuchJob
 from pulsar_like.htcondor import COMPLETE, ConfigurationError, PulsarLikeError, ScheddError, StoreUnavailable
 from pulsar_like.jobs import closing, leases
-from pulsar_like.jobs.followed import Followed
+from pulsar_like.jobs.followed import FollowedJob
 from pulsar_like.jobs.loop import Loop
 from pulsar_like.managers.config import load_config
 from pulsar_like.stores import JobRecord
@@ -68,7 +68,7 @@ class ClientsSchedule(Schedule):
             (Loop, "_on_worker", self.on_worker),
             (closing, "close_at_exit", lambda loop: None),
             # The loop has sets of these, whose order must not depend on addresses in memory.
-            (Followed, "__hash__", lambda job: int(job.record.uid, 16)),
+            (FollowedJob, "__hash__", lambda job: int(job.record.uid, 16)),
         ]
 
     def is_alive(self, name):

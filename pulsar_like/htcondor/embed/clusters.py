@@ -24,7 +24,7 @@ from ..core.status import CANCELLED, COMPLETE, JobStatus
 from ..engine.observer import ObservedClient, Observer
 from ..engine.placement import Placement
 from ..engine.submit_once import SubmitOnce, wants_id
-from ..engine.worker import Workers
+from ..engine.worker import ScheddWorkers
 from ..ledger.base import Ledger, load, update
 from ..schedd.base import REMOVE, Ad, ScheddClient
 from ..schedd.clients import Clients
@@ -72,7 +72,7 @@ class Clusters:
         self._clients, self._observer = Clients(), observer
         #: For each schedd's name that has been learned, the pool of the destination that leads to it.
         self._routes: dict[str, ScheddRoute] = {}
-        self._workers = Workers(SYSTEM_TIMER)
+        self._workers = ScheddWorkers(SYSTEM_TIMER)
         self._placement = Placement(self._client, lambda route: f"The {route.label}", self._workers)
         #: The latest question for the schedd's name, and the time after which nobody waits for its answer.
         self._naming: tuple[Future[str | None], float] | None = None

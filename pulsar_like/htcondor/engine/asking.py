@@ -130,7 +130,7 @@ class Asker:
         self._free(group.route, stuck, now)  # This comes last, so that a refusal costs no other job its answer.
 
     def _without_opened(self, lookup: Lookup, due: list[Watch], now: float) -> list[Watch]:
-        """Settle the jobs that are due only for their start barrier, if it is not closed. Return the others."""
+        """Return these jobs without those that are due only for their start barrier, and whose barrier is open."""
         with self._lock:
             unsure = {w: w.attempt for w in due if w.doubts_only_barrier() and w.silent_at() > now + _slack(w)}
         closed = lookup.behind_barrier(list(unsure.values()))
@@ -167,7 +167,7 @@ class Asker:
         self._monitor.reload(list(stuck))
         with self._lock:
             live = [watch.attempt for watch in stuck if watch in self._followed]
-        steps, ads = self._schedds.steps(route), {watch.attempt.job_id: own for watch, own in stuck.items()}
+        steps, ads = self._schedds.submit_once(route), {watch.attempt.job_id: own for watch, own in stuck.items()}
         steps.open_barriers(live, ads)
         steps.remove_unspooled([one for one in live if _lacks_input_for_good(one, ads[one.job_id], now)])
 

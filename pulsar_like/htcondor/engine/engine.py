@@ -128,7 +128,7 @@ class Engine:
         self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
     ) -> dict[str, JobStatus]:
         for route, group in by_route(filter(_may_be_closed, attempts)).items():
-            steps = self._schedds.steps(route, min(group[0].policy.patience, most_patience))
+            steps = self._schedds.submit_once(route, min(group[0].policy.patience, most_patience))
             if len(self.destination.routes) == 1:
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
             else:
@@ -145,7 +145,7 @@ class Engine:
     def _try_to_open_barriers(self, route: ScheddRoute, attempts: Sequence[Attempt]) -> None:
         """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
         with contextlib.suppress(ScheddError, ConfigurationError):
-            self._schedds.steps(route).open_abandoned_barriers(attempts)
+            self._schedds.submit_once(route).open_abandoned_barriers(attempts)
 
     def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
         """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
@@ -182,7 +182,7 @@ class Engine:
         if attempts:
             patience = min(attempts[0].policy.patience, _LONGEST_REOPEN_WAIT)
             wait = functools.partial(self._removals.drain, 5, [attempt.job_id for attempt in attempts])
-            self._schedds.steps(attempts[0].route, patience).retry_schedd(wait)
+            self._schedds.submit_once(attempts[0].route, patience).retry_schedd(wait)
 
     def status(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Return each job's status, which is recorded first. A schedd that does not answer is no error here."""
@@ -248,8 +248,8 @@ class Engine:
         unsent, errors = [attempt for attempt in attempts if attempt.phase == NEW], []
         for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
             try:
-                group = self._schedds.steps(route).resolve(group)
-                self._schedds.steps(route).remove_strays(group)
+                group = self._schedds.submit_once(route).resolve(group)
+                self._schedds.submit_once(route).remove_strays(group)
                 unsent += [attempt for attempt in group if attempt.unrecorded]
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
@@ -327,7 +327,7 @@ class Engine:
         removed, errors = [], []
         for route in self.destination.for_job(settings or {}, self._lenient).routes:
             try:
-                removed += self._schedds.steps(route).sweep()
+                removed += self._schedds.submit_once(route).sweep()
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
         if errors:

@@ -43,5 +43,5 @@ class Failover:
             return
         if isinstance(error, ScheddFull) and self._patience:
             with contextlib.suppress(ScheddError):
-                self._backoff.renew_while(self._schedds.steps(failed).is_draining())
+                self._backoff.renew_while(self._schedds.submit_once(failed).is_draining())
         self.pause(error)

@@ -106,7 +106,7 @@ class Launch:
     def _fail(self, attempts: Sequence[Attempt], outcome: JobStatus) -> None:
         """Fail the jobs that are not in the queue. An earlier submitter may have sent some, and those are adopted."""
         for route, group in by_route(attempt for attempt in attempts if attempt.phase == INTENDED).items():
-            steps = self._schedds.steps(route, min(group[0].policy.patience, self._most_patience))
+            steps = self._schedds.submit_once(route, min(group[0].policy.patience, self._most_patience))
             self._keep(steps.retry_schedd(functools.partial(steps.resolve, group), group))
         self._give_up(self._latest(attempts), outcome)
 
@@ -123,7 +123,7 @@ class Launch:
         if batch[0].schedd and not any(map(batch[0].route.is_reached_like, destination.routes)):
             # The batch is intended for a schedd that has since been taken off the list.
             with contextlib.suppress(ScheddError, ConfigurationError):
-                self._keep(self._schedds.steps(batch[0].route).resolve(batch))
+                self._keep(self._schedds.submit_once(batch[0].route).resolve(batch))
             pending = [_Part([attempt for attempt in self._latest(batch) if attempt.unrecorded], needs_tag=True)]
         while pending and not self._stopped:
             part = pending.pop()
@@ -161,7 +161,7 @@ class Launch:
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in attempts]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, a monitor opens it later.
         for route, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
-            steps = self._schedds.steps(route, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
+            steps = self._schedds.submit_once(route, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
             with contextlib.suppress(ScheddError, ConfigurationError):
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
         return [attempt for attempt in stored if attempt.unrecorded]
@@ -231,7 +231,7 @@ class Launch:
     def _name_schedd(self, attempts: Sequence[Attempt], patience: float) -> None:
         """Complete the intents that name no schedd, because none answered then or because format 1 stored them."""
         for route, group in by_route(filter(_names_no_schedd, attempts)).items():
-            steps = self._schedds.steps(route, patience)
+            steps = self._schedds.submit_once(route, patience)
             name, tags = steps.retry_schedd(steps.lookup.client.name, group), {attempt.tag for attempt in group}
             self._keep(update(self._ledger, group, functools.partial(_named, name, tags)))
 
@@ -242,7 +242,7 @@ class Launch:
         keeps_paths = "preserve_relative_paths" in {**member.shared, **member.own}
         submission = Submission(describe, bool(batch[0].policy.spool), needs_hold(member.shared), keeps_paths)
         try:
-            steps = self._schedds.steps(batch[0].route, patience)
+            steps = self._schedds.submit_once(batch[0].route, patience)
             self._keep(steps.send(batch, submission, fresh))
             if fresh:
                 self.opened.append(batch[0].tag)

@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 from ..core.destination import ScheddRoute
 from ..core.errors import ScheddUnreachable
 from ..schedd.base import ScheddClient
-from .worker import Task, Workers
+from .worker import ScheddWorkers, Task
 
 #: A schedd is asked again how many jobs it has when the last question is this many seconds old.
 FRESH_SECONDS = 2.0
@@ -46,7 +46,7 @@ class Placement:
     """
 
     def __init__(
-        self, client: Callable[[ScheddRoute], ScheddClient], about: Callable[[ScheddRoute], str], workers: Workers
+        self, client: Callable[[ScheddRoute], ScheddClient], about: Callable[[ScheddRoute], str], workers: ScheddWorkers
     ) -> None:
         self._client, self._about, self._workers, self._timer = client, about, workers, workers.timer
         self._lock = threading.Lock()

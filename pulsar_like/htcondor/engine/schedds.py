@@ -16,7 +16,7 @@ from ..schedd.lookup import Lookup
 from .observer import ObservedClient, ObservedLedger
 from .placement import Placement
 from .submit_once import SubmitOnce
-from .worker import Workers
+from .worker import ScheddWorkers
 
 
 class Schedds:
@@ -24,7 +24,7 @@ class Schedds:
 
     def __init__(self, ledger: ObservedLedger, clients: Clients, name: str, timer: Timer) -> None:
         self.ledger, self.timer = ledger, timer
-        self.workers = Workers(timer)
+        self.workers = ScheddWorkers(timer)
         self.placement = Placement(self.client, self.about, self.workers)
         #: Once this is set, nobody waits any longer for a schedd to come back.
         self.stopping = threading.Event()
@@ -46,8 +46,8 @@ class Schedds:
     def lookup(self, route: ScheddRoute) -> Lookup:
         return Lookup(self.client(route))
 
-    def steps(self, route: ScheddRoute, patience: float = 0) -> SubmitOnce:
-        """Return the steps of the protocol on a schedd, whose outage they wait out for `patience` seconds."""
+    def submit_once(self, route: ScheddRoute, patience: float = 0) -> SubmitOnce:
+        """Return steps 2 to 4 of the protocol on a schedd, whose outage they wait out for `patience` seconds."""
 
         def open_new(attempts: Sequence[Attempt]) -> None:
             self._openings.run_or_repeat_alone((route, attempts), key=route)

@@ -154,7 +154,7 @@ class _Worker:
             self._changed.notify()
 
 
-class Workers:
+class ScheddWorkers:
     """The workers of one engine, and their tasks."""
 
     def __init__(self, timer: Timer) -> None:
