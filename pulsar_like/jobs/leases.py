@@ -63,6 +63,9 @@ def with_work_to_do(record: JobRecord) -> JobRecord:
 class Leases:
     def __init__(self, store: Store) -> None:
         self.me = f"{this_process()}#{os.urandom(4).hex()}"
+        #: The uids of the jobs whose sending was cut short, so that a start barrier may still be closed. Their lease is
+        #: not given up until the schedd has said otherwise, because nobody looks after a job that has no submitter.
+        self.cut_short: set[str] = set()
         self._store = store
         self._last_heartbeat = -math.inf
 
@@ -93,8 +96,11 @@ class Leases:
 
     def claimed(self, record: JobRecord) -> JobRecord:
         """Return the record with this client as its submitter, unless a live client is. The caller stores it."""
-        if self.held_by(record.submitter) in (Lease.OURS, Lease.THEIRS):
+        lease = self.held_by(record.submitter)
+        if lease in (Lease.OURS, Lease.THEIRS):
             return record
+        if lease is Lease.FREE:
+            self.cut_short.add(record.uid)
         self.heartbeat()
         return with_work_to_do(record._replace(submitter=self.me))
 

@@ -199,7 +199,9 @@ class Loop:
         held_by, views = functools.cache(self.session.leases.held_by), {}
         for job, found in readable.items():
             record, is_behind = found.record, False
-            facts = Facts(found, job.interest, held_by(record.submitter), job.send_failed)
+            submitter = held_by(record.submitter)
+            cut_short = submitter is Lease.OURS and record.uid in self.session.leases.cut_short
+            facts = Facts(found, job.interest, submitter, job.send_failed, cut_short)
             if self.callbacks and record.uid in undelivered:
                 owed = sum(undelivered[record.uid].get(s, 0) for s in stages_to_deliver(job.interest >= Interest.RUN))
                 due = max(0, owed - self.callbacks.postponed(record.uid))
@@ -291,6 +293,8 @@ class Loop:
                 job.errors.pop(lane, None)
                 if step in (Step.SEND, Step.TAKE_OVER):
                     job.send_failed = is_full_queue or failure is not None
+                if failure and step is Step.SEND:
+                    self.session.leases.cut_short.add(job.record.uid)
                 if failure or is_full_queue:
                     rest = REST_SECONDS if failure and lane is Lane.SEND else SHORT_REST_SECONDS
                     job.resume_at[lane] = self._timer.monotonic() + rest

@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from ..htcondor import QUEUED
 from ..stores import stages
 from .leases import Lease
 from .overview import Overview
@@ -24,7 +25,7 @@ class Step(enum.Enum):
     FINISH_CHANGE = enum.auto()
     #: Adopt what a dead submitter has sent, and mark the rest as interrupted.
     RECOVER = enum.auto()
-    #: Take the submitter's lease, and finish any submit that was left half done.
+    #: Take the submitter's lease, and recover the subjobs that are in flight.
     TAKE_OVER = enum.auto()
     #: Take replaced and dropped attempts out of the queue.
     RETIRE = enum.auto()
@@ -32,7 +33,10 @@ class Step(enum.Enum):
     STOP_WAITING = enum.auto()
     #: Give interrupted subjobs their next attempt.
     REOPEN = enum.auto()
+    #: Launch the unsent subjobs, with those whose submit was left half done.
     SEND = enum.auto()
+    #: Have the schedd confirm that no start barrier was left closed.
+    OPEN_BARRIERS = enum.auto()
     #: Give up the submitter's lease: for good, or until the wait is over.
     RELEASE = enum.auto()
     HAND_BACK = enum.auto()
@@ -48,6 +52,8 @@ class Facts(NamedTuple):
     submitter: Lease
     #: Whether this client's last step of sending failed, and may have left a submit half done.
     send_failed: bool = False
+    #: Whether this client holds the lease, and a submit that was cut short may have left a start barrier closed.
+    cut_short: bool = False
     #: This is None if the client does not call back for this job.
     listener: Lease | None = None
     #: How many subjobs have an outcome to deliver, and for how many of them the callback is to be called now.
@@ -97,6 +103,8 @@ def _sending(facts: Facts, room: int) -> Step | None:
         return Step.TAKE_OVER
     if job.record.interrupted or job.count(stages.ANY_INTERRUPTED):
         return Step.REOPEN
+    if facts.cut_short and not (job.has_work and job.count([QUEUED])):  # One schedd's outage must not stop the sending.
+        return Step.OPEN_BARRIERS
     if job.has_work:
         return Step.SEND if room > 0 else None
     return Step.RELEASE
@@ -126,4 +134,4 @@ def is_sent(facts: Facts) -> bool:
         return True
     if job.record.changing or job.count(stages.OUTGOING):
         return False
-    return job.waiting or not (job.has_work or facts.send_failed or facts.submitter is Lease.FREE)
+    return job.waiting or not (job.has_work or facts.send_failed or facts.cut_short or facts.submitter is Lease.FREE)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError, StoreError
 from ..stores import NOBODY, Damaged, DamagedRecord, JobRecord, pages, stages
-from . import changes, reports
+from . import changes, reports, sending
 from .errors import NoSuchJob
 from .leases import Lease, change_record
 from .overview import count_stages
@@ -59,6 +59,7 @@ def recover_job(session: Session, record: JobRecord) -> tuple[int, int]:
         if marks_whole_job and not record.interrupted:
             failed += untouched
             change_record(store, record, lambda r: r._replace(interrupted=True) if r.version == record.version else r)
+        sending.open_barriers(session, record)
     if adopted or failed:
         log.info("Recovered %s: %d adopted, %d not submitted", record.name, adopted, failed)
     return adopted, failed

@@ -5,11 +5,11 @@ import os
 
 from ..htcondor import COMPLETE, ConfigurationError
 from ..stores import JobRecord
-from . import changes, comparing, pipelines, reports, updates
+from . import changes, comparing, pipelines, reports, sending, updates
 from .comparing import Comparison
 from .driver_job import DriverJob
 from .errors import DriverError, JobExists
-from .leases import change_record, with_work_to_do
+from .leases import Lease, change_record, with_work_to_do
 from .loop import Loop
 from .overview import Overview
 from .plan import Interest
@@ -121,4 +121,6 @@ def _start_sending(loop: Loop, job: Overview, detach: bool) -> None:
         else:
             loop.follow(job.record, Interest.RUN)
             return
+    if not job.waiting and loop.session.leases.held_by(job.record.submitter) is Lease.FREE:
+        sending.take_over(loop.session, job.record)  # This keeps a `recover` from failing the unsent subjobs first.
     pipelines.send(loop, job.record)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from ..htcondor import PulsarLikeError, StoreError
+from ..htcondor import QUEUED, PulsarLikeError, StoreError
 from ..htcondor.core.attempt import NOT_SUBMITTED
 from ..htcondor.ledger.base import give_up, load
 from ..stores import JobRecord, Store, Subjob, pages, stages
@@ -15,10 +15,16 @@ from .session import Session
 
 
 def take_over(session: Session, record: JobRecord) -> None:
-    """Take the submitter's lease, and open any start barrier that an earlier try has left closed."""
+    """Take the submitter's lease, and have the manager recover what is in flight. `send` finishes the rest."""
     if session.leases.acquire(record, "submitter").submitter == session.leases.me:
         for job_ids in pages(session.store.ids_in(record.uid, stages.IN_FLIGHT)):
             session.manager(record.manager).recover(job_ids)
+
+
+def open_barriers(session: Session, record: JobRecord) -> None:
+    for job_ids in pages(session.store.ids_in(record.uid, [QUEUED])):
+        session.manager(record.manager).open_barriers(job_ids)
+    session.leases.cut_short.discard(record.uid)
 
 
 def reopen_interrupted(session: Session, record: JobRecord) -> None:

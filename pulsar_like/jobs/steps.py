@@ -39,6 +39,8 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
             sending.reopen_interrupted(session, record)
         case Step.SEND:
             sending.send(session, record, view.plan.room)
+        case Step.OPEN_BARRIERS:
+            sending.open_barriers(session, record)
         case Step.HAND_BACK:
             replace_record(store, record._replace(submitter=NOBODY))
         case Step.LISTEN:

@@ -72,6 +72,9 @@ class ManagerInterface(ABC):
         """Check jobs' settings, and pin what depends on this process, before the jobs are stored for later."""
         return list(specs)
 
+    def open_barriers(self, job_ids: Iterable[str]) -> None:  # noqa: B027
+        """Make sure that those of the jobs that are queued can start without any further call, or raise."""
+
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         """Begin a new attempt, for `launch` to start, of each job whose latest outcome is still the one given."""
         return [attempt.job_id for attempt in reopen(self.ledger, outcomes, notes)]

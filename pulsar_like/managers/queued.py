@@ -85,6 +85,9 @@ class _QueuedManager(ManagerInterface):
     def recover(self, job_ids: Iterable[str] | None = None) -> dict[str, JobStatus]:
         return self.engine.recover(job_ids)
 
+    def open_barriers(self, job_ids: Iterable[str]) -> None:
+        self.engine.open_barriers(job_ids)
+
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         return self.engine.reopen(outcomes, notes)
 

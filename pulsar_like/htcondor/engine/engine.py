@@ -205,22 +205,28 @@ class Engine:
 
     def kill(self, job_ids: Iterable[str]) -> dict[str, JobStatus]:
         """Cancel the jobs that have not ended, whether or not they are in the queue yet."""
-        job_ids = id_list(job_ids)
+        job_ids, outcomes = id_list(job_ids), {}
         # The schedd removes one part of very many jobs while the next is recorded. The last jobs go first, so that
         # they do not start in the slots that the earlier ones leave.
         count = max(1, min(_MOST_CANCEL_PARTS, len(job_ids) // _FEWEST_PER_CANCEL))
         for part in reversed(range(count)):
-            self._cancel(job_ids[len(job_ids) * part // count : len(job_ids) * (part + 1) // count], wait=part == 0)
-        return self.status(job_ids)
+            start, end = len(job_ids) * part // count, len(job_ids) * (part + 1) // count
+            outcomes.update(self._cancel(job_ids[start:end], wait=part == 0))
+        if len(outcomes) < len(job_ids):  # Some records are damaged, or not an engine's.
+            return self.status(job_ids)
+        return {job_id: outcomes[job_id] for job_id in job_ids}
 
-    def _cancel(self, job_ids: Sequence[str], wait: bool) -> None:
+    def _cancel(self, job_ids: Sequence[str], wait: bool) -> dict[str, JobStatus]:
         left = job_ids
+        outcomes: dict[str, JobStatus] = {}
         while left:  # A job that is submitted or retried meanwhile may have ended too, so it gets another look.
             seen = {a.job_id: (a.tag, a.cluster) for a in self._asker.look_before_cancel(left)}
             stored = update(self._ledger, self._load(left), functools.partial(_cancelled_if_seen, seen))
             self._deferred.discard(left)
             self._note_ended(stored, SCHEDD_WAIT_SECONDS if wait else 0)
+            outcomes.update((attempt.job_id, attempt.status) for attempt in stored if attempt.status.final)
             left = [attempt.job_id for attempt in stored if attempt.phase == LIVE]
+        return outcomes
 
     def _note_ended(self, attempts: Sequence[Attempt], timeout: float) -> None:
         """Take in attempts that we have just ended, and give the schedd a moment to remove them."""
@@ -259,6 +265,21 @@ class Engine:
         if errors:
             raise errors[0]
         return self.status(job_ids)
+
+    def open_barriers(self, job_ids: Iterable[str]) -> None:
+        """Make sure that those of the jobs that are queued are free to start. Raises ScheddError.
+
+        `recover` and `status` open barriers too, but say nothing if the schedd does not answer. So this is for a caller
+        that is not going to look at the jobs again.
+        """
+        errors = []
+        for route, group in by_route(filter(_may_be_closed, self._load(job_ids))).items():
+            try:
+                self._schedds.submit_once(route).open_abandoned_barriers(group)
+            except (ScheddError, ConfigurationError) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def reopen(self, outcomes: Mapping[str, JobStatus], notes: Notes | None = None) -> list[str]:
         """Begin a new attempt, for `launch` to send, of each job whose latest outcome is still the one given.

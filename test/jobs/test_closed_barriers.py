@@ -1,0 +1,69 @@
+"""A submitter stops after it has recorded a cluster, and before it has opened the cluster's start barrier."""
+
+import contextlib
+
+import pytest
+from support import pools
+
+from pulsar_like import Client, JobSpec, ScheddError
+from pulsar_like.htcondor.schedd.helper import HelperClient
+from pulsar_like.jobs.loop import Loop
+
+# No poll asks the schedd within a test, so only recovery can open the barrier.
+CONFIG = {"manager": {"outage_grace": 0, "query_interval": 3600}}
+IDLE = JobSpec(["true"], settings={"requirements": "false"})
+
+
+@contextlib.contextmanager
+def unanswered(*calls):
+    def fail(*_):
+        raise ScheddError("no answer")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for call in calls:
+            patch.setattr(HelperClient, call, fail)
+        yield
+
+
+@pytest.fixture
+def left_closed(pool):
+    with unanswered("edit"), pytest.raises(ScheddError), Client(CONFIG) as client:
+        client.submit([IDLE], name="job").wait_submitted()
+    assert pools.closed(pool)
+    yield
+    with Client(CONFIG) as client:
+        client.job("job").cancel()
+
+
+def test_a_recovery_during_an_outage_leaves_the_barrier_to_the_next_one(pool, left_closed):
+    with unanswered("query", "edit"), Client(CONFIG) as client:
+        assert "no answer" in client.reconcile().problems[0]
+    Client(CONFIG).close()
+    assert not pools.closed(pool)
+
+
+def test_a_submit_during_an_outage_does_not_pass_for_finished(pool, left_closed):
+    with unanswered("query", "edit"), pytest.raises(ScheddError), Client(CONFIG, recover=False) as client:
+        client.submit([IDLE], name="job").wait_submitted()
+    with Client(CONFIG, recover=False) as client:
+        assert client.submit([IDLE], name="job").wait_submitted().state == "queued"
+    assert not pools.closed(pool)
+
+
+def test_an_update_opens_the_barriers_of_the_rows_that_it_keeps(pool, left_closed):
+    with Client(CONFIG, recover=False) as client:
+        report = client.submit([IDLE, IDLE], name="job", update=True).wait_submitted()
+    assert report.counts == {"queued": 2} and not pools.closed(pool)
+
+
+def test_recovery_does_not_fail_the_rows_of_a_job_that_this_client_has_just_submitted_again(pool, monkeypatch):
+    with unanswered("submit"), pytest.raises(ScheddError), Client(CONFIG) as client:
+        client.submit([IDLE], name="job").wait_submitted()
+    with Client(CONFIG, recover=False) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(Loop, "_start_thread", lambda _: None)
+            job = client.submit([IDLE], name="job")
+            client.recover()
+        [result] = job.wait_submitted().subjobs
+        job.cancel()
+    assert (result.state, result.attempt) == ("queued", 1)
