@@ -236,3 +236,25 @@ def test_check_counts_the_machines_that_share_the_directory(unshared, tmp_path):
     report = check({"managers": {**managers, "spooled": {"type": "queued_htcondor", "spool": True}}})
     told = {s.name: [finding.message.partition(" (")[0] for finding in s.findings] for s in report.sections}
     assert told == {**dict.fromkeys(managers, ["0 of the pool's 1 machine(s) share this directory"]), "spooled": []}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"should_transfer_files": "IF_NEEDED"}, {"preserve_relative_paths": False}],
+    ids=["default", "if-needed", "no-launcher"],
+)
+def test_the_wait_for_inputs_does_not_count_as_walltime(unshared, tmp_path, settings):
+    slow = tmp_path / "pipe" / "slow"
+    slow.parent.mkdir()
+    os.mkfifo(slow)
+    settings = {**settings, "request_walltime": 8}
+    spec = shell("cp slow r", tmp_path, inputs=[f"file://{slow}"], outputs=["r"], settings=settings)
+    with manager_of(directory=tmp_path / "state") as manager, open(slow, "r+b", buffering=0) as pipe:
+        manager.launch({"job": spec})
+        past_the_limit = "JobStatus == 2 && time() - EnteredCurrentStatus > 12"
+        wait_for(lambda: pools.queue(unshared, f"JobStatus == 5 || {past_the_limit}"), what="the limit to pass")
+        pipe.write(b"late\n")
+        pipe.close()
+        assert outcomes(finish(manager, ["job"])) == {"job": "complete"}
+    assert (tmp_path / "r").read_text() == "late\n"

@@ -14,12 +14,8 @@ _SPOOL_LIFETIME = 10 * 86400
 #: For the jobs that meet this constraint, TransferInput is therefore set to the original list, less its full paths.
 SPOOLED_WITH_PATHS = "PreserveRelativePaths =?= true && SUBMIT_TransferInput =!= undefined"
 SPOOLED_INPUTS = 'replaceAll("(?<![^, ])/[^,]*/", SUBMIT_TransferInput, "")'
-# In a scratch directory the launcher keeps the time limit. The schedd's clock then starts once the inputs are there,
-# and allows ten minutes for the outputs to come back.
-_LAUNCHER_ALLOWANCE = (
-    "ifThenElse((TransferInFinished >= JobCurrentStartDate) =?= true,"
-    " TransferInFinished - JobCurrentStartDate + 600, 0)"
-)
+# In a scratch directory the launcher keeps the time limit, and the schedd allows this long for outputs to come back.
+_SECONDS_FOR_OUTPUTS = 600
 # After a job has ended without one of its outputs or markers, 23.9 keeps its slot until this time is up. The machine's
 # own default is ten minutes.
 _VACATE_TIME = 'ifThenElse(regexp("Version: 2[34][.]", TARGET.CondorVersion), 10, undefined)'
@@ -73,19 +69,33 @@ def _limits(destination: Destination, launched: bool) -> dict[str, str]:
         over = f"(JobStatus == 1 && {_FAILED_STARTS} >= {destination['max_held_count']})"
         why = f'strcat("its container failed to start ", {_FAILED_STARTS}, " time(s). ", VacateReason ?: "")'
         limits.append((over, SUBCODE_NO_START, why))
-    for key, status, ours in (("max_idle_time", 1, SUBCODE_IDLE), ("request_walltime", 2, SUBCODE_WALLTIME)):
-        if destination[key]:
-            limit = destination[key]
-            if launched and key == "request_walltime":
-                limit = f"{limit} + {_LAUNCHER_ALLOWANCE}"
-            over = f"(JobStatus == {status} && time() - EnteredCurrentStatus > {limit})"
-            limits.append((over, ours, f'"{key} of {format_duration(destination[key])} exceeded"'))
+    idle_time, walltime = destination["max_idle_time"], destination["request_walltime"]
+    if idle_time:
+        over = f"(JobStatus == 1 && time() - EnteredCurrentStatus > {idle_time})"
+        limits.append((over, SUBCODE_IDLE, f'"max_idle_time of {format_duration(idle_time)} exceeded"'))
+    if walltime:
+        over = f"(JobStatus == 2 && {_has_run_longer_than(walltime, launched)})"
+        limits.append((over, SUBCODE_WALLTIME, f'"request_walltime of {format_duration(walltime)} exceeded"'))
     for over, ours, why in limits:
         # Our test goes first, so that an undefined or erroneous expression of the user's cannot mask it.
         hold = f"{over} || ({hold})" if hold else over
         subcode = f"ifThenElse({over}, {ours}, {subcode})"
         reason = f"ifThenElse({over}, {why}, {reason})"
     return {"periodic_hold": hold, "periodic_hold_subcode": subcode, "periodic_hold_reason": reason} if limits else {}
+
+
+def _has_run_longer_than(seconds: int, launched: bool) -> str:
+    """HTCondor calls a job running while it still waits for its inputs. That time is not the job's."""
+    has_inputs = "(TransferInFinished >= JobCurrentStartDate) =?= true"
+    expects_no_inputs = "TransferringInput =!= true"
+    allowed_in_scratch = seconds
+    if launched:  # The launcher itself is copied, so a transfer is certain to come.
+        expects_no_inputs += ' && ShouldTransferFiles =!= "YES"'
+        allowed_in_scratch += _SECONDS_FOR_OUTPUTS
+    return (
+        f"ifThenElse({has_inputs}, time() - TransferInFinished > {allowed_in_scratch},"
+        f" {expects_no_inputs} && time() - EnteredCurrentStatus > {seconds})"
+    )
 
 
 def _memory_steps(destination: Destination) -> tuple[str, str]:
