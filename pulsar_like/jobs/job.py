@@ -4,7 +4,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from ..htcondor import QUEUED, SUBMITTING, ConfigurationError, PulsarLikeError
+from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError
 from ..htcondor.core.settings import overlaid, with_absolute_paths
 from ..stores import JobRecord, indexed_label, pages, stages
 from . import changes, pipelines, reports, updates
@@ -186,10 +186,7 @@ class Job:
     def why_idle(self, indices: Iterable[int] | None = None) -> dict[int, str]:
         """Say, by index, why each queued subjob has not started. It asks the pool, and raises ScheddError."""
         picked = self._refresh(indices)
-        chosen = range(self.size) if picked is None else set(picked)
-        queued = {e.id: e.position for e in self._store.each(self._record.uid, [QUEUED]) if e.position in chosen}
-        reasons = self._session.manager(self._record.manager).why_idle(list(queued)) if queued else {}
-        return {queued[job_id]: reason for job_id, reason in reasons.items()}
+        return reports.why_idle(self._session, self._record, range(self.size) if picked is None else set(picked))
 
     def logs(
         self, indices: Iterable[int] | None = None, *, stderr: bool = False, follow: bool = False

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
-from ..htcondor import FAILED, HELD, LOST, ConfigurationError
+from ..htcondor import FAILED, HELD, LOST, QUEUED, ConfigurationError
 from ..managers import ManagerInterface
 from ..stores import DamagedRecord, Entry, JobRecord, Store, Subjob, pages, stages
 from . import changes
@@ -76,6 +76,16 @@ def as_of(session: Session, record: JobRecord, positions: Iterable[int] | None =
     """Do what `Job.as_of` describes."""
     job_ids = list(session.store.ids_in(record.uid, stages.IN_FLIGHT, positions))
     return session.manager(record.manager).as_of(job_ids) if job_ids else None
+
+
+def why_idle(session: Session, record: JobRecord, positions: Container[int]) -> dict[int, str]:
+    """Do what `Job.why_idle` describes."""
+    queued = (entry for entry in session.store.each(record.uid, [QUEUED]) if entry.position in positions)
+    found: dict[int, str] = {}
+    for page in pages(queued, _IDS_PER_QUESTION):
+        reasons = session.manager(record.manager).why_idle([entry.id for entry in page])
+        found.update((entry.position, reasons[entry.id]) for entry in page if entry.id in reasons)
+    return found
 
 
 def subjobs(store: Store, record: JobRecord, positions: Iterable[int] | None = None) -> Iterator[Subjob]:
