@@ -105,7 +105,8 @@ class ClientsSchedule(Schedule):
 
     def wait_for_all(self, client, names):
         """With no more faults, the jobs have to end. Return their reports."""
-        for pause in PAUSES:
+        # A hold's grace can use up most of PAUSES, and then `max_in_flight=1` still takes a round for each row.
+        for pause in (*PAUSES, *[6] * 12):
             reports = {}
             for name in names:
                 with contextlib.suppress(TimeoutError):
