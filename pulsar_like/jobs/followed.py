@@ -56,6 +56,8 @@ class FollowedJob:
     error_reported: bool = False
     #: Until then, a full queue is waited out instead of being an error.
     expects_room_until: float = -math.inf
+    #: Since when the schedd has not answered whether the job's start barriers are open.
+    unanswered_since: float | None = None
     #: From then on it is read and polled, even if nobody needs its news.
     poll_at: float = -math.inf
     #: A new job that fits into one batch has this event, which is set after the launch, and dropped if that failed.

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..htcondor import PulsarLikeError
-from ..htcondor.core.errors import ScheddFull
+from ..htcondor.core.errors import ScheddError
 from ..htcondor.core.log_once import LogOnce
 from ..managers import ManagerInterface
 from ..managers.workers import Workers
@@ -274,16 +274,18 @@ class Loop:
             step()
 
     def _take(self, jobs: list[FollowedJob], lane: Lane, step: Step, call: Callable[[], object]) -> None:
-        failure, is_full_queue = None, False
+        failure, will_pass = None, False
         try:
             self.session.check_open()
             if step is Step.SEND and not self.session.manager(jobs[0].record.manager).durable:
                 self.runs_here.add(jobs[0].record.uid)
             try:
                 call()
-            except ScheddFull as error:
-                is_full_queue = steps.will_make_room(self.session, jobs[0], error, self._warned)
-                if not is_full_queue:
+                if step is Step.OPEN_BARRIERS:
+                    jobs[0].unanswered_since = None
+            except ScheddError as error:
+                will_pass = steps.will_pass(self.session, jobs[0], step, error, self._warned)
+                if not will_pass:
                     raise
         except BaseException as error:
             failure = error
@@ -292,10 +294,10 @@ class Loop:
                 job.busy.discard(lane)
                 job.errors.pop(lane, None)
                 if step in (Step.SEND, Step.TAKE_OVER):
-                    job.send_failed = is_full_queue or failure is not None
+                    job.send_failed = will_pass or failure is not None
                 if failure and step is Step.SEND:
                     self.session.leases.cut_short.add(job.record.uid)
-                if failure or is_full_queue:
+                if failure or will_pass:
                     rest = REST_SECONDS if failure and lane is Lane.SEND else SHORT_REST_SECONDS
                     job.resume_at[lane] = self._timer.monotonic() + rest
                 if job.launched and lane is Lane.SEND:

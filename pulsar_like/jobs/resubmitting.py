@@ -5,7 +5,7 @@ import os
 
 from ..htcondor import COMPLETE, ConfigurationError
 from ..stores import JobRecord
-from . import changes, comparing, pipelines, reports, sending, updates
+from . import changes, comparing, pipelines, reports, updates
 from .comparing import Comparison
 from .driver_job import DriverJob
 from .errors import DriverError, JobExists
@@ -122,5 +122,5 @@ def _start_sending(loop: Loop, job: Overview, detach: bool) -> None:
             loop.follow(job.record, Interest.RUN)
             return
     if not job.waiting and loop.session.leases.held_by(job.record.submitter) is Lease.FREE:
-        sending.take_over(loop.session, job.record)  # This keeps a `recover` from failing the unsent subjobs first.
+        loop.session.leases.acquire(job.record, "submitter")  # Otherwise `recover` could fail the unsent subjobs first.
     pipelines.send(loop, job.record)

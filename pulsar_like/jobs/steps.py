@@ -2,7 +2,7 @@
 
 import logging
 
-from ..htcondor.core.errors import ScheddFull
+from ..htcondor.core.errors import AccessDenied, ScheddError, ScheddFull
 from ..htcondor.core.log_once import LogOnce
 from ..stores import NOBODY, Damaged, stages
 from . import changes, recovery, sending, updates
@@ -52,7 +52,19 @@ def take_step(session: Session, callbacks: Callbacks | None, step: Step, view: V
             replace_record(store, record._replace(listener=""))
 
 
-def will_make_room(session: Session, job: FollowedJob, error: ScheddFull, warned: LogOnce) -> bool:
+def will_pass(session: Session, job: FollowedJob, step: Step, error: ScheddError, warned: LogOnce) -> bool:
+    """Say whether a step that has failed is just to be tried again, without an error for whoever waits for the job."""
+    if isinstance(error, ScheddFull):
+        return _will_make_room(session, job, error, warned)
+    if step is not Step.OPEN_BARRIERS or isinstance(error, AccessDenied):
+        return False  # A launch has waited out the outage by itself.
+    now, destination = session.timer.monotonic(), getattr(session.manager(job.record.manager), "destination", None)
+    if job.unanswered_since is None:
+        job.unanswered_since = now
+    return destination is not None and now < job.unanswered_since + destination.patience
+
+
+def _will_make_room(session: Session, job: FollowedJob, error: ScheddFull, warned: LogOnce) -> bool:
     """Say whether a full queue has subjobs of this store, or had them lately, so that room will come."""
     uids = [record.uid for record in session.store.jobs(damaged=Damaged())]
     now = session.timer.monotonic()

@@ -1,11 +1,13 @@
 """A submitter stops after it has recorded a cluster, and before it has opened the cluster's start barrier."""
 
 import contextlib
+from unittest.mock import Mock
 
 import pytest
 from support import pools
 
 from pulsar_like import Client, JobSpec, ScheddError
+from pulsar_like.htcondor import Engine
 from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.jobs.loop import Loop
 
@@ -67,3 +69,36 @@ def test_recovery_does_not_fail_the_rows_of_a_job_that_this_client_has_just_subm
         [result] = job.wait_submitted().subjobs
         job.cancel()
     assert (result.state, result.attempt) == ("queued", 1)
+
+
+def test_a_wait_sits_out_an_outage_in_which_the_barrier_cannot_be_checked(pool, monkeypatch):
+    config, refusals = {"manager": {**CONFIG["manager"], "outage_grace": 600}}, []
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError), Client(config) as client:
+        patch.setattr(HelperClient, "edit", Mock(side_effect=RuntimeError))
+        client.submit([IDLE], name="job").wait_submitted()
+    open_barriers = Engine.open_barriers
+
+    def after_two_refusals(engine, job_ids):
+        if len(refusals) < 2:
+            refusals.append(job_ids)
+            raise ScheddError("no answer")
+        open_barriers(engine, job_ids)
+
+    monkeypatch.setattr(Engine, "open_barriers", after_two_refusals)
+    with Client(config, recover=False) as client:
+        job = client.job("job")
+        assert job.wait_submitted().state == "queued"
+        assert len(refusals) == 2 and not pools.closed(pool)
+        job.cancel()
+
+
+def test_a_repeated_submit_leaves_the_schedd_to_the_loop(pool, left_closed, monkeypatch):
+    """A Ctrl-C in such a call would leave the lease with a live client that does not follow the job."""
+    with Client(CONFIG, recover=False) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(Loop, "_start_thread", lambda _: None)
+            patch.setattr(HelperClient, "query", query := Mock(return_value=[]))
+            job = client.submit([IDLE], name="job")
+        query.assert_not_called()
+        job.wait_submitted()
+    assert not pools.closed(pool)
