@@ -31,6 +31,7 @@ def dying_client(store, **options):
     """A client that sends nothing, as if it were killed first."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setattr(loop.Loop, "follow", lambda *_: None)
+        patch.setattr(loop.Loop, "send_new_job", lambda *_: None)
         client = Client(store=store, recover=False, **options)
         stack.callback(client.close, wait=False)
         yield client
