@@ -11,6 +11,7 @@ from ..htcondor import Attempt, ConfigurationError, Ledger, StoreError
 from ..htcondor.core.attempt import CANCELLATION
 from ..htcondor.core.retrying import retry_store
 from ..htcondor.ledger.base import Change
+from .filesystems import wait_for_file_clock
 from .records import AttemptColumns, DamagedRecord, Entry, JobRecord, JobRow, Subjob, decoded_attempt, subjob_key
 
 T = TypeVar("T")
@@ -88,6 +89,8 @@ class Store(Ledger):
             writes.append(AttemptWrite(key or old.job_id, old.revision, old.tag, AttemptColumns.of(new), ended))
         if loose:
             self.add_subjobs(loose)
+        if any(write.ended for write in writes):
+            wait_for_file_clock(now)  # An edit by whoever learns of an outcome must not look like the job's own work.
         return sum(map(self._write_attempts, pages(writes))) == len(writes)
 
     def job(self, name: str) -> JobRecord | None:

@@ -1,14 +1,24 @@
-"""Finding out whether other machines may share a file, and whether they would see its locks."""
+"""Knows about file systems: whether other machines may share a file and see its locks, and how files are dated."""
 
 import contextlib
 import os
 import re
+import sys
+import time
 from typing import NamedTuple
 
 MOUNTS = "/proc/self/mounts"
 # A type that is not listed is taken for a network's, since that mistake costs only speed.
 _LOCAL = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|tmpfs|ramfs|overlay|rootfs|ecryptfs|apfs|hfs")
 _LOCAL_LOCKS = re.compile(r"nolock|local_lock=(all|posix)|localflock|nobrl|fuse\.(sshfs|s3fs|gcsfuse|rclone)")
+# Linux dates files by CLOCK_REALTIME_COARSE, which moves on every 1 to 10 ms. Python has no name for it.
+_FILE_CLOCK, _LONGEST_LAG = 5, 0.05
+
+
+def wait_for_file_clock(moment: float) -> None:
+    """Return once a file that is changed is dated later than this moment, which has just passed."""
+    while sys.platform == "linux" and 0 <= moment - time.clock_gettime(_FILE_CLOCK) < _LONGEST_LAG:
+        time.sleep(0.001)
 
 
 class Mount(NamedTuple):

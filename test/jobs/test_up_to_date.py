@@ -1,5 +1,6 @@
 """`complete` means up to date: an update reruns what has changed, and nothing else. test/site has it on a pool."""
 
+import contextlib
 import csv
 import json
 import os
@@ -11,7 +12,9 @@ from support.commands import cli, cli_json
 
 from pulsar_like import Client, JobExists, JobSpec
 from pulsar_like.home import default_home
+from pulsar_like.htcondor import Attempt, JobStatus
 from pulsar_like.jobs import fingerprints
+from pulsar_like.stores import open_store
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 
@@ -260,3 +263,14 @@ def test_the_command_names_reasons_dropped_outputs_and_origins(project):
     row = next(csv.DictReader(cli("status", "one", "--csv")[0].splitlines()))
     assert (row["cwd"], row["inputs"], row["outputs"]) == (str(project), "b.in", "b.out")
     assert "2000" < row["started_at"] <= row["ended_at"]
+
+
+def test_a_file_that_is_changed_the_moment_an_outcome_is_recorded_is_not_taken_for_the_jobs_work(store):
+    """Files are stamped by a clock that is some milliseconds behind."""
+    with contextlib.closing(open_store(store)) as opened:
+        for number in range(100):
+            sent = Attempt(f"job{number}", tag="tag")
+            assert opened.write([(Attempt(sent.job_id), sent.closed(JobStatus("complete"))._replace(revision=1))])
+            Path(sent.job_id).touch()
+            [row] = opened.subjobs_by_key([sent.job_id])
+            assert os.stat(sent.job_id).st_ctime > row.ended
