@@ -30,7 +30,7 @@ def ask(manager: ManagerInterface, entries: Iterable[Entry]) -> tuple[int, set[s
         statuses = manager.status([entry.id for entry in page])
         for entry in page:
             status = statuses[entry.id]
-            if status.state == LOST and status.message:
+            if status.state == LOST and status.failure:  # Without a failure, its job has just been forgotten.
                 raise DamagedRecord(status.message)
             if status.state != stages.STATE_OF[entry.stage]:
                 changed.add(entry.job)

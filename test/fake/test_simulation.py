@@ -52,6 +52,15 @@ def test_a_rare_schedule_breaks_no_promise(tmp_path, seed):
     assert simulation.run(seed, tmp_path, "engine").happened
 
 
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [("scripts", 91912), ("jobs", 74250)],
+    ids=["a rerun cannot read its earlier run's removal", "a job is forgotten during a poll"],
+)
+def test_a_rare_schedule_of_another_kind_breaks_no_promise(tmp_path, kind, seed):
+    assert simulation.run(seed, tmp_path, kind).happened
+
+
 def test_a_seed_replays_in_another_process(tmp_path):
     code = f"import simulation\nfor seed in range(10, 53): print(simulation.run(seed, {str(tmp_path)!r}).trace())"
     environment = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path))

@@ -14,6 +14,7 @@ from ..core.attempt import Attempt
 from ..core.errors import StoreError
 from ..ledger.base import Ledger, load, update
 from ..ledger.files import FileLedger
+from ..ledger.journal import DamagedJournal
 from .removals import RemovalQueue
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ _UNRECORDED_LIFETIME = 7 * 86400
 class _RemovalLedger(FileLedger):
     #: The attempts that owed a removal when this was written or read.
     owing: Sequence[Attempt] = ()
+    #: Why it could not be read this time.
+    error: StoreError | None = None
 
     def __init__(self, directory: str) -> None:
         super().__init__(directory, lambda _: os.path.join(directory, "ledger"))
@@ -48,8 +51,15 @@ class DetachedRemovals:
         self._queue.add(ledger, ledger.owing)
 
     def may_be_running(self, job_ids: Container[str]) -> list[Attempt]:
-        """Return these jobs' attempts that have yet to leave the queue. Only a recorded cluster can have started."""
-        owing = (attempt for ledger in self._read_directory() for attempt in ledger.owing)
+        """Return these jobs' attempts that have yet to leave the queue. Only a recorded cluster can have started.
+
+        Raises StoreError while a ledger cannot be read, since it may hold such an attempt.
+        """
+        ledgers = self._read_directory()
+        for ledger in ledgers:
+            if ledger.error:
+                raise ledger.error
+        owing = (attempt for ledger in ledgers for attempt in ledger.owing)
         return [attempt for attempt in owing if attempt.job_id in job_ids and attempt.cluster is not None]
 
     def _read_directory(self) -> list[_RemovalLedger]:
@@ -66,8 +76,13 @@ class DetachedRemovals:
         ledger = _RemovalLedger(os.path.join(self._root, name))
         try:
             attempts = load(ledger, ledger.unsettled())
+            if not attempts and os.path.isdir(ledger.root):
+                with contextlib.suppress(DamagedJournal):
+                    ledger.read([name])  # This raises for a journal that cannot be read, which `unsettled` passes over.
         except StoreError as error:
             log.warning("An ended job may still be in the queue, and cannot be removed: %s", error)
+            if not isinstance(error, DamagedJournal):  # That never passes, and must not stop every launch.
+                ledger.error = error
             return ledger
         ledger.owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
         with contextlib.suppress(OSError):
