@@ -84,7 +84,7 @@ def test_a_paused_schedd_makes_a_laptop_say_how_old_its_knowledge_is(site, users
         (seen, _), (unseen, error) = on_all(laptops, "status", "job", "--json", code=3)
         assert json.loads(seen)["state"] == "running" and running_at <= json.loads(seen)["as_of"] <= time.time()
         assert json.loads(unseen)["state"] == "queued" and began <= json.loads(unseen)["as_of"] <= running_at
-        assert re.search(r"The schedd did not answer, so this is up to \w+ old", error)
+        assert re.search(r"The schedd did not answer, so this is up to (\d+[hms] )+old", error)
         assert not re.search(r"\blogs?\b", error)
         for process in listings:
             assert "The schedd did not answer" in commands.finish(process, 3)[1]
