@@ -42,6 +42,8 @@ HOG = f"exec {sys.executable} -c 'import time; kept = b\"x\" * 150_000_000; time
 LIMITED = {"allowed_job_duration": 15}
 MISSING = {"outputs": ["never-made"]}
 IN_SCRATCH = {"should_transfer_files": "YES"}
+#: The pool's one machine shares the directory, so a job that did not ask to travel would be kept on such machines.
+FAR_AWAY = {"+FarAway": True, "should_transfer_files": "IF_NEEDED"}
 STREAMED = {"stream_output": True, "stream_error": True}
 SECOND_RUN_HELD = "NumJobStarts > 1 && JobStatus == 2 && time() - EnteredCurrentStatus > 2"
 
@@ -95,8 +97,8 @@ CASES = {
 LOCAL = ("crash_and_no_output", "signal_and_no_output", "no_output", *(name for name in CASES if "success" in name))
 #: These need no second opinion from a spooled job.
 NOTES = {
-    "far": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True, "should_transfer_files": "IF_NEEDED"}),
-    "far_unlaunched": ("mkdir o; echo 1 > o/r", {}, {"+FarAway": True, "preserve_relative_paths": False}),
+    "far": ("mkdir o; echo 1 > o/r", {}, FAR_AWAY),
+    "far_unlaunched": ("mkdir o; echo 1 > o/r", {}, {**FAR_AWAY, "preserve_relative_paths": False}),
     "far_with_files": ("mkdir o; echo 1 > o/r", {"outputs": ["o/r"]}, {"+FarAway": True}),
     "near": ("true", {}, {}),
     "stopped": ("echo progress; exec sleep 100", {}, {**LIMITED, **IN_SCRATCH}),
@@ -124,6 +126,7 @@ def ended(directory):
     except SandboxError as error:
         unavailable(f"no HTCondor pool: {error}")
     with pool, pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        pools.await_machine(pool)  # How a job that names no files is sent depends on the machines that are known.
         for name, value in pool.environ.items():
             patch.setenv(name, value)
         managers = {}
