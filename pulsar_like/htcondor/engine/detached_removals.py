@@ -8,13 +8,12 @@ import os
 import shutil
 import time
 import uuid
-from typing import Container, Sequence
+from typing import Container, Iterable, Sequence
 
 from ..core.attempt import Attempt
 from ..core.errors import StoreError
 from ..ledger.base import Ledger, load, update
 from ..ledger.files import FileLedger
-from ..ledger.journal import DamagedJournal
 from .removals import RemovalQueue
 
 log = logging.getLogger(__name__)
@@ -23,13 +22,16 @@ _UNRECORDED_LIFETIME = 7 * 86400
 
 
 class _RemovalLedger(FileLedger):
-    #: The attempts that owed a removal when this was written or read.
-    owing: Sequence[Attempt] = ()
-    #: Why it could not be read this time.
-    error: StoreError | None = None
-
     def __init__(self, directory: str) -> None:
         super().__init__(directory, lambda _: os.path.join(directory, "ledger"))
+        #: By job id, the attempts whose removal this process has yet to confirm.
+        self.owing: dict[str, Attempt] = {}
+        #: Why the ledger could not be read.
+        self.error: StoreError | None = None
+
+    def unsettled(self) -> list[str]:
+        """Raise StoreError if the one journal cannot be read, since it may name any job."""
+        return self._unsettled_in(self._locate(""))
 
 
 class DetachedRemovals:
@@ -39,27 +41,26 @@ class DetachedRemovals:
         self._root, self._queue = os.path.abspath(root), queue
         #: The ledgers that the queue has been given, by the names of their directories.
         self._ledgers: dict[str, _RemovalLedger] = {}
-        queue.on_confirmed = _delete_if_settled
+        queue.on_confirmed = _note_confirmed
         self._read_directory()
 
     def add(self, attempts: Sequence[Attempt]) -> None:
         """Store attempts of different jobs, which owe a removal."""
         name, by_id = uuid.uuid4().hex, {attempt.job_id: attempt for attempt in attempts}
         ledger = _RemovalLedger(os.path.join(self._root, name))
-        ledger.owing = update(ledger, map(Attempt, by_id), lambda blank: by_id[blank.job_id])
+        self._hand_over(ledger, update(ledger, map(Attempt, by_id), lambda blank: by_id[blank.job_id]))
         self._ledgers[name] = ledger
-        self._queue.add(ledger, ledger.owing)
 
     def may_be_running(self, job_ids: Container[str]) -> list[Attempt]:
         """Return these jobs' attempts that have yet to leave the queue. Only a recorded cluster can have started.
 
-        Raises StoreError while a ledger cannot be read, since it may hold such an attempt.
+        Raises StoreError while a ledger is unreadable or damaged, since it may hold such an attempt.
         """
-        ledgers = self._read_directory()
-        for ledger in ledgers:
+        owing: list[Attempt] = []
+        for ledger in self._read_directory():
             if ledger.error:
                 raise ledger.error
-        owing = (attempt for ledger in ledgers for attempt in ledger.owing)
+            owing += ledger.owing.values()
         return [attempt for attempt in owing if attempt.job_id in job_ids and attempt.cluster is not None]
 
     def _read_directory(self) -> list[_RemovalLedger]:
@@ -76,23 +77,29 @@ class DetachedRemovals:
         ledger = _RemovalLedger(os.path.join(self._root, name))
         try:
             attempts = load(ledger, ledger.unsettled())
-            if not attempts and os.path.isdir(ledger.root):
-                with contextlib.suppress(DamagedJournal):
-                    ledger.read([name])  # This raises for a journal that cannot be read, which `unsettled` passes over.
         except StoreError as error:
-            log.warning("An ended job may still be in the queue, and cannot be removed: %s", error)
-            if not isinstance(error, DamagedJournal):  # That never passes, and must not stop every launch.
-                ledger.error = error
+            ledger.error = StoreError(
+                f"An ended job may still be running, so no job is sent. {error}. If that cannot be mended, remove the"
+                f" jobs that should not be in the queue with condor_rm, and then delete {ledger.root}."
+            )
+            log.warning("%s", ledger.error)
             return ledger
-        ledger.owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
+        owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
         with contextlib.suppress(OSError):
             # An empty directory may be one that another process is filling just now.
-            if not ledger.owing and (attempts or time.time() > os.path.getmtime(ledger.root) + 3600):
+            if not owing and (attempts or time.time() > os.path.getmtime(ledger.root) + 3600):
                 shutil.rmtree(ledger.root)
-        self._queue.add(ledger, ledger.owing)
+        self._hand_over(ledger, owing)
         return ledger
 
+    def _hand_over(self, ledger: _RemovalLedger, owing: Sequence[Attempt]) -> None:
+        ledger.owing = {attempt.job_id: attempt for attempt in owing}
+        self._queue.add(ledger, owing)
 
-def _delete_if_settled(ledger: Ledger) -> None:
-    if isinstance(ledger, _RemovalLedger) and not ledger.unsettled():
-        shutil.rmtree(ledger.root, ignore_errors=True)
+
+def _note_confirmed(ledger: Ledger, job_ids: Iterable[str]) -> None:
+    if isinstance(ledger, _RemovalLedger):
+        for job_id in job_ids:
+            ledger.owing.pop(job_id, None)
+        if not ledger.owing:
+            shutil.rmtree(ledger.root, ignore_errors=True)

@@ -49,8 +49,8 @@ class RemovalQueue:
         self._lock = threading.Lock()
         self._waiting: dict[ScheddRoute, dict[_Key, _Removal]] = {}
         self._skipping_since: dict[ScheddRoute, float] = {}
-        #: This is called with a ledger whenever removals have been confirmed in it.
-        self.on_confirmed: Callable[[Ledger], None] = lambda _: None
+        #: This is called with a ledger and the jobs whose removals have been confirmed in it.
+        self.on_confirmed: Callable[[Ledger, Iterable[str]], None] = lambda ledger, job_ids: None
 
     def __len__(self) -> int:
         return sum(map(len, list(self._waiting.values())))
@@ -176,7 +176,7 @@ class RemovalQueue:
                 if latest and latest.attempt.tag == tag:
                     del self._waiting[route][ledger, job_id]
         self._task(route).rounds_in_vain = 0
-        self.on_confirmed(ledger)
+        self.on_confirmed(ledger, tags)
 
 
 def _send(lookup: Lookup, removals: Sequence[_Removal], errors: list[PulsarLikeError]) -> None:

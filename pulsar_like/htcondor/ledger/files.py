@@ -90,10 +90,13 @@ class FileLedger(Ledger):
         job_ids: list[str] = []
         for name in sorted(os.listdir(self.root)) if os.path.isdir(self.root) else ():
             try:
-                with self._journal(os.path.join(self.root, name)) as journal:
-                    unsettled = [job_id for job_id, attempt in journal.attempts.items() if not attempt.settled]
-                    job_ids += dict.fromkeys((*unsettled, *journal.damaged))
+                job_ids += self._unsettled_in(os.path.join(self.root, name))
             except StoreError as error:
                 log.warning("%s", error)
                 job_ids += [name] if self._has_own_directories and not name.startswith(".") else []
         return job_ids
+
+    def _unsettled_in(self, directory: str) -> list[str]:
+        with self._journal(directory) as journal:
+            unsettled = [job_id for job_id, attempt in journal.attempts.items() if not attempt.settled]
+            return list(dict.fromkeys((*unsettled, *journal.damaged)))
