@@ -302,7 +302,8 @@ class Loop:
                     job.resume_at[lane] = self._timer.monotonic() + rest
                 if job.launched and lane is Lane.SEND:
                     job.launched.set()
-                    job.launched = None if job.send_failed else job.launched
+                    if job.send_failed or job.record.uid in self.session.leases.cut_short:
+                        job.launched = None
                 if job.launched is None or job.is_hurried or job.view:
                     self.look_again([job])
             if failure:

@@ -78,7 +78,9 @@ def launch(session: Session, record: JobRecord, batch: Sequence[Subjob]) -> None
     except OSError as error:
         raise StoreError(f"The job's directory cannot be made: {error}") from None
     specs = {s.id: set_aside(describer.spec(s), stem_of(record, s.number), s.attempt_number()) for s in batch}
-    manager.launch(with_batch_name(specs, record.name, getattr(manager, "destination", None)), record.keep_going)
+    named = with_batch_name(specs, record.name, getattr(manager, "destination", None))
+    if any(status.state == QUEUED and status.message for status in manager.launch(named, record.keep_going).values()):
+        session.leases.cut_short.add(record.uid)  # One of several schedds has failed before it opened a start barrier.
     if batch and manager not in session.recording_managers:  # Otherwise the batch would be launched without end.
         if load(session.store, [batch[0].id])[0].revision == batch[0].revision:
             raise PulsarLikeError(f"The manager {manager.name} did not record in its ledger what it launched")

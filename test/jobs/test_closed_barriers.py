@@ -102,3 +102,15 @@ def test_a_repeated_submit_leaves_the_schedd_to_the_loop(pool, left_closed, monk
         query.assert_not_called()
         job.wait_submitted()
     assert not pools.closed(pool)
+
+
+def test_a_submit_does_not_pass_for_finished_if_one_of_several_schedds_fails_before_the_opening(pool, tmp_path):
+    (tmp_path / "same pool").write_text(pool.config_file.read_text())
+    two_ways = [{"htcondor_config": str(path)} for path in (pool.config_file, tmp_path / "same pool")]
+    config = {"manager": {**CONFIG["manager"], "htcondor_pools": two_ways}}
+    with unanswered("edit"), pytest.raises(ScheddError, match="no answer"), Client(config) as client:
+        client.submit([IDLE], name="job").wait_submitted()
+    assert pools.closed(pool)
+    with Client(config) as client:
+        assert not pools.closed(pool)
+        client.job("job").cancel()

@@ -115,7 +115,8 @@ class Engine:
 
         A job that cannot be submitted fails with the reason. Without `keep_going`, so do the jobs after it. If the
         schedd stays out of reach this raises ScheddError, and the jobs that are not in the queue stay `submitting`:
-        launch them again, or `abandon` them.
+        launch them again, or `abandon` them. Where several schedds share the work, one of them can fail just after it
+        has taken a job. That job is returned as `queued` with a message, and needs `status` or `open_barriers`.
 
         Similar jobs of one call share a cluster. The jobs of different calls never do.
         """
