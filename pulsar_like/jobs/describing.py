@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..htcondor import CANCELLED, Attempt, ConfigurationError, Destination, JobSpec, JobStatus
-from ..htcondor.core.attempt import INTERRUPTED
+from ..htcondor.core.attempt import INTERRUPTION
 from ..htcondor.core.mistakes import already_accepted
 from ..htcondor.core.settings import canonical_key, overlaid
 from ..stores import JobRecord, Subjob, stages
@@ -68,7 +68,7 @@ class RowDescriber:
             if state_of(record, subjob.stage) == WAITING and status.state != CANCELLED:
                 status = JobStatus(WAITING, message=self._waiting_message, attempt=status.attempt)
             elif subjob.stage == stages.UNTOUCHED and record.interrupted:
-                status = INTERRUPTED
+                status = INTERRUPTION
         stdout, stderr = self._streams(row, subjob.number, status.attempt)
         if "submit_commands" in row and status.external_id:
             stdout, stderr = _with_ids(stdout, status.external_id), _with_ids(stderr, status.external_id)

@@ -7,41 +7,35 @@ and whoever waits for a job calls it.
 """
 
 import functools
-import itertools
 import logging
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..htcondor import PulsarLikeError
 from ..htcondor.core.errors import ScheddError
 from ..htcondor.core.log_once import LogOnce
-from ..managers import ManagerInterface
 from ..managers.workers import Workers
-from ..stores import Damaged, Entry, JobRecord, Subjob, stages
-from . import reports, sending, steps
+from ..stores import Damaged, JobRecord, Subjob
+from . import sending, steps
 from .callbacks import Callbacks, stages_to_deliver
 from .errors import NoSuchJob
 from .followed import FollowedJob, Lane, View
 from .leases import Lease, replace_record
 from .overview import Overview, Overviews, count_stages, read_overviews
 from .plan import Facts, Interest, Step, plan
+from .polling import SLOW_POLL_SECONDS, Poller
 from .session import Session
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-#: A job is polled only this often if nobody needs its news, or while it is being sent, which polls would slow down.
-SLOW_POLL_SECONDS = 2.0
 #: How long sending rests after an error, and how long any lane rests after a setback that is expected to pass.
 REST_SECONDS, SHORT_REST_SECONDS = 10.0, 1.0
 #: How often a client with a callback looks in the store for jobs whose listener has died.
 SEARCH_SECONDS = 5.0
 _MOST_SENDERS = 32
-#: While a job is being sent, only this many of its subjobs are followed, because each takes a kilobyte.
-_MOST_POLLED_WHILE_SENDING = 10_000
-_MOST_POLLED_PER_SECOND = 50_000
 
 
 class Loop:
@@ -58,8 +52,7 @@ class Loop:
         self._due: set[FollowedJob] = set()
         self._wake = threading.Event()
         self._full_round_at = self._search_at = -math.inf
-        #: When each manager may next be polled. That is never while a poll of it is under way.
-        self._poll_at: dict[ManagerInterface, float] = {}
+        self._poller = Poller(session, self._note_poll, self._note_error)
         self._thread: threading.Thread | None = None
         self._workers: dict[str, Workers] = {}
         self._callback_steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -173,7 +166,8 @@ class Loop:
                 views = self._read(jobs, number, busy)
                 self._act(views, busy, is_full)
                 if is_full:
-                    self._poll(views)
+                    for manager, due in self._poller.take_due(views).items():
+                        self._on_worker("poller", functools.partial(self._poller.poll, manager, due))
                     self._keep_leases(views)
         except BaseException as error:
             self._note_error(jobs, Lane.READ, error)
@@ -309,56 +303,12 @@ class Loop:
             if failure:
                 self._note_error(jobs, lane, failure)
 
-    def _poll(self, views: dict[FollowedJob, View]) -> None:
-        """Ask each manager once about all its jobs that are due."""
-        groups: dict[ManagerInterface, list[FollowedJob]] = {}
-        now = self._timer.monotonic()
-        awaited = {name for view in views.values() for name in view.facts.job.upstream.unfinished}
-        for job, view in views.items():
-            is_urgent = (job.needs_news or job.record.name in awaited) and Lane.SEND not in job.busy
-            if not view.plan.poll or not (is_urgent or now >= job.poll_at):
-                continue
-            try:
-                groups.setdefault(self.session.manager(job.record.manager), []).append(job)
-            except Exception as error:
-                self._note_error([job], Lane.POLL, error)
-        for manager, jobs in groups.items():
-            if now >= self._poll_at.get(manager, -math.inf):
-                self._poll_at[manager] = math.inf
-                for job in jobs:
-                    job.poll_at = now + SLOW_POLL_SECONDS
-                self._on_worker("poller", functools.partial(self._ask_in_turn, manager, jobs))
-
-    def _ask_in_turn(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> None:
-        began = self._timer.monotonic()
-        self._poll_at[manager] = began + self._ask(manager, jobs) / _MOST_POLLED_PER_SECOND
-
-    def _ask(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> int:
-        """Return the number of subjobs asked about. If the manager fails, it is asked about each job alone."""
-        try:
-            asked, news = reports.ask(manager, self._in_flight(jobs))
-        except BaseException as error:
-            if len(jobs) > 1 and not self.session.closed.is_set():
-                return sum(self._ask(manager, [job]) for job in jobs)
-            self._note_error(jobs, Lane.POLL, error)
-            return 0
+    def _note_poll(self, jobs: Iterable[FollowedJob], with_news: set[str]) -> None:
         with self.changed:
             for job in jobs:
                 job.errors.pop(Lane.POLL, None)
-            if news:
-                self.look_again(job for job in jobs if job.record.uid in news)
-        return asked
-
-    def _in_flight(self, jobs: list[FollowedJob]) -> Iterator[Entry]:
-        """Yield the subjobs to ask about. Those of all small jobs are read together, and a large job's in pages."""
-        store, small = self.session.store, []
-        for job in jobs:
-            if job.record.size <= _MOST_POLLED_WHILE_SENDING:
-                small.append(job.record.uid)
-            else:
-                most = _MOST_POLLED_WHILE_SENDING if Lane.SEND in job.busy else None
-                yield from itertools.islice(store.each(job.record.uid, stages.IN_FLIGHT), most)
-        yield from store.find(small, stages.IN_FLIGHT)
+                if job.record.uid in with_news:
+                    self.look_again([job])
 
     def _keep_leases(self, views: dict[FollowedJob, View]) -> None:
         if any(Lease.OURS in (view.facts.submitter, view.facts.listener) for view in views.values()):

@@ -23,7 +23,7 @@ from ..htcondor import (
     PulsarLikeError,
     StoreError,
 )
-from ..htcondor.core.attempt import INTERRUPTED, NOT_SUBMITTED, cancelled
+from ..htcondor.core.attempt import INTERRUPTION, NOT_SUBMITTED, cancelled
 from ..htcondor.core.policy import parse_terms
 from ..htcondor.core.spec import check_job_id, current_directory, id_list, normalized
 from ..htcondor.core.values import parse_count
@@ -207,7 +207,7 @@ class LocalManager(ManagerInterface):
         wanted = self.ledger.unsettled() if job_ids is None else id_list(job_ids)
         attempts = self._load(wanted)
         of_pools = {attempt.job_id for attempt in attempts if job_ids is None and not _is_local(attempt)}
-        give_up(self.ledger, [a for a in attempts if a.status.state == SUBMITTING and _is_local(a)], INTERRUPTED)
+        give_up(self.ledger, [a for a in attempts if a.status.state == SUBMITTING and _is_local(a)], INTERRUPTION)
         return self._status([key for key in wanted if key not in of_pools], restarted=True, strict=job_ids is not None)
 
     def why_idle(self, job_ids: Iterable[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..htcondor import CANCELLED, Attempt, StoreError
-from ..htcondor.core.attempt import CANCELLATION, UNSENT, cancelled
+from ..htcondor.core.attempt import CANCELLATION, NOT_SENT_YET, cancelled
 from ..htcondor.ledger.encoding import decode, encode
 from .stages import REPLACED, UNTOUCHED, is_undelivered, stage_of
 
@@ -185,7 +185,7 @@ class Subjob(NamedTuple):
         earlier = old.earlier if outcome.state == CANCELLED and not old.tag else (*old.earlier, outcome)
         if "delivered" in notes:
             notes["delivered"] = min(notes["delivered"], len(earlier))
-        status = (CANCELLATION if is_cancelled else UNSENT)._replace(attempt=len(earlier) + 1)
+        status = (CANCELLATION if is_cancelled else NOT_SENT_YET)._replace(attempt=len(earlier) + 1)
         new = Attempt(f"{self.key}-v{self.version}", status=status, earlier=earlier, notes=notes or None)
         return self._replace(ended=None).with_attempt(new._replace(unknown_fields=old.unknown_fields))
 

@@ -16,7 +16,7 @@ from support.large import COMPLETE, FAILED, add_finished_jobs, give_outcomes
 
 from pulsar_like import Client, JobSpec, StoreError
 from pulsar_like.cli import main
-from pulsar_like.jobs import describing, loop
+from pulsar_like.jobs import describing, loop, polling
 from pulsar_like.stores import open_store
 
 SIZE = 6000
@@ -209,7 +209,7 @@ def test_finished_jobs_are_listed_without_a_call_for_each(store, reads):
 
 
 def test_a_client_follows_only_the_oldest_subjobs_until_it_has_sent_them_all(pool, monkeypatch):
-    monkeypatch.setattr(loop, "_MOST_POLLED_WHILE_SENDING", 20)
+    monkeypatch.setattr(polling, "_MOST_POLLED_WHILE_SENDING", 20)
     with Client({"manager": {"type": "queued_htcondor", "requirements": "false"}}) as client:
         manager, launch, followed = client.manager(), client.manager().launch, []
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from pulsar_like.htcondor import Attempt, JobSpec, JobStatus
-from pulsar_like.htcondor.core.attempt import INTERRUPTED, TRANSITIONS, cancelled
+from pulsar_like.htcondor.core.attempt import INTERRUPTION, TRANSITIONS, cancelled
 from pulsar_like.htcondor.ledger.encoding import decode, encode
 
 EVENTS = {
@@ -16,8 +16,8 @@ EVENTS = {
     "record late": lambda a: a.recorded(7, None) if a.status.final else a,
     "close": lambda a: a.closed(JobStatus("failed", "hold")),
     "close quietly": lambda a: a.closed(JobStatus("complete"), remove=False),
-    "close interrupted": lambda a: a.closed(INTERRUPTED),
-    "close interrupted quietly": lambda a: a.closed(INTERRUPTED, remove=False),
+    "close interrupted": lambda a: a.closed(INTERRUPTION),
+    "close interrupted quietly": lambda a: a.closed(INTERRUPTION, remove=False),
     "cancel the resend": lambda a: cancelled(a) if a.status.interrupted else a,
     "confirm removal": Attempt.removal_confirmed,
     "reopen": Attempt.reopened,

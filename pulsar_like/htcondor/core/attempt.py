@@ -40,10 +40,10 @@ TRANSITIONS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "reopen": {DONE: (NEW,), RESENDABLE: (NEW,)},
 }
 
-UNSENT = JobStatus(SUBMITTING)
+NOT_SENT_YET = JobStatus(SUBMITTING)
 CANCELLATION = JobStatus(CANCELLED, message="The job was cancelled.")
 NOT_SUBMITTED = JobStatus(FAILED, FAILURE_SUBMIT, message="Not submitted, because an earlier job could not be.")
-INTERRUPTED = JobStatus(
+INTERRUPTION = JobStatus(
     FAILED, FAILURE_SUBMIT, message="Not submitted: its submitter stopped first. It never ran.", interrupted=True
 )
 
@@ -55,7 +55,7 @@ class Attempt(NamedTuple):
     #: This goes up with every write. It is 0 for a job that the ledger does not have.
     revision: int = 0
     #: The status as it was last recorded. A request to cancel is the final state `cancelled`.
-    status: JobStatus = UNSENT
+    status: JobStatus = NOT_SENT_YET
     #: The jobs of a batch share this. It is empty before the intent, and for a job that another program submitted.
     tag: str = ""
     #: When the intent was recorded. A search of the schedd's history stops there.

@@ -9,7 +9,7 @@ import math
 import os
 from typing import Any, Container, Iterable, Mapping, NamedTuple, Sequence
 
-from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NEW, Attempt, by_route, cancelled, is_ours
+from ..core.attempt import INTENDED, INTERRUPTION, LIVE, NEW, Attempt, by_route, cancelled, is_ours
 from ..core.destination import Destination, ScheddRoute
 from ..core.errors import ConfigurationError, ScheddError, needs_part
 from ..core.retrying import SYSTEM_TIMER, Timer
@@ -262,7 +262,7 @@ class Engine:
                 errors.append(error)
         for route, group in by_route(filter(_may_be_closed, attempts)).items():
             self._try_to_open_barriers(route, group)
-        self._note_ended(give_up(self._ledger, unsent, INTERRUPTED), SCHEDD_WAIT_SECONDS)
+        self._note_ended(give_up(self._ledger, unsent, INTERRUPTION), SCHEDD_WAIT_SECONDS)
         if errors:
             raise errors[0]
         return self.status(job_ids)

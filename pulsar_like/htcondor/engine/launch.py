@@ -8,7 +8,7 @@ import itertools
 import os
 from typing import Hashable, Mapping, NamedTuple, Sequence
 
-from ..core.attempt import INTENDED, INTERRUPTED, LIVE, NOT_SUBMITTED, Attempt, by_route, grouped
+from ..core.attempt import INTENDED, INTERRUPTION, LIVE, NOT_SUBMITTED, Attempt, by_route, grouped
 from ..core.destination import Destination, ScheddRoute, terms_on
 from ..core.errors import (
     ConfigurationError,
@@ -217,7 +217,7 @@ class Launch:
             return attempt.intended(tag, schedd, terms_on(member.terms, route), log, self._now)
 
         moved = (before[new.job_id] for new in self._keep(update(self._ledger, attempts, change)) if new.tag == tag)
-        strays = [old.closed(INTERRUPTED) for old in moved if old.schedd and old.tag not in self._refused_tags]
+        strays = [old.closed(INTERRUPTION) for old in moved if old.schedd and old.tag not in self._refused_tags]
         if strays:  # A ledger that does not have them takes the confirmation of their removal, and stores nothing.
             self._strays.add(MemoryLedger(), strays)
 

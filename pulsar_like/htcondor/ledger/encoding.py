@@ -10,7 +10,7 @@ import json
 import sys
 from typing import Any, Mapping, Sequence
 
-from ..core.attempt import UNSENT, Attempt
+from ..core.attempt import NOT_SENT_YET, Attempt
 from ..core.status import SUBMITTING, JobStatus, Usage
 
 _DEFAULTS = Attempt("")
@@ -24,7 +24,7 @@ def _without_defaults(names: Sequence[str], values: Sequence[Any], defaults: Seq
 
 
 def _encode_status(status: JobStatus, unknown: Mapping[str, Any]) -> dict[str, Any]:
-    data = _without_defaults(JobStatus._fields, status, UNSENT)
+    data = _without_defaults(JobStatus._fields, status, NOT_SENT_YET)
     if "usage" in data:
         data["usage"] = status.usage._asdict()
     if unknown:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import time
 
-from ..core.attempt import INTERRUPTED
+from ..core.attempt import INTERRUPTION
 from ..core.errors import redact
 from ..core.holds import (
     BARRIER_ATTRIBUTE,
@@ -149,7 +149,7 @@ def _has_exited(summary: EventLogSummary) -> bool:
 def _removal_status(summary: EventLogSummary, policy: Policy) -> JobStatus:
     hold, reason = summary.hold, _readable(summary.remove_reason)
     if _removed_at_barrier(summary):
-        return INTERRUPTED
+        return INTERRUPTION
     status = hold_status(summary, hold, policy) if hold else None
     kind = classify_removal(summary.remove_reason, policy.hold_rules)
     if status and status.failure != FAILURE_HOLD:
