@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError
-from ..htcondor.core.values import parse_duration
+from ..htcondor import ConfigurationError, PulsarLikeError, ScheddError, parse_duration
 from ..jobs import JobNotFinished, NoSuchJob
 from .options import Common, common_options, request_options, requested_settings
 from .output import exit_status, notice, show, show_json

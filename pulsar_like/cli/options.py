@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import click
 
-from ..htcondor import ConfigurationError
+from ..htcondor import ConfigurationError, overlaid
 from ..htcondor.core.errors import redact
-from ..htcondor.core.settings import overlaid
 from ..jobs import Client
 from .output import json_option
 

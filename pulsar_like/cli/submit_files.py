@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.core.settings import overlaid
+from ..htcondor import ConfigurationError, JobSpec, overlaid
 from .options import pairs
 
 _OF_A_COMMAND = {"each": "--each", "table": "--table", "inputs": "--input", "outputs": "--output", "env": "--env"}

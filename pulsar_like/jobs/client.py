@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..home import make_home
-from ..htcondor import ConfigurationError
-from ..htcondor.core.settings import overlaid
+from ..htcondor import ConfigurationError, overlaid
 from ..htcondor.core.spec import current_directory
 from ..htcondor.engine.launch import BATCH_SIZE
 from ..managers import ManagerInterface

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..htcondor import CANCELLED, Attempt, ConfigurationError, Destination, JobSpec, JobStatus
+from ..htcondor import CANCELLED, Attempt, ConfigurationError, Destination, JobSpec, JobStatus, overlaid
 from ..htcondor.core.attempt import INTERRUPTION
 from ..htcondor.core.mistakes import already_accepted
-from ..htcondor.core.settings import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key
 from ..stores import JobRecord, Subjob, stages
 from .earlier_outputs import set_aside_in
 from .environment import picked_variables

@@ -17,9 +17,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..htcondor import COMPLETE, HELD, Attempt, ConfigurationError, JobSpec, JobStatus, Ledger, PulsarLikeError
+from ..htcondor import (
+    COMPLETE,
+    HELD,
+    Attempt,
+    ConfigurationError,
+    JobSpec,
+    JobStatus,
+    Ledger,
+    PulsarLikeError,
+    overlaid,
+)
 from ..htcondor.core.atomic_file import write_atomically
-from ..htcondor.core.settings import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.values import conceal
 from ..htcondor.ledger.base import load, update
 from ..managers import ManagerInterface, QueuedCondorManager, QueuedHTCondorManager

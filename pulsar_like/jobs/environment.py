@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..htcondor import ConfigurationError
+from ..htcondor import ConfigurationError, overlaid
 from ..htcondor.core.commands import command_value
 from ..htcondor.core.quoting import quote_environment
-from ..htcondor.core.settings import canonical_key, overlaid
+from ..htcondor.core.settings import canonical_key
 
 
 def _text(settings: Mapping[str, Any], command: str) -> str:

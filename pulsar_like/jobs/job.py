@@ -4,8 +4,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError
-from ..htcondor.core.settings import overlaid, with_absolute_paths
+from ..htcondor import SUBMITTING, ConfigurationError, PulsarLikeError, overlaid, with_absolute_paths
 from ..stores import JobRecord, indexed_label, pages, stages
 from . import changes, pipelines, reports, updates
 from .describing import RowDescriber, shown_attempt

@@ -13,8 +13,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from ..htcondor import PulsarLikeError
-from ..htcondor.core.errors import ScheddError
+from ..htcondor import PulsarLikeError, ScheddError
 from ..htcondor.core.log_once import LogOnce
 from ..managers.workers import Workers
 from ..stores import Damaged, JobRecord, Subjob

@@ -10,9 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..htcondor import CANCELLED, HELD, RUNNING, Attempt, ConfigurationError, ScheddError
+from ..htcondor import (
+    CANCELLED,
+    FAILURE_EXECUTABLE,
+    FAILURE_FILES,
+    FAILURE_SUBMIT,
+    HELD,
+    RUNNING,
+    Attempt,
+    ConfigurationError,
+    ScheddError,
+)
 from ..htcondor.core.log_once import LogOnce
-from ..htcondor.core.status import FAILURE_EXECUTABLE, FAILURE_FILES, FAILURE_SUBMIT
 from ..htcondor.schedd.base import client_environment
 from .results import Result
 

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..htcondor import SUBMITTING, Attempt, Ledger, PulsarLikeError
+from ..htcondor import SUBMITTING, Attempt, Change, Ledger, PulsarLikeError
 from ..htcondor.core.values import storable
-from ..htcondor.ledger.base import Change
 from ..managers import ManagerConfig, ManagerInterface
 from ..stores import Damaged, Store, stages
 from .leases import Leases

@@ -14,8 +14,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..htcondor import ConfigurationError, JobSpec
-from ..htcondor.core.settings import canonical_key, with_absolute_paths
+from ..htcondor import ConfigurationError, JobSpec, with_absolute_paths
+from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt, storable
 from ..managers import ManagerInterface

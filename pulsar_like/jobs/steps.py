@@ -2,7 +2,7 @@
 
 import logging
 
-from ..htcondor.core.errors import AccessDenied, ScheddError, ScheddFull
+from ..htcondor import AccessDenied, ScheddError, ScheddFull
 from ..htcondor.core.log_once import LogOnce
 from ..stores import NOBODY, Damaged, stages
 from . import changes, recovery, sending, updates

@@ -6,8 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING
-from ..htcondor.core.settings import overlaid
+from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, overlaid
 from ..stores import JobRecord, Subjob, stages
 from . import changes, comparing, reports
 from .comparing import Comparison

@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..htcondor import COMPLETE, JobStatus
-from ..htcondor.core.status import FAILURE_DISK, FAILURE_MEMORY, FAILURE_WALLTIME
+from ..htcondor import COMPLETE, FAILURE_DISK, FAILURE_MEMORY, FAILURE_WALLTIME, JobStatus
 from .results import Report, Result
 
 # HTCondor logs times in whole seconds, so their ratio says little about a shorter run.

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..htcondor import ConfigurationError, JobSpec, ScheddUnreachable
-from ..htcondor.core.values import parse_duration
+from ..htcondor import ConfigurationError, JobSpec, ScheddUnreachable, parse_duration
 from .local import LocalManager
 from .local_files import LocalLayouts
 from .local_run import LocalJob

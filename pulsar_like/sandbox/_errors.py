@@ -1,4 +1,4 @@
-from ..htcondor.core.errors import ScheddError
+from ..htcondor import ScheddError
 
 
 class SandboxError(ScheddError):

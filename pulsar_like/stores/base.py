@@ -7,10 +7,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ..htcondor import Attempt, ConfigurationError, Ledger, StoreError
+from ..htcondor import Attempt, Change, ConfigurationError, Ledger, StoreError, retry_store
 from ..htcondor.core.attempt import CANCELLATION
-from ..htcondor.core.retrying import retry_store
-from ..htcondor.ledger.base import Change
 from .filesystems import wait_for_file_clock
 from .records import AttemptColumns, DamagedRecord, Entry, JobRecord, JobRow, Subjob, decoded_attempt, subjob_key
 

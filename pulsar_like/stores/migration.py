@@ -10,8 +10,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..htcondor import CANCELLED, Attempt
-from ..htcondor.core.settings import overlaid
+from ..htcondor import CANCELLED, Attempt, overlaid
 from .records import NOBODY, DamagedRecord, JobRecord, JobRow, Subjob, decoded_attempt, indexed_label, subjob_key
 from .stages import DROPPED, REPLACED
 

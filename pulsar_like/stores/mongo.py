@@ -12,9 +12,8 @@ from pymongo.collection import Collection
 from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
-from ..htcondor import ConfigurationError
+from ..htcondor import ConfigurationError, retry_store
 from ..htcondor.core.group_commit import GroupCommit
-from ..htcondor.core.retrying import retry_store
 from .base import FORMAT_VERSION, LITTER_SECONDS, AttemptWrite, Selection, Store, check_format, key_range, pages
 from .migration import converted
 from .mongo_calls import DURABLE, Conditional, Document, insert_new, translated, write_all_if, write_if

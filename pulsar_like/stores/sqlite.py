@@ -8,9 +8,8 @@ import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..htcondor import StoreError
+from ..htcondor import StoreError, retry_store
 from ..htcondor.core.group_commit import GroupCommit
-from ..htcondor.core.retrying import retry_store
 from .base import FORMAT_VERSION, LITTER_SECONDS, AttemptWrite, Selection, Store, T, check_format, key_range
 from .migration import OldStore, converted
 from .records import Entry, JobRecord, JobRow, Subjob
