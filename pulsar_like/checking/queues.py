@@ -45,7 +45,7 @@ class QueuedJob(NamedTuple):
     reason: str
     owner: str | None
     directory: str | None
-    #: The name and index of a subjob of the configuration's own store.
+    #: For a subjob of the configuration's own store: its job's name, and the index that it first had.
     name: str | None = None
     subjob: int | None = None
 

@@ -165,8 +165,7 @@ class Loop:
                 views = self._read(jobs, number, busy)
                 self._act(views, busy, is_full)
                 if is_full:
-                    for manager, due in self._poller.take_due(views).items():
-                        self._on_worker("poller", functools.partial(self._poller.poll, manager, due))
+                    self._poller.poll_due(views, functools.partial(self._on_worker, "poller"))
                     self._keep_leases(views)
         except BaseException as error:
             self._note_error(jobs, Lane.READ, error)
@@ -288,7 +287,7 @@ class Loop:
                 job.errors.pop(lane, None)
                 if step in (Step.SEND, Step.TAKE_OVER):
                     job.send_failed = will_pass or failure is not None
-                if failure and step is Step.SEND:
+                if job.send_failed and step is Step.SEND:
                     self.session.leases.cut_short.add(job.record.uid)
                 if failure or will_pass:
                     rest = REST_SECONDS if failure and lane is Lane.SEND else SHORT_REST_SECONDS

@@ -1,5 +1,6 @@
 """Asks the managers about the subjobs in flight, for the jobs that a client's loop follows."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,8 +31,8 @@ class Poller:
         #: When each manager may next be polled. That is never while a poll of it is under way.
         self._poll_at: dict[ManagerInterface, float] = {}
 
-    def take_due(self, views: Mapping[FollowedJob, View]) -> dict[ManagerInterface, list[FollowedJob]]:
-        """Return the jobs that are due, by manager. The caller has to `poll` each of these managers."""
+    def poll_due(self, views: Mapping[FollowedJob, View], start: Callable[[Callable[[], None]], None]) -> None:
+        """Ask each manager once about all its jobs that are due. `start` runs each such poll in the background."""
         due: dict[ManagerInterface, list[FollowedJob]] = {}
         now = self._session.timer.monotonic()
         awaited = {name for view in views.values() for name in view.facts.job.upstream.unfinished}
@@ -47,11 +48,11 @@ class Poller:
             if now >= self._poll_at.get(manager, -math.inf):
                 job.poll_at = now + SLOW_POLL_SECONDS
                 due.setdefault(manager, []).append(job)
-        self._poll_at.update(dict.fromkeys(due, math.inf))
-        return due
+        for manager, jobs in due.items():
+            self._poll_at[manager] = math.inf
+            start(functools.partial(self._poll, manager, jobs))
 
-    def poll(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> None:
-        """Ask a manager once about all these jobs."""
+    def _poll(self, manager: ManagerInterface, jobs: list[FollowedJob]) -> None:
         began = self._session.timer.monotonic()
         self._poll_at[manager] = began + self._ask(manager, jobs) / _MOST_POLLED_PER_SECOND
 

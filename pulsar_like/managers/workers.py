@@ -1,5 +1,6 @@
 """Runs queued calls on a limited number of threads."""
 
+import contextlib
 import logging
 import threading
 from collections import deque
@@ -20,13 +21,18 @@ class Workers:
         self._working = 0
 
     def submit(self, function: Callable[..., object], *arguments: Any) -> None:
+        """The call is always made. If the process can have no thread for it, it is made in the caller's."""
         with self._lock:
             if self._working < self._limit:
-                thread = threading.Thread(target=self._work, name=self._name, daemon=False)
-                thread.start()
-                self._working += 1
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            self._calls.append((function, arguments))
+                with contextlib.suppress(RuntimeError):
+                    thread = threading.Thread(target=self._work, name=self._name, daemon=False)
+                    thread.start()
+                    self._working += 1
+                    self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            if self._working:
+                self._calls.append((function, arguments))
+                return
+        function(*arguments)
 
     def _work(self) -> None:
         while True:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from pulsar_like.htcondor import Destination, Engine, JobSpec, MemoryLedger, StoreError
+from pulsar_like.htcondor import Destination, Engine, FileLedger, JobSpec, MemoryLedger, StoreError
 
 JOBS = {"job": JobSpec(["/bin/true"])}
 
@@ -60,3 +60,17 @@ def test_nothing_is_launched_until_a_damaged_removal_has_been_dealt_with(schedd,
     earlier.remove()
     shutil.rmtree(ledger.parent)
     assert second.launch(JOBS)["job"].state == "queued"
+
+
+def test_a_removal_that_another_process_confirms_meanwhile_holds_nothing_up(schedd, new_engine, ledger, monkeypatch):
+    read = FileLedger.read
+
+    def read_after_the_other(journal, job_ids):
+        monkeypatch.setattr(FileLedger, "read", read)
+        schedd.job("job").remove()
+        owing = read(journal, job_ids)["job"]
+        assert journal.write([(owing, owing.removal_confirmed()._replace(revision=owing.revision + 1))])
+        return read(journal, job_ids)
+
+    monkeypatch.setattr(FileLedger, "read", read_after_the_other)
+    assert new_engine().launch_later(JOBS)["job"].state == "queued"

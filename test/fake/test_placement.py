@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from pulsar_like import Client
 from pulsar_like.htcondor import (
     ConfigurationError,
     Destination,
@@ -56,6 +57,26 @@ def test_a_full_schedd_is_passed_over_and_tried_again_later(schedds, engine_with
     one.timer.sleep(60)
     engine.launch(jobs("later"))
     assert len(one.queue) == 1
+
+
+def test_every_launch_says_that_a_barrier_may_be_closed(schedds, engine_with):
+    engine = engine_with(outage_grace=0)
+    schedds[0].fail_next("refuse", "edit", times=3)
+    for _ in range(2):
+        status = engine.launch(jobs("j"))["j"]
+        assert status.state == "queued" and "barrier may still be closed" in status.message
+    assert not engine.launch(jobs("j"))["j"].message and schedds[0].start_all()
+
+
+def test_a_full_queue_does_not_make_a_client_forget_a_closed_barrier(schedds, tmp_path):
+    one, two = schedds
+    config = {"manager": {"type": "queued_htcondor", "htcondor_schedd": ["a", "b"], "outage_grace": 20}}
+    one.max_jobs, two.max_jobs, room_at = 1, 0, one.timer.now() + 60
+    one.timer.listeners.append(lambda: setattr(two, "max_jobs", int(one.timer.now() > room_at)))
+    one.fail_next("refuse", "edit", times=10_000)
+    with pytest.raises(ScheddError, match="`edit`"), Client(config, home=tmp_path) as client:
+        client.submit([["/bin/true"], ["/bin/echo"]]).wait_submitted(timeout=1000)
+    assert (len(one.queue), len(two.queue), one.start_all()) == (1, 1, [])
 
 
 def test_with_every_schedd_down_the_jobs_stay_submitting(schedds, engine_with):

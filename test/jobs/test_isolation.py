@@ -258,3 +258,19 @@ def test_a_store_that_is_taken_away_while_in_use(home, tmp_path, harm, words):
         wait_for(lambda: job.state == "running")
         harm(tmp_path / "other", home / "store.sqlite")
         job.wait(timeout=60)
+
+
+@pytest.mark.parametrize("kind", ["sender", "local"])
+def test_a_job_ends_although_a_worker_could_not_be_started(kind, monkeypatch):
+    start, refused = threading.Thread.start, []
+
+    def start_or_refuse(thread):
+        if thread.name.startswith(f"pulsar_like {kind}") and not refused:
+            refused.append(thread)
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+    with Client(LOCAL) as client:
+        assert client.submit(["true"]).wait(timeout=90).state == "complete"
+    assert refused

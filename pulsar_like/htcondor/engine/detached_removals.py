@@ -84,7 +84,7 @@ class DetachedRemovals:
             )
             log.warning("%s", ledger.error)
             return ledger
-        owing = [a for a in attempts if a.cluster is not None or time.time() < a.began + _UNRECORDED_LIFETIME]
+        owing = list(filter(_is_still_owed, attempts))
         with contextlib.suppress(OSError):
             # An empty directory may be one that another process is filling just now.
             if not owing and (attempts or time.time() > os.path.getmtime(ledger.root) + 3600):
@@ -95,6 +95,11 @@ class DetachedRemovals:
     def _hand_over(self, ledger: _RemovalLedger, owing: Sequence[Attempt]) -> None:
         ledger.owing = {attempt.job_id: attempt for attempt in owing}
         self._queue.add(ledger, owing)
+
+
+def _is_still_owed(attempt: Attempt) -> bool:
+    """Another process may have confirmed a removal since its ledger was listed."""
+    return attempt.removal_owed and (attempt.cluster is not None or time.time() < attempt.began + _UNRECORDED_LIFETIME)
 
 
 def _note_confirmed(ledger: Ledger, job_ids: Iterable[str]) -> None:

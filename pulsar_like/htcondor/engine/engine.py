@@ -123,17 +123,18 @@ class Engine:
         job_ids = _ids_of(jobs, JobSpec)
         self._await_removal(self._earlier_runs(jobs))
         statuses = self._launch(jobs, self._load(job_ids), keep_going, math.inf)
-        return statuses if len(statuses) == len(jobs) else self.status(jobs)
+        return statuses if len(statuses) == len(jobs) else {**self.status(jobs), **statuses}
 
     def _launch(
         self, jobs: Mapping[str, JobSpec], attempts: Sequence[Attempt], keep_going: bool, most_patience: float
     ) -> dict[str, JobStatus]:
-        for route, group in by_route(filter(_may_be_closed, attempts)).items():
-            steps = self._schedds.submit_once(route, min(group[0].policy.patience, most_patience))
-            if len(self.destination.routes) == 1:
+        left_closed = []
+        if len(self.destination.routes) > 1:
+            left_closed = self._schedds.try_to_open_barriers(filter(_may_be_closed, attempts))
+        else:
+            for route, group in by_route(filter(_may_be_closed, attempts)).items():
+                steps = self._schedds.submit_once(route, min(group[0].policy.patience, most_patience))
                 steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
-            else:
-                self._try_to_open_barriers(route, group)
         batcher = Batcher(self.destination_for, self._log_directory)
         launch = Launch(self._schedds, batcher, self._strays, keep_going, most_patience)
         try:
@@ -141,12 +142,7 @@ class Engine:
         finally:
             self._monitor.followed.note_opened(launch.opened)
             self._monitor.note_stored([attempt for attempt in launch.attempts.values() if attempt.status.final])
-        return {job_id: attempt.status for job_id, attempt in launch.attempts.items()}
-
-    def _try_to_open_barriers(self, route: ScheddRoute, attempts: Sequence[Attempt]) -> None:
-        """The monitor opens a barrier that it finds closed, so one schedd's outage need not stop the other work."""
-        with contextlib.suppress(ScheddError, ConfigurationError):
-            self._schedds.submit_once(route).open_abandoned_barriers(attempts)
+        return {attempt.job_id: attempt.status for attempt in (*launch.attempts.values(), *left_closed)}
 
     def launch_later(self, jobs: Mapping[str, JobSpec]) -> dict[str, JobStatus]:
         """Record these jobs, and send them in the background for as long as it takes a schedd to answer.
@@ -260,8 +256,7 @@ class Engine:
                 unsent += [attempt for attempt in group if attempt.unrecorded]
             except (ScheddError, ConfigurationError) as error:
                 errors.append(error)
-        for route, group in by_route(filter(_may_be_closed, attempts)).items():
-            self._try_to_open_barriers(route, group)
+        self._schedds.try_to_open_barriers(filter(_may_be_closed, attempts))
         self._note_ended(give_up(self._ledger, unsent, INTERRUPTION), SCHEDD_WAIT_SECONDS)
         if errors:
             raise errors[0]

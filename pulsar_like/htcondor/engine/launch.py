@@ -160,13 +160,9 @@ class Launch:
         """Return the jobs that a failed try has left unrecorded, and try to let the others start."""
         stored = self._keep(load(self._ledger, [attempt.job_id for attempt in attempts]))
         # A recorded job belongs to its schedd for good. If its barrier stays closed here, the caller is told so.
-        for route, group in by_route(attempt for attempt in stored if attempt.phase == LIVE).items():
-            steps = self._schedds.submit_once(route, min(destination.patience, self._most_patience, _OPENING_PATIENCE))
-            try:
-                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
-            except (ScheddError, ConfigurationError) as error:
-                message = f"The job's start barrier could not be opened yet. {error}"
-                self._keep([one._replace(status=one.status._replace(message=message)) for one in group])
+        recorded = [attempt for attempt in stored if attempt.phase == LIVE]
+        patience = min(destination.patience, self._most_patience, _OPENING_PATIENCE)
+        self._keep(self._schedds.try_to_open_barriers(recorded, patience))
         return [attempt for attempt in stored if attempt.unrecorded]
 
     def _latest(self, attempts: Sequence[Attempt]) -> list[Attempt]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Sequence, cast
+from typing import Iterable, Sequence, cast
 
-from ..core.attempt import Attempt
+from ..core.attempt import Attempt, by_route
 from ..core.destination import ScheddRoute
+from ..core.errors import ConfigurationError, ScheddError
 from ..core.group_commit import GroupCommit
 from ..core.retrying import Timer
 from ..schedd.base import ScheddClient
@@ -56,6 +57,21 @@ class Schedds:
         return SubmitOnce(
             self.ledger, self.lookup(route), patience, self.stopping, self.timer, about, open_new=open_new
         )
+
+    def try_to_open_barriers(self, attempts: Iterable[Attempt], patience: float = 0) -> list[Attempt]:
+        """Open what a submitter may have left closed, where one schedd's outage must not stop the other work.
+
+        Return the attempts for which that has failed, each with the reason as its message. They are not to be stored.
+        """
+        left = []
+        for route, group in by_route(attempts).items():
+            try:
+                steps = self.submit_once(route, patience)
+                steps.retry_schedd(functools.partial(steps.open_abandoned_barriers, group), group)
+            except (ScheddError, ConfigurationError) as error:
+                message = f"The job's start barrier may still be closed. {error}"
+                left += [attempt._replace(status=attempt.status._replace(message=message)) for attempt in group]
+        return left
 
     def _open_together(self, launches: Sequence[tuple[ScheddRoute, Sequence[Attempt]]]) -> list[None]:
         """Open with one edit the barriers that concurrent launches have on one schedd."""
