@@ -89,7 +89,7 @@ def finish_change(store: Store, record: JobRecord) -> JobRecord:
             changes = list(map(_unstaged, rows))
             _apply(store, record, changes)
             anything_runs = anything_runs or any(change.runs for change in changes)
-        if anything_runs:
+        if anything_runs or record.recheck:
             _make_later_jobs_wait(store, record)
 
         def done(stored: JobRecord, version: int = record.version) -> JobRecord:
@@ -164,7 +164,8 @@ def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
         if (now.version, now.changing) != (record.version, True):
             return
         for job, parent in later:
-            waiting = job._replace(waiting_for=tuple({*job.waiting_for, parent}), recheck=True)
+            since = job.recheck or store.timer.now()
+            waiting = job._replace(waiting_for=tuple({*job.waiting_for, parent}), recheck=since)
             if not replace_record(store, with_work_to_do(waiting)):
                 break
             marked.add(job.uid)

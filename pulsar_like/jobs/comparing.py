@@ -158,7 +158,7 @@ def stale_subjobs(
     session: Session, record: JobRecord, states: tuple[str, ...], trusting: bool = False
 ) -> dict[int, str]:
     """Say, by position, why those of the subjobs in these states are out of date that are."""
-    staleness, positions = Staleness(session.home, session.manager(record.manager).durable), {}
+    staleness, positions = Staleness(session.home, session.manager(record.manager).durable, record.recheck), {}
     for subjob in reports.subjobs(session.store, record):
         positions[subjob.number] = subjob.position
         staleness.add(subjob, subjob.fields() if stages.STATE_OF[subjob.stage] in states else None)

@@ -54,6 +54,9 @@ def _check_same_job(session: Session, job: Overview, asked: JobRecord, request: 
             f"The name {record.name!r} belongs to a job with another command, directory, manager or settings:"
             f" {problem}. {_WAYS_ON}"
         )
+    if not record.waiting_for and (parents := updates.new_unfinished_parents(session.store, job, record.after)):
+        why = f"since it ran, {parents[0].name!r} has been submitted anew"
+        raise JobExists(f"The job {record.name!r} is out of date: {why}. {_WAYS_ON}")
     if COMPLETE in job.counts and (stale := comparing.stale_subjobs(session, record, (COMPLETE,), not job.finished)):
         more = f", and {len(stale) - 1:,} more are out of date" if len(stale) > 1 else ""
         first = f"since subjob {min(stale)} ran, {stale[min(stale)]}"
@@ -78,17 +81,22 @@ def submit_again(
         new = new._replace(batch_size=asked.batch_size, detached=stored.detached or asked.detached)
         new = new._replace(environment=asked.environment or stored.environment)
         if has_after and set(asked.after) != set(stored.after):
-            new = new._replace(after=asked.after, waiting_for=asked.after, recheck=stored.recheck and bool(asked.after))
+            # The empty name is no job's. It keeps the job waiting until its results have been checked again.
+            new = new._replace(after=asked.after, waiting_for=asked.after or (("",) if stored.recheck else ()))
         if asked.detached and before.has_work:
             new = with_work_to_do(new._replace(interrupted=False))
         return stored if new == stored else new
 
     def as_updated(stored: JobRecord) -> JobRecord:
-        return updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
+        new = updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
+        if parents and not new.recheck:
+            return new._replace(waiting_for=new.after, recheck=min(parent.created for parent in parents))
+        return new
 
     found = None
     if update:
         check_update(session, before.record, asked, request)
+        parents = updates.new_unfinished_parents(store, before, asked.after if has_after else before.record.after)
         found = updates.update(session, before.record, request, as_updated)
     else:
         _check_same_job(session, before, asked, request, has_after)
@@ -97,8 +105,8 @@ def submit_again(
         try:  # Another client may have added the other half of a cycle at the same moment.
             pipelines.check_no_cycle(store, record.name, record.after)
         except ConfigurationError:
-            old = before.record
-            change_record(store, record, lambda r: r._replace(after=old.after, waiting_for=old.waiting_for))
+            old = {name: getattr(before.record, name) for name in ("after", "waiting_for", "recheck")}
+            change_record(store, record, lambda stored: stored._replace(**old))
             raise
     job = reports.overview(store, record)
     _start_sending(loop, job, asked.detached)

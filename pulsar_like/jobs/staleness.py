@@ -1,11 +1,12 @@
 """Finds the subjobs whose results no longer follow from their files, leaving out what the job has written itself.
 
 No record says who has written a file, so its time of change decides. A change is the job's own if it was made while a
-subjob that names the file was running or, if it is spooled, being fetched. There are three exceptions:
+subjob that names the file was running or, if it is spooled, being fetched. There are four exceptions:
 
 - A script or a program is never the job's own work.
 - Nor is an input file of a subjob that declares its outputs on a pool, because it works on a copy.
 - Nor is a file that a subjob which started later has left as it was.
+- Nor is any change since a job before this one began to run again, because that job may have made it.
 """
 
 import bisect
@@ -17,7 +18,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..htcondor import COMPLETE, QUEUED
+from ..htcondor import COMPLETE, FAILURE_UNKNOWN, QUEUED, RUNNING, JobStatus
 from ..stores import Subjob, stages
 from .fingerprints import Fingerprints, declared_outputs, full_path, is_code
 from .specs import Row
@@ -39,13 +40,19 @@ def _runs(subjob: Subjob) -> list[_Run]:
     earlier = (status.usage for status in attempt.earlier)
     runs = [_Run(usage.started_at, usage.ended_at + 1) for usage in earlier if usage.started_at and usage.ended_at]
     # A spooled subjob, which has no log, writes here only while its output is fetched.
-    if not attempt.tag or (not attempt.log and attempt.status.state == QUEUED):
+    if not attempt.tag or not _may_have_started(attempt.status) or (not attempt.log and attempt.status.state == QUEUED):
         return runs
     usage, end = attempt.status.usage, subjob.ended or math.inf
     if attempt.log and usage.ended_at and usage.ended_at + 1 >= attempt.began:
         end = min(end, usage.ended_at + 1)
     start = usage.started_at if usage.started_at and usage.started_at <= end else 0
     return [*runs, _Run(max(attempt.fetch_began or start, attempt.began) - _TICK, end)]
+
+
+def _may_have_started(status: JobStatus) -> bool:
+    signs = (status.usage.started_at, status.usage.host, status.exit_code, status.signal)
+    has_left_signs = any(sign is not None for sign in signs)
+    return has_left_signs or status.state in (RUNNING, COMPLETE) or status.failure == FAILURE_UNKNOWN
 
 
 def _changed_at(path: str) -> float:
@@ -63,10 +70,11 @@ class _Changes(NamedTuple):
 
 
 class Staleness:
-    """`add` is given every subjob of a job, and `reasons` then has the answer."""
+    """`add` is given every subjob of a job, and `reasons` then has the answer. `recheck` is the job's."""
 
-    def __init__(self, home: str, is_on_pool: bool) -> None:
+    def __init__(self, home: str, is_on_pool: bool, recheck: float = 0) -> None:
         self._files, self._is_on_pool = Fingerprints(home), is_on_pool
+        self._own_until = recheck - _TICK if recheck else math.inf
         self._reasons: dict[int, str] = {}
         #: For each subjob with changed files that the job may have written: its number, when it was sent, those files.
         self._doubtful: list[tuple[int, float, dict[str, str]]] = []
@@ -124,7 +132,8 @@ class Staleness:
         for entry in self._files.entries(path):
             moment = _changed_at(entry)
             started, ended = bisect.bisect(starts, moment), bisect.bisect_left(ends, moment)
-            if started > ended and (is_directory or started == len(starts)) and not is_code(entry):
+            was_running = started > ended and (is_directory or started == len(starts))
+            if was_running and moment < self._own_until and not is_code(entry):
                 own = max(own, moment)
             else:
                 foreign = max(foreign, moment)

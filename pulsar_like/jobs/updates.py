@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, overlaid
-from ..stores import JobRecord, Subjob, stages
+from ..stores import JobRecord, Store, Subjob, stages
 from . import changes, comparing, reports
 from .comparing import Comparison
 from .describing import RowDescriber
 from .fingerprints import full_path
 from .leases import replace_record
+from .overview import Overview, read_overviews
 from .results import RowUpdate
 from .session import Session
 from .specs import Request, Row, pool_settings
@@ -29,7 +30,7 @@ def update(
         record, found = changes.at_one_version(
             store, record, lambda now: (now, comparing.compare(session, now, request))
         )
-        if not found.changes and record.digest == request.digest:
+        if not found.changes and (record.digest, record.recheck) == (request.digest, amend(record).recheck):
             return found
 
         def with_new_work(stored: JobRecord, found: Comparison = found) -> JobRecord:
@@ -42,6 +43,19 @@ def update(
 
         if changes.commit(store, record, found.changes, with_new_work):
             return found
+
+
+def new_unfinished_parents(store: Store, job: Overview, after: Sequence[str]) -> list[JobRecord]:
+    """Return the jobs in `after` that have yet to complete, and for which this job's sent subjobs have not waited.
+
+    Such a job has just been put before this one, or has taken the name of one that was forgotten.
+    """
+    record = job.record
+    if not job.count((*stages.LIVE, *stages.FINISHED)):
+        return []
+    found = read_overviews(store, after, upstream=False).values()
+    unfinished = (parent.record for parent in found if isinstance(parent, Overview) and not parent.complete)
+    return [parent for parent in unfinished if parent.name not in record.after or parent.created > record.created]
 
 
 def _with_pools(record: JobRecord, pools: Iterable[Mapping[str, Any]]) -> JobRecord:
@@ -102,7 +116,7 @@ def stop_waiting(session: Session, record: JobRecord) -> None:
     def started(stored: JobRecord) -> JobRecord | None:
         if stored.revision != record.revision:
             return None
-        return session.leases.claimed(stored._replace(waiting_for=(), recheck=False, interrupted=False))
+        return session.leases.claimed(stored._replace(waiting_for=(), recheck=0, interrupted=False))
 
     again = []
     if record.recheck:
@@ -148,7 +162,7 @@ def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUp
     store = session.store
     record, found = changes.at_one_version(store, record, lambda now: (now, comparing.compare(session, now, request)))
     rows = list(found.rows)
-    if record.recheck:
+    if record.recheck or new_unfinished_parents(store, reports.overview(store, record), record.after):
         taken = {change.number for change in found.changes if change.runs or change.position < 0}
         due = ((s, row, reason) for s, row, reason in _rechecked(session, record) if reason and s.number not in taken)
         rows += [comparing.to_run(record, subjob, row, reason) for subjob, row, reason in due]

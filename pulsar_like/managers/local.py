@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..htcondor import (
     JobStatus,
     PulsarLikeError,
     StoreError,
+    Usage,
 )
 from ..htcondor.core.attempt import INTERRUPTION, NOT_SUBMITTED, cancelled
 from ..htcondor.core.policy import parse_terms
@@ -144,7 +146,7 @@ class LocalManager(ManagerInterface):
             return stored.tag == attempt.tag and not stored.status.final
 
         def begin(stored: Attempt) -> Attempt:
-            return stored._replace(status=stored.status._replace(state=RUNNING)) if is_open(stored) else stored
+            return stored._replace(status=running) if is_open(stored) else stored
 
         def unwanted() -> bool:
             try:
@@ -154,7 +156,7 @@ class LocalManager(ManagerInterface):
 
         with self._changed:
             self._running[attempt.tag] = attempt
-        outcome = _SHUT_DOWN
+        outcome, running = _SHUT_DOWN, attempt.status._replace(state=RUNNING, usage=Usage(started_at=time.time()))
         try:
             if not self._stopping and is_open(update(self.ledger, [attempt], begin)[0]):
                 outcome = run(job, unwanted)

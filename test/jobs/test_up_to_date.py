@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -187,6 +188,80 @@ def test_a_finished_stage_waits_while_an_earlier_one_runs_again(store, tmp_path)
         (tmp_path / "go").touch()
         assert other.job("merge").wait().subjobs[0].attempt == 2
     assert ran() == ["merge"] and Path("all").read_text() == "a\nb\nc\n"
+
+
+def writing(text, go):
+    return JobSpec(["sh", "-c", f"{until_file(go)}; echo {text} > a.one"], outputs=["a.one"])
+
+
+def test_an_earlier_stages_new_output_is_not_the_work_of_a_later_one_that_is_running(client, project, tmp_path):
+    client.submit(writing("old", project), name="one")
+    script = f'read=$(cat a.one); echo x >> "$RAN"; {until_file(tmp_path / "go")}; echo $read > a.two'
+    later = client.submit(JobSpec(["sh", "-c", script], inputs=["a.one"], outputs=["a.two"]), name="two", after="one")
+    wait_for(ran)
+    client.submit(writing("new", project), name="one", update=True).wait()
+    (tmp_path / "go").touch()
+    assert later.wait().state == "complete" and Path("a.two").read_text() == "new\n"
+
+
+def test_what_a_later_stage_has_changed_itself_does_not_run_it_after_an_earlier_one(client):
+    update(client, stage("in", "one"))
+    appending = JobSpec(["sh", "-c", 'echo x >> "$RAN"; echo more >> a.one; sleep 0.1'], inputs=["a.one"])
+    update(client, appending, "two", after="one")
+    Path("b.in").write_text("B\n")
+    assert update(client, stage("in", "one"))[1] == ["b.one"]
+
+
+@pytest.mark.parametrize("way", ["put before it", "submitted anew"])
+def test_a_finished_stage_and_those_after_it_wait_for_a_new_earlier_one(client, project, tmp_path, way):
+    update(client, writing("old", project))
+    update(client, stage("one", "two", "a"), "two", after=[] if way == "put before it" else "one")
+    update(client, stage("two", "three", "a"), "three", after="two")
+    client.forget("one")
+    client.submit(writing("new", tmp_path / "go"), name="one")
+    with pytest.raises(JobExists, match="runs after no job" if way == "put before it" else "'one' has been submitted"):
+        client.submit(stage("one", "two", "a"), name="two", after="one")
+    client.submit(stage("one", "two", "a"), name="two", after="one", update=True)
+    assert [client.job(name).state for name in ("two", "three")] == ["waiting"] * 2
+    (tmp_path / "go").touch()
+    assert client.job("three").wait().state == "complete" and Path("a.three").read_text() == "new\n"
+    assert ran() == ["a.three", "a.two"] and update(client, stage("one", "two", "a"), "two", after="one") == ([], [])
+
+
+def test_a_stage_that_is_freed_from_a_failed_one_still_has_its_files_checked(client):
+    update(client, stage("in", "one", "a"))
+    update(client, stage("one", "two", "a"), "two", after="one")
+    client.submit(["false"], name="one", update=True).wait()
+    Path("a.one").write_text("by hand\n")
+    assert client.submit(stage("one", "two", "a"), name="two", after=[], update=True).wait().state == "complete"
+    assert Path("a.two").read_text() == "by hand\n"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_an_edit_is_not_the_work_of_a_row_that_never_started_on_a_pool(pool, is_cancelled):
+    work = [["cat", "a.in"], JobSpec(["wc", "a.in"], settings={"requirements": "false"})]
+    with Client() as client:
+        job = client.submit(work, name="one")
+        assert job.wait([0]).state == "complete"
+        Path("a.in").write_text("A\n")
+        if is_cancelled:
+            job.cancel()
+        found = [(row.index, row.reason) for row in client.dry_run(work, name="one")]
+        job.cancel()
+    assert found[0] == (0, "a.in has changed")
+
+
+def test_an_edit_is_not_the_work_of_a_local_row_that_was_still_waiting_for_a_slot(tmp_path):
+    first, last = (["sh", "-c", until_file(tmp_path / name)] for name in ("first", "last"))
+    work = [["cat", "a.in"], first, [*last, "a.in"]]
+    with Client({"manager": {"type": "local", "num_concurrent_jobs": 1}}) as client:
+        job = client.submit(work, name="one")
+        job.wait([0])
+        Path("a.in").write_text("A\n")
+        wait_for(lambda: time.time() > os.stat("a.in").st_ctime + 0.1)
+        (tmp_path / "first").touch()
+        wait_for(lambda: job[2].state == "running")
+        assert [row.index for row in client.dry_run(work, name="one")] == [0, 2]
 
 
 def test_a_stage_that_is_cancelled_while_it_waits_again_is_not_complete(client):
