@@ -92,7 +92,7 @@ def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **opti
             notice(" ".join(sentences))
         finish = job.status if job.detached else job.wait_submitted
         report = wait_with_progress(job, common, lambda: finish(brief=common.brief))
-        if again and finish_dependents(job, common):
+        if later := finish_dependents(job, common) if again else []:
             report = job.status(brief=common.brief)
         if is_abridged(report):
             failed = [job[index] for index in sorted(set(again).intersection(job.indices("failed")))]
@@ -104,6 +104,7 @@ def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **opti
         common = common._replace(as_json=False, picked=bool(picks), brief=False)
         print_and_exit(report._replace(subjobs=failed), common)
     notice(headline(name, report.state, report.counts))
+    sys.exit(1 if any(each.counts.keys() & {"failed", "cancelled"} for each in later) else 0)
 
 
 @click.command()

@@ -161,12 +161,11 @@ def run(common: Common, sandbox: bool, **options: Any) -> None:
         client = stack.enter_context(Client(config, store=common.store, recover=False))
         job = _submit(client, specs, options, common, detach=False)
         report = wait_with_progress(job, common, lambda: job.wait(brief=common.brief))
-        if job.changes and report.state == "complete":
-            finish_dependents(job, common)
+        later = finish_dependents(job, common) if job.changes and report.state == "complete" else []
     if len(report.subjobs) == 1 and not common.as_json:
         _print_output(report, options)
     more = [output_line(report)] if len(report.subjobs) > 1 and report.state != "waiting" else []
-    print_and_exit(report, common, *more)
+    print_and_exit(report, common, *more, later=later)
 
 
 def _print_output(report: Report, options: dict[str, Any]) -> None:
@@ -192,8 +191,8 @@ def submit(common: Common, detach: bool, **options: Any) -> None:
             report = job.status(brief=common.brief)
         else:
             report = wait_with_progress(job, common, lambda: job.wait_submitted(brief=common.brief))
-        if job.changes and not job.ran_nothing:
-            finish_dependents(job, common)
+        if later := finish_dependents(job, common) if job.changes and not job.ran_nothing else []:
+            report = job.status(brief=common.brief)
     if not common.as_json:
         show(job.name)
-    print_and_exit(report, common, may_wait=True)
+    print_and_exit(report, common, may_wait=True, later=later)

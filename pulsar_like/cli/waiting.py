@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..htcondor import PulsarLikeError, ScheddError
 from ..htcondor.core.status import FINAL_STATES
@@ -21,7 +21,7 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], tim
     try:
         with progress(job, common):
             report = wait()
-            if job.runs_here and job.state not in FINAL_STATES:  # Leaving would cancel the rest.
+            if job.runs_here and not FINAL_STATES.issuperset((report.state, job.state)):  # Leaving cancels the rest.
                 job.wait(timeout=None if timeout is None else max(0, began + timeout - time.monotonic()), brief=True)
                 if is_abridged(report):
                     return job.status(brief=True)
@@ -43,18 +43,17 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], tim
         raise
 
 
-def finish_dependents(job: Job, common: Common) -> bool:
-    """Stay for the jobs that wait for this one and that no driver will send. Return whether there were any."""
-    dependents = job.dependents()
+def finish_dependents(job: Job, common: Common) -> list[Report]:
+    """Stay for the jobs that wait for this one and that no driver will send, and return how those have ended."""
+    dependents, reports = job.dependents(), []
     for dependent in dependents:
         if dependent.detached:
             notice(f"{dependent.name} will follow by itself.")
-    attached = [dependent for dependent in dependents if not dependent.detached]
-    for dependent in attached:
+    for dependent in (dependent for dependent in dependents if not dependent.detached):
         notice(f"{dependent.name} waits for {job.name} and is not detached, so this command stays to run it.")
-        report = wait_with_progress(dependent, common, functools.partial(dependent.wait, brief=True))
-        print_outcome(report, common._replace(as_json=False, brief=True))
-    return bool(attached)
+        reports.append(wait_with_progress(dependent, common, functools.partial(dependent.wait, brief=True)))
+        print_outcome(reports[-1], common._replace(as_json=False, brief=True))
+    return reports
 
 
 def _say_how_to_go_on(job: Job, common: Common) -> None:
@@ -72,8 +71,13 @@ def print_outcome(report: Report, common: Common, *more: str) -> None:
         notice(line)
 
 
-def print_and_exit(report: Report, common: Common, *more: str, may_wait: bool = False) -> None:
-    """Print the outcome so far, and exit with 1 if any of it is bad. A wait ends in `waiting` only after a failure."""
+def print_and_exit(
+    report: Report, common: Common, *more: str, may_wait: bool = False, later: Sequence[Report] = ()
+) -> None:
+    """Print the outcome so far, and exit with 1 if any of it is bad. A wait ends in `waiting` only after a failure.
+
+    `later` has the outcomes of the later jobs that the command has stayed for.
+    """
     print_outcome(report, common, *more)
     bad_states = {"failed", "cancelled"} if may_wait else {"failed", "cancelled", WAITING}
-    sys.exit(1 if report.counts.keys() & bad_states else 0)
+    sys.exit(1 if any(each.counts.keys() & bad_states for each in (report, *later)) else 0)

@@ -7,7 +7,9 @@ import pytest
 from support import wait_for
 
 from pulsar_like import Client, Job
+from pulsar_like.cli.options import Common
 from pulsar_like.cli.progress import progress
+from pulsar_like.cli.waiting import wait_with_progress
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -24,3 +26,10 @@ def test_a_job_that_is_forgotten_meanwhile_gives_no_traceback(terminal, monkeypa
             monkeypatch.setattr(Job, "counts", property(lambda job: readers.append(None) or counts(job)))
             wait_for(lambda: crashes or len(readers) > 3)
     assert crashes == []
+
+
+def test_a_local_job_that_ends_just_after_a_report_is_reported_as_ended():
+    with Client({"manager": {"type": "local"}}) as client:
+        job = client.submit(["false"])
+        earlier = job.wait()._replace(state="running", counts={"running": 1})
+        assert wait_with_progress(job, Common(None, None, False), lambda: earlier).state == "failed"

@@ -280,6 +280,14 @@ def test_only_force_with_indices_reruns_a_complete_row(client):
     assert client.job("two").wait().state == "complete" and ran() == ["b.one", "two"]
 
 
+def test_a_command_that_stays_for_a_later_stage_exits_with_1_if_that_fails():
+    cli("run", "--name", "one", "--", "true")
+    cli("run", "--name", "two", "--after", "one", "--", "sh", "-c", "test ! -e stop")
+    Path("stop").touch()
+    assert "two: failed" in cli("run", "--name", "one", "--update", "--", "echo", code=1)[1]
+    assert "two: failed" in cli("retry", "one", "--index", "0", "--force", code=1)[1]
+
+
 def test_a_name_belongs_to_its_project_while_that_exists(project, tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     cli("run", "--name", "qc", "--", "true")
