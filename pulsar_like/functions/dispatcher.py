@@ -21,7 +21,9 @@ from ..htcondor import (
     FAILED,
     FAILURE_SUBMIT,
     FAILURE_UNKNOWN,
+    LOST,
     RUNNING,
+    SUBMITTING,
     JobSpec,
     JobStatus,
     PulsarLikeError,
@@ -310,7 +312,9 @@ class Dispatcher:
                     log.warning("Calls are waiting. %s", error)
         except PulsarLikeError as error:
             status = JobStatus(FAILED, FAILURE_SUBMIT, message=f"The call could not be submitted: {error}")
-            self._fail([future for job in batch.values() for future in job.futures], status)
+            for job_id, found in self._manager.status(batch).items():
+                if found.state in (SUBMITTING, LOST):  # The others are in the queue, and may be running.
+                    self._fail(batch[job_id].futures, status)
 
     def _remove_jobs(self) -> None:
         job_ids = self._to_remove[:]

@@ -34,8 +34,10 @@ from snakemake_interface_executor_plugins.settings import (
 from ..htcondor import (
     COMPLETE,
     FAILURE_EXIT_CODE,
+    LOST,
     QUEUED,
     RUNNING,
+    SUBMITTING,
     FileLedger,
     JobSpec,
     JobStatus,
@@ -303,11 +305,13 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             except ScheddFull as error:
                 self.logger.warning(f"Jobs are waiting. {error}")
             except PulsarLikeError as error:
-                for info in batch.values():
-                    info.aux["cause"] = f"The job could not be submitted: {error}."
                 with _as_workflow_error():
-                    manager.kill(batch)
-                return
+                    statuses = manager.status(batch)
+                    unsent = [job_id for job_id, status in statuses.items() if status.state in (SUBMITTING, LOST)]
+                    for job_id in unsent:
+                        batch[job_id].aux["cause"] = f"The job could not be submitted: {error}."
+                    manager.kill(unsent)
+                break
         for job_id, status in statuses.items():
             if status.external_id:
                 self.logger.info(f"Job {batch[job_id].job.jobid} is HTCondor's job {status.external_id}.")

@@ -14,6 +14,8 @@ from .loop import Loop
 log = logging.getLogger(__name__)
 
 _KEEPER_SECONDS = 0.1
+#: A batch that is on its way to a pool when its client closes gets this long to pass its start barrier.
+_LAST_BATCH_SECONDS = 5.0
 _open: "weakref.WeakKeyDictionary[Loop, threading.Thread | None]" = weakref.WeakKeyDictionary()
 
 
@@ -66,6 +68,7 @@ def close(loop: Loop, send: bool, deliver: bool) -> None:
         closing.callback(session.leases.release_all)
         closing.callback(_join, loop)
         closing.callback(session.shut_down_managers)
+        closing.callback(_await_last_batches, loop)
         closing.callback(loop.wake_all)
         closing.callback(session.closed.set)
         _wait(loop, send, deliver=False)
@@ -91,6 +94,14 @@ def _wait(loop: Loop, send: bool, deliver: bool) -> None:
             loop.hurry(job)
         while (send and _is_sending(loop)) or (deliver and _is_delivering(loop)):
             loop.wait_for_news()
+
+
+def _await_last_batches(loop: Loop) -> None:
+    def are_sent() -> bool:
+        return not any(Lane.SEND in job.busy for uid, job in loop.jobs.items() if uid not in loop.runs_here)
+
+    with loop.changed:
+        loop.changed.wait_for(are_sent, _LAST_BATCH_SECONDS if loop.session.timer.threads else 0)
 
 
 def _join(loop: Loop) -> None:

@@ -300,6 +300,8 @@ class Loop:
                     self.look_again([job])
             if failure:
                 self._note_error(jobs, lane, failure)
+            elif self.session.closed.is_set():
+                self.changed.notify_all()
 
     def _note_poll(self, jobs: Iterable[FollowedJob], with_news: set[str]) -> None:
         with self.changed:

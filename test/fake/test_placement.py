@@ -189,3 +189,11 @@ def test_two_schedds_that_write_the_same_id_into_one_log_are_not_confused(schedd
     engine.status(["first", "second"]), schedds[0].timer.sleep(61)
     ended = engine.status(["first", "second"]).values()
     assert [(status.external_id, status.exit_code) for status in ended] == [("1.0", 3), ("1.0", 0)]
+
+
+def test_one_unanswered_question_does_not_end_the_wait_for_room(schedds, engine_with):
+    schedd, engine = schedds[0], engine_with(htcondor_schedd="a")
+    schedd.max_jobs, room_at = 0, schedd.timer.now() + 10
+    schedd.timer.listeners.append(lambda: setattr(schedd, "max_jobs", int(schedd.timer.now() > room_at)))
+    schedd.fail_next("refuse", "query")
+    assert engine.launch(jobs("j"))["j"].state == "queued"

@@ -20,6 +20,8 @@ from support import commands, functions, pools, pythons, wait_for
 from pulsar_like import ConfigurationError, Executor, JobFailed, JobStatus
 from pulsar_like.functions import dispatcher, worker
 from pulsar_like.functions.results import Results
+from pulsar_like.htcondor import ScheddError, SubmitRejected
+from pulsar_like.htcondor.schedd.helper import HelperClient
 from pulsar_like.managers import LocalManager
 from pulsar_like.sandbox import Sandbox
 from pulsar_like.sandbox.pytest_plugin import unavailable
@@ -224,6 +226,25 @@ def test_a_refusal_and_an_outage_fail_the_futures(pool, tmp_path):
     with Executor(requirements="1 +") as refusing, Executor(htcondor_config="down.conf", outage_grace=0.1) as down:
         submitted = [executor.submit(abs, n) for executor in (refusing, down) for n in range(2)]
     assert [future.exception().failure for future in submitted] == ["submit"] * 4
+
+
+def test_an_outage_in_the_middle_of_a_batch_fails_only_the_calls_that_were_not_sent(pool, monkeypatch):
+    submit, sent = HelperClient.submit, []
+
+    def only_one_cluster(client, description, spool):
+        if "queue 1" not in description.splitlines():
+            raise SubmitRejected("too many jobs")
+        if sent:
+            raise ScheddError("no answer")
+        sent.append(description)
+        return submit(client, description, spool)
+
+    monkeypatch.setattr(HelperClient, "submit", only_one_cluster)
+    with Executor(outage_grace=0) as executor:
+        values = executor.map(abs, [-1, -2], chunksize=1)
+        assert next(values) == 1
+        with pytest.raises(JobFailed, match="could not be submitted: no answer"):
+            next(values)
 
 
 @pytest.mark.daemons

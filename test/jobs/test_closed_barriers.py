@@ -1,6 +1,7 @@
 """A submitter stops after it has recorded a cluster, and before it has opened the cluster's start barrier."""
 
 import contextlib
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,7 @@ from support import pools
 from pulsar_like import Client, JobSpec, ScheddError
 from pulsar_like.htcondor import Engine
 from pulsar_like.htcondor.schedd.helper import HelperClient
+from pulsar_like.jobs import closing
 from pulsar_like.jobs.loop import Loop
 
 # No poll asks the schedd within a test, so only recovery can open the barrier.
@@ -114,3 +116,21 @@ def test_a_submit_does_not_pass_for_finished_if_one_of_several_schedds_fails_bef
     with Client(config) as client:
         assert not pools.closed(pool)
         client.job("job").cancel()
+
+
+def test_a_batch_that_is_on_its_way_when_its_client_closes_is_opened(pool, monkeypatch):
+    submit, submitted = HelperClient.submit, threading.Event()
+
+    def submit_until_closed(*arguments):
+        cluster = submit(*arguments)
+        submitted.set()
+        client._session.closed.wait()
+        return cluster
+
+    monkeypatch.setattr(HelperClient, "submit", submit_until_closed)
+    monkeypatch.setattr(closing, "_LAST_BATCH_SECONDS", 120)
+    client = Client(CONFIG)
+    client.submit([IDLE])
+    assert submitted.wait(90)
+    client.close(wait=False)
+    assert len(pools.queue(pool)) == 1 and not pools.closed(pool)

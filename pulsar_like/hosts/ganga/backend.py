@@ -12,7 +12,15 @@ from GangaCore.GPIDev.Adapters.IBackend import IBackend
 from GangaCore.GPIDev.Schema import Schema, SimpleItem, Version
 from GangaCore.Utility.Config import getConfig, makeConfig
 
-from ...htcondor import CANCELLED, LOST, PulsarLikeError, ScheddError, StoreError, with_absolute_paths
+from ...htcondor import (
+    CANCELLED,
+    LOST,
+    ConfigurationError,
+    PulsarLikeError,
+    ScheddError,
+    StoreError,
+    with_absolute_paths,
+)
 from . import NAME
 from .jobs import (
     LIVE,
@@ -186,6 +194,10 @@ def _send(owner: Any, jobs: Sequence[Any], configs: Sequence[Any], shared_config
         rest = {job.fqid: job for job in jobs if job.status == "submitting"}
         with contextlib.suppress(StoreError):
             tracker().apply_statuses(rest, engine.abandon(rest, f"Not submitted: {str(error) or 'interrupted'}"))
+            try:
+                engine.open_barriers(rest)
+            except (ScheddError, ConfigurationError) as cause:
+                log.warning("Some of job %s can start only once Ganga monitors it. %s", owner.fqid, cause)
         if not isinstance(error, Exception):  # Ganga does not update the master after Ctrl-C.
             roll_up(owner.master or owner)
             raise

@@ -140,7 +140,8 @@ class SubmitOnce:
                     log.warning("%s%s. Trying again %s.", about, str(error).rstrip("."), until)
                     warned = True
                 if full and self._patience:
-                    backoff.renew_while(self.is_draining())
+                    with contextlib.suppress(ScheddError):
+                        backoff.renew_while(self.is_draining())
                 if not backoff.pause():
                     raise ScheddFull(str(error)) if full else error from None
 

@@ -34,6 +34,14 @@ def facts(job):
     backend = {name: getattr(job.backend, name, None) for name in names}
     return dict(backend, state=backend["status"], status=job.status, outputdir=job.outputdir)
 
+def interrupt_first_opening():
+    from pulsar_like.htcondor.schedd.helper import HelperClient
+    real = HelperClient.edit
+    def edit(*arguments):
+        HelperClient.edit = real
+        raise KeyboardInterrupt
+    HelperClient.edit = edit
+
 def after_submit(count, action):
     "Act when HTCondor has accepted that many clusters, before the backend hears of the last."
     from pulsar_like.htcondor.schedd.helper import HelperClient

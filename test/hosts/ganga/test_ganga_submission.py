@@ -134,6 +134,15 @@ def test_without_monitoring_ctrl_c_kill_and_exit_leave_the_truth(start, pool, tm
     assert starts(tmp_path) == [0, 1]
 
 
+def test_without_monitoring_a_batch_starts_although_ctrl_c_came_before_its_opening(start, pool, tmp_path):
+    ganga = start(monitor=False)
+    create(ganga, tmp_path, 2)
+    ganga.run("interrupt_first_opening(); j.submit()")
+    assert ganga.subjobs("j") == ["submitted"] * 2
+    pools.assert_empty(pool)
+    assert starts(tmp_path) == [0, 1]
+
+
 def test_an_outage_fails_what_could_not_be_sent(start, pool, tmp_path):
     ganga = start(settings={"outage_grace": 0, "htcondor_timeout": 3})
     create(ganga, tmp_path, 4)

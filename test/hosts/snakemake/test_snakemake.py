@@ -195,3 +195,28 @@ def test_what_cannot_work_is_a_clear_error(tmp_path, arguments, words):
         log = workflow.run(*arguments, "--", "a.out", code=1)
     assert words in log and "Traceback" not in log
     assert not list(tmp_path.glob(".snakemake/pulsar-like/runs/*"))
+
+
+def test_an_outage_in_the_middle_of_a_batch_fails_only_the_jobs_that_were_not_sent(htcondor_pool, tmp_path):
+    snakefile = """
+        from pulsar_like.htcondor import ScheddError, SubmitRejected
+        from pulsar_like.htcondor.schedd.helper import HelperClient
+
+        def only_one_cluster(client, description, spool, submit=HelperClient.submit, sent=[]):
+            if "queue 1" not in description.splitlines():
+                raise SubmitRejected("too many jobs")
+            if sent:
+                raise ScheddError("no answer")
+            sent.append(description)
+            return submit(client, description, spool)
+
+        HelperClient.submit = only_one_cluster
+
+        rule touch:
+            output: "{name}.out"
+            resources: submit_outage_grace=0
+            shell: "touch {output}"
+        """
+    with Workflow(tmp_path, htcondor_pool, snakefile) as workflow:
+        log = workflow.run("--keep-going", "--", "a.out", "b.out", code=1)
+    assert "could not be submitted: no answer" in log and len(list(tmp_path.glob("*.out"))) == 1
