@@ -260,7 +260,8 @@ class ScriptEngine(Engine):
             outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=message)
             self._remove_without_ledger(job, outcome)
             return outcome
-        if status.state != COMPLETE and status.failure != FAILURE_EXIT_CODE:
+        # A job that is held after a failure has an exit code too, but can still be released and run again.
+        if status.state != COMPLETE and (status.state, status.failure) != (FAILED, FAILURE_EXIT_CODE):
             job.missing_since = None
             return status
         attempt, verdict = self._attempt(script), {_NO_EXIT_CODE: status.attempt}
