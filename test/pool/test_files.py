@@ -75,6 +75,30 @@ def write(path, text="#!/bin/sh\necho ran\n", mode=0o755):
     path.chmod(mode)
 
 
+@pytest.mark.core
+def test_gathered_outputs_are_told_apart_and_come_back_whole(unshared, tmp_path):
+    long = "результаты_эксперимента/первая_серия_опытов"
+    cases = {
+        "long": (f"echo 1 > {long}/a", [f"{long}/in"], [f"{long}/a", f"{long}/b"]),
+        "link": ("echo 1 > d/o; ln -s d/o latest", ["d/in"], ["d/o", "latest"]),
+        "copy": ("cp -p d/new d/old", ["d/new", "d/old"], []),
+    }
+
+    def jobs_for(manager):
+        for name, (_, inputs, _) in cases.items():
+            for path in inputs:
+                write(tmp_path / manager / name / path, path)
+        return {
+            name: JobSpec(["sh", "-c", script], cwd=str(tmp_path / manager / name), inputs=inputs, outputs=outputs)
+            for name, (script, inputs, outputs) in cases.items()
+        }
+
+    for manager, last in run_everywhere(tmp_path, jobs_for)[1].items():
+        assert [last[name].failure for name in cases] == ["files", None, None], (manager, last)
+        assert (tmp_path / manager / "link/latest").read_text() == "1\n"
+        assert (tmp_path / manager / "copy/d/old").read_text() == "d/new"
+
+
 def test_faults_are_found_before_queueing_in_the_same_words_everywhere(pool, tmp_path):
     work = tmp_path / "work"
     for name in ("a/f", "b/f", "a/run", "run"):

@@ -10,6 +10,7 @@ from support.layouts import tree
 
 from pulsar_like.htcondor.core.markers import NOT_STARTED_SIGNAL
 from pulsar_like.htcondor.submitfile.launcher_script import SCRIPT
+from pulsar_like.sandbox.pytest_plugin import unavailable
 
 SHELLS = {"sh": ["/bin/sh"], "bash": ["bash", "--posix"], "busybox": ["busybox", "sh"]}
 ALL = ("--gather", ".", "--limit", "5/1000")
@@ -98,6 +99,25 @@ lines' .update.ad; mkdir o; cp -p in o/copy; ln -s ../in o/link; ln -s .. o/up; 
     new = dict.fromkeys(("edited", "d/edited", ".hidden", "-dash", "two\nlines"), "new")
     assert tree(tmp_path / ".pulsar-like-files") == {**new, "o/copy": "old", "o/link": "old", "d/moved": "old"}
     assert not (tmp_path / ".pulsar-like-files/away").exists() and (tmp_path / "proxy").exists()
+
+
+def test_an_input_that_is_overwritten_with_another_and_its_time_has_changed(launch, tmp_path):
+    (tmp_path / "m").mkdir()
+    for name, text in {"best one": "old", "last": "new", "other": "any"}.items():
+        (tmp_path / "m" / name).write_text(text)
+    assert ended(launch("--input", "m", *ALL, "--", "cp", "-p", "m/last", "m/best one")) == (0, "", "")
+    assert tree(tmp_path / ".pulsar-like-files") == {"m/best one": "new"}
+
+
+def test_var_is_the_jobs_although_the_pool_has_mounted_a_part_of_it(tmp_path):
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        unavailable("no user namespaces")
+    (tmp_path / "launcher").write_text(SCRIPT)
+    (tmp_path / "var/tmp").mkdir(parents=True)
+    job = ["sh", "-c", "mkdir -p var/log; echo 1 > var/log/r; echo 2 > /var/tmp/temporary"]
+    mounting = ["unshare", "-rm", "sh", "-c", 'mount --bind var/tmp /var/tmp && exec sh ./launcher "$@"', "sh"]
+    subprocess.run([*mounting, *ALL, "--", *job], cwd=tmp_path, check=True)
+    assert tree(tmp_path / ".pulsar-like-files") == {"var/log/r": "1\n"}
 
 
 @pytest.mark.parametrize("script", ["touch o/1 o/2 o/3 o/4 o/5 o/6", "truncate -s 1001 o/large"])

@@ -6,6 +6,7 @@ A marker is an empty file among a job's outputs. HTCondor holds a job that ends 
 from __future__ import annotations
 
 import re
+import zlib
 from urllib.parse import quote, unquote
 
 from .holds import HOLD_REASON_JOB_POLICY, OUTPUT_HOLDS, SUBCODE_WALLTIME, Hold
@@ -47,7 +48,8 @@ _MISSING = re.compile(r"reading from file .*?/(\.pulsar-like-[\w.%~-]+): \(errno
 
 def made(output: str) -> str:
     """Return the marker which says that the job has made this output."""
-    return _MADE + quote(output, safe="", errors="surrogateescape")[:200]
+    name = quote(output, safe="", errors="surrogateescape")
+    return _MADE + (name if len(name) <= 200 else f"{name[:200]}...{zlib.crc32(name.encode()):08x}")
 
 
 def interpreted(hold: Hold) -> Hold:

@@ -107,7 +107,7 @@ def plan(spec: JobSpec, layout: Layout, own_inputs: Sequence[Input], destination
         is_input = any(contains(path, item.name) and is_in_place(item, spec.cwd or "") for item in sent)
         options.append(("--exists" if is_input else "--written", f"{markers.made(path)}/{path}"))
         expected.append(markers.made(path))
-    if spec.manifest:
+    if spec.manifest or gathered:  # An output that is a link is resolved before its target is gathered.
         options += [("--output", path) for path in layout.outputs if path]
 
     for path in gathered:

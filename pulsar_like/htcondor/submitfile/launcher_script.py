@@ -84,6 +84,17 @@ find_in_inputs() {
 *\" $0"' "$1"
 }
 
+# Times are compared in whole seconds, so the inputs are dated back for any change to show. Inputs of one size get
+# different times, or `cp -p` of one over another would not show.
+date_inputs_back() {
+    pl_time=$(($(date +%s) - 2)) pl_size=
+    find_in_inputs "-type f -exec touch -d @$pl_time {} +"
+    find_in_inputs '-type f -size +0 -exec stat -c %s/%n {} +' | sort | while read -r pl_line; do
+        if [ "${pl_line%%/*}" = "$pl_size" ]; then touch -d @$((pl_time -= 1)) "${pl_line#*/}"; fi
+        pl_size=${pl_line%%/*}
+    done
+}
+
 stamp_inputs() { find_in_inputs '-type f -exec stat -c "%i %s %Y %n" {} +'; }
 
 # HTCondor carries files, directories and links to files. A link into the scratch directory would lose its target.
@@ -187,10 +198,11 @@ if [ -n "$pl_gather" ]; then
             exit 127
         fi
     done
+    # A pool may have mounted var/tmp as /var/tmp. The mount follows it to another name, and leaves var to the job.
+    if [ var/tmp -ef /var/tmp ]; then (use_system_tools; mv var/tmp .pulsar-like-var-tmp && rmdir var) 2>/dev/null; fi
     pl_sent= pl_foreign=
     for_each_in sort_entry .
-    # Times are compared in whole seconds, so the inputs are dated back for any change to show.
-    pl_stamps=$(use_system_tools; find_in_inputs "-type f -exec touch -d @$(($(date +%s) - 2)) {} +"; stamp_inputs)
+    pl_stamps=$(use_system_tools; date_inputs_back; stamp_inputs)
     pl_directories=$(use_system_tools; find_in_inputs '-type d' | sort -r)
 fi
 
