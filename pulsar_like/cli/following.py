@@ -14,7 +14,7 @@ from .options import Common, common_options, request_options, requested_settings
 from .output import exit_status, notice, show, show_json
 from .reports import headline, is_abridged
 from .subjob_selection import index_option, picked
-from .waiting import finish_dependents, print_and_exit, print_outcome, wait_with_progress
+from .waiting import are_complete, finish_dependents, print_and_exit, print_outcome, wait_with_progress
 
 TIMED_OUT = 124
 
@@ -104,7 +104,7 @@ def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **opti
         common = common._replace(as_json=False, picked=bool(picks), brief=False)
         print_and_exit(report._replace(subjobs=failed), common)
     notice(headline(name, report.state, report.counts))
-    sys.exit(1 if any(each.counts.keys() & {"failed", "cancelled"} for each in later) else 0)
+    sys.exit(0 if are_complete(later) else 1)
 
 
 @click.command()

@@ -56,6 +56,10 @@ def finish_dependents(job: Job, common: Common) -> list[Report]:
     return reports
 
 
+def are_complete(reports: Sequence[Report]) -> bool:
+    return all(report.state == "complete" for report in reports)
+
+
 def _say_how_to_go_on(job: Job, common: Common) -> None:
     notice(f"  To attach, and submit the rest: {common.line('wait', job.name)}")
     notice(f"  To stop it:                     {common.line('cancel', job.name)}")
@@ -80,4 +84,4 @@ def print_and_exit(
     """
     print_outcome(report, common, *more)
     bad_states = {"failed", "cancelled"} if may_wait else {"failed", "cancelled", WAITING}
-    sys.exit(1 if any(each.counts.keys() & bad_states for each in (report, *later)) else 0)
+    sys.exit(1 if report.counts.keys() & bad_states or not are_complete(later) else 0)

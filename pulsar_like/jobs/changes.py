@@ -156,6 +156,17 @@ def later_jobs(store: Store, name: str) -> list[tuple[JobRecord, str]]:
     return list(found.values())
 
 
+def earlier_jobs(store: Store, record: JobRecord) -> list[JobRecord]:
+    """Return the jobs after which this one runs, directly or not."""
+    found: list[JobRecord] = []
+    asked, names = {record.name}, set(record.after)
+    while names := names - asked:
+        asked |= names
+        parents = store.jobs(sorted(names), damaged=Damaged())
+        found, names = found + parents, {name for parent in parents for name in parent.after}
+    return found
+
+
 def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
     """None of them can stop waiting while this job is changing, so a client that is late here changes nothing."""
     marked: set[str] = set()
@@ -164,8 +175,7 @@ def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
         if (now.version, now.changing) != (record.version, True):
             return
         for job, parent in later:
-            since = job.recheck or store.timer.now()
-            waiting = job._replace(waiting_for=tuple({*job.waiting_for, parent}), recheck=since)
+            waiting = job._replace(waiting_for=tuple({*job.waiting_for, parent}), recheck=True)
             if not replace_record(store, with_work_to_do(waiting)):
                 break
             marked.add(job.uid)

@@ -10,7 +10,7 @@ from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.values import excerpt
 from ..stores import JobRecord, Store, Subjob, indexed_label, stages
 from . import reports
-from .changes import RowChange
+from .changes import RowChange, earlier_jobs
 from .describing import settings_of
 from .results import Changes, RowUpdate
 from .session import Session
@@ -95,7 +95,7 @@ class _Comparer:
 
     def compare_files(self) -> None:
         """Have those of the kept subjobs run again whose files have changed."""
-        stale = self._staleness.reasons(lambda: _present_subjobs(self._session, self._record))
+        stale = _reasons(self._staleness, self._session, self._record)
         for subjob in reports.subjobs(self._session.store, self._record, [self._kept[number][0] for number in stale]):
             number = subjob.number
             _, index = self._kept.pop(number)
@@ -158,18 +158,25 @@ def stale_subjobs(
     session: Session, record: JobRecord, states: tuple[str, ...], trusting: bool = False
 ) -> dict[int, str]:
     """Say, by position, why those of the subjobs in these states are out of date that are."""
-    staleness, positions = Staleness(session.home, session.manager(record.manager).durable, record.recheck), {}
+    staleness, positions = Staleness(session.home, session.manager(record.manager).durable), {}
     for subjob in reports.subjobs(session.store, record):
         positions[subjob.number] = subjob.position
         staleness.add(subjob, subjob.fields() if stages.STATE_OF[subjob.stage] in states else None)
-    reasons = staleness.reasons(lambda: _present_subjobs(session, record), trusting)
+    reasons = _reasons(staleness, session, record, trusting)
     return {positions[number]: reason for number, reason in reasons.items()}
 
 
-def _present_subjobs(session: Session, record: JobRecord) -> Iterator[Subjob]:
-    """Read the rows once the schedd has answered, so that a spooled one is `queued` only if it has not started."""
-    reports.as_of(session, record)
-    return reports.subjobs(session.store, record)
+def _reasons(staleness: Staleness, session: Session, record: JobRecord, trusting: bool = False) -> dict[int, str]:
+    def present() -> Iterator[Subjob]:
+        """Read the rows once the schedd has answered, so that a spooled one is `queued` only if it has not started."""
+        reports.as_of(session, record)
+        yield from reports.subjobs(session.store, record)
+
+    def earlier() -> Iterator[Subjob]:
+        for job in earlier_jobs(session.store, record):
+            yield from reports.subjobs(session.store, job)
+
+    return staleness.reasons(present(), earlier(), trusting)
 
 
 def _differing_fields(old: Row, new: Row) -> list[str]:

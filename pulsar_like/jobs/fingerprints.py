@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .specs import Row
 
@@ -24,6 +24,25 @@ def declared_outputs(row: Row) -> list[str]:
 
 def full_path(row: Row, path: str) -> str:
     return os.path.normpath(os.path.join(row["cwd"], path))
+
+
+class Written:
+    """The full paths that some rows write. A row that names only its streams may write any other file too."""
+
+    def __init__(self, paths: Iterable[str], are_all_known: bool) -> None:
+        self.are_all_known = are_all_known
+        self._paths = set(paths)
+        self._directories = {parent for path in self._paths for parent in _with_parents(path)}
+
+    def __contains__(self, path: str) -> bool:
+        """Say whether a path is one of them, holds one of them, or lies in one."""
+        return path in self._directories or not self._paths.isdisjoint(_with_parents(path))
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path != (parent := os.path.dirname(path)):
+        yield path
+        path = parent
 
 
 def is_code(path: str) -> bool:

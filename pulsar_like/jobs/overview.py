@@ -53,7 +53,9 @@ class Overview(NamedTuple):
 
     @property
     def waiting(self) -> bool:
-        return bool(self.record.waiting_for) and WAITING in self.counts
+        """Whether it has subjobs that wait, or live ones that are to be checked again when the wait is over."""
+        has_live_to_check = self.record.recheck and self.count(stages.LIVE) > 0
+        return bool(self.record.waiting_for) and (WAITING in self.counts or has_live_to_check)
 
     @property
     def blocked(self) -> bool:

@@ -54,7 +54,7 @@ def _check_same_job(session: Session, job: Overview, asked: JobRecord, request: 
             f"The name {record.name!r} belongs to a job with another command, directory, manager or settings:"
             f" {problem}. {_WAYS_ON}"
         )
-    if not record.waiting_for and (parents := updates.new_unfinished_parents(session.store, job, record.after)):
+    if not record.recheck and (parents := updates.new_unfinished_parents(session.store, job, record.after)):
         why = f"since it ran, {parents[0].name!r} has been submitted anew"
         raise JobExists(f"The job {record.name!r} is out of date: {why}. {_WAYS_ON}")
     if COMPLETE in job.counts and (stale := comparing.stale_subjobs(session, record, (COMPLETE,), not job.finished)):
@@ -89,9 +89,7 @@ def submit_again(
 
     def as_updated(stored: JobRecord) -> JobRecord:
         new = updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
-        if parents and not new.recheck:
-            return new._replace(waiting_for=new.after, recheck=min(parent.created for parent in parents))
-        return new
+        return new._replace(waiting_for=new.after, recheck=True) if parents and not new.recheck else new
 
     found = None
     if update:

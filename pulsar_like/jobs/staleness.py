@@ -6,7 +6,7 @@ subjob that names the file was running or, if it is spooled, being fetched. Ther
 - A script or a program is never the job's own work.
 - Nor is an input file of a subjob that declares its outputs on a pool, because it works on a copy.
 - Nor is a file that a subjob which started later has left as it was.
-- Nor is any change since a job before this one began to run again, because that job may have made it.
+- Nor is a file that a subjob of an earlier job may have written, because that was running at the time too.
 """
 
 import bisect
@@ -15,12 +15,12 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..htcondor import COMPLETE, FAILURE_UNKNOWN, QUEUED, RUNNING, JobStatus
 from ..stores import Subjob, stages
-from .fingerprints import Fingerprints, declared_outputs, full_path, is_code
+from .fingerprints import Fingerprints, Written, declared_outputs, full_path, is_code
 from .specs import Row
 
 #: The clock that stamps files runs up to this many seconds behind the one that a program reads.
@@ -62,6 +62,25 @@ def _changed_at(path: str) -> float:
     return 0
 
 
+class _Rivals:
+    """The latest runs of earlier jobs' subjobs that had not ended by a given moment."""
+
+    def __init__(self, subjobs: Iterable[Subjob], since: float) -> None:
+        runs, paths, are_all_known = [], [], True
+        for subjob in subjobs:
+            # A row that an earlier release has finished does not say when it ended.
+            if subjob.stage in stages.LIVE or (subjob.ended or 0) >= since:
+                runs += _runs(subjob)[-1:]
+                paths += declared_outputs(row := subjob.fields())
+                are_all_known = are_all_known and "outputs" in row
+        self._starts, self._ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
+        self._written = Written(paths, are_all_known)
+
+    def may_have_written(self, path: str, moment: float) -> bool:
+        was_running = bisect.bisect(self._starts, moment) > bisect.bisect_left(self._ends, moment)
+        return was_running and (path in self._written or not self._written.are_all_known)
+
+
 class _Changes(NamedTuple):
     """When a file, or anything in a directory, was last changed by the job, and by anybody else."""
 
@@ -70,11 +89,10 @@ class _Changes(NamedTuple):
 
 
 class Staleness:
-    """`add` is given every subjob of a job, and `reasons` then has the answer. `recheck` is the job's."""
+    """`add` is given every subjob of a job, and `reasons` then has the answer."""
 
-    def __init__(self, home: str, is_on_pool: bool, recheck: float = 0) -> None:
+    def __init__(self, home: str, is_on_pool: bool) -> None:
         self._files, self._is_on_pool = Fingerprints(home), is_on_pool
-        self._own_until = recheck - _TICK if recheck else math.inf
         self._reasons: dict[int, str] = {}
         #: For each subjob with changed files that the job may have written: its number, when it was sent, those files.
         self._doubtful: list[tuple[int, float, dict[str, str]]] = []
@@ -104,36 +122,38 @@ class Staleness:
         if changed:
             self._doubtful.append((subjob.number, subjob.attempt().began, changed))
 
-    def reasons(self, subjobs: Callable[[], Iterable[Subjob]], trusting: bool = False) -> dict[int, str]:
-        """Say, by number, why subjobs are out of date. `subjobs` gives all of them as they are now, if needed.
+    def reasons(self, subjobs: Iterable[Subjob], earlier: Iterable[Subjob], trusting: bool = False) -> dict[int, str]:
+        """Say, by number, why subjobs are out of date.
 
-        With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
+        `subjobs` gives all of them as they are now, and `earlier` those of the jobs before. Each is read only if
+        needed. With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
         """
         paths = {full for _, _, changed in self._doubtful for full in changed}
         runs: dict[str, list[_Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
         first_change = min((_changed_at(entry) for path in runs for entry in self._files.entries(path)), default=0)
-        for subjob in subjobs() if runs and not trusting else ():
+        for subjob in subjobs if runs and not trusting else ():
             if subjob.ended and subjob.ended + 1 < first_change:  # It has written none of them, and read none since.
                 continue
             row = subjob.fields()
             for full in runs.keys() & {full_path(row, path) for path in json.loads(subjob.files or "{}")}:
                 runs[full] += _runs(subjob)
+        rivals = _Rivals(earlier if runs and not trusting else (), first_change)
         whole_job = [_Run(0, self._last_end)]
-        changes = {path: self._changes(path, whole_job if trusting else runs.get(path, [])) for path in paths}
+        changes = {path: self._changes(path, whole_job if trusting else runs.get(path, []), rivals) for path in paths}
         for number, sent, changed in self._doubtful:
             for full, path in changed.items():
                 if changes[full].foreign > sent or changes[full].own < sent - _TICK:
                     self._reasons.setdefault(number, f"{path} has changed")
         return self._reasons
 
-    def _changes(self, path: str, runs: list[_Run]) -> _Changes:
+    def _changes(self, path: str, runs: list[_Run], rivals: _Rivals) -> _Changes:
         starts, ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
         is_directory, own, foreign = os.path.isdir(path), 0.0, 0.0
         for entry in self._files.entries(path):
             moment = _changed_at(entry)
             started, ended = bisect.bisect(starts, moment), bisect.bisect_left(ends, moment)
             was_running = started > ended and (is_directory or started == len(starts))
-            if was_running and moment < self._own_until and not is_code(entry):
+            if was_running and not is_code(entry) and not rivals.may_have_written(entry, moment):
                 own = max(own, moment)
             else:
                 foreign = max(foreign, moment)

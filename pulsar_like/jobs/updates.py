@@ -11,7 +11,7 @@ from ..stores import JobRecord, Store, Subjob, stages
 from . import changes, comparing, reports
 from .comparing import Comparison
 from .describing import RowDescriber
-from .fingerprints import full_path
+from .fingerprints import Written, full_path
 from .leases import replace_record
 from .overview import Overview, read_overviews
 from .results import RowUpdate
@@ -26,10 +26,12 @@ def update(
 ) -> Comparison:
     """Give a job the requested work. `amend` changes the rest of its record in the same write."""
     store = session.store
+
+    def compare(now: JobRecord) -> tuple[JobRecord, Comparison]:
+        return now, comparing.compare(session, now._replace(after=amend(now).after), request)
+
     while True:
-        record, found = changes.at_one_version(
-            store, record, lambda now: (now, comparing.compare(session, now, request))
-        )
+        record, found = changes.at_one_version(store, record, compare)
         if not found.changes and (record.digest, record.recheck) == (request.digest, amend(record).recheck):
             return found
 
@@ -116,7 +118,7 @@ def stop_waiting(session: Session, record: JobRecord) -> None:
     def started(stored: JobRecord) -> JobRecord | None:
         if stored.revision != record.revision:
             return None
-        return session.leases.claimed(stored._replace(waiting_for=(), recheck=0, interrupted=False))
+        return session.leases.claimed(stored._replace(waiting_for=(), recheck=False, interrupted=False))
 
     again = []
     if record.recheck:
@@ -172,31 +174,17 @@ def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUp
     are_all_declared = bool(later) and all("outputs" in json.loads(text) for text in request.rows)
     for name in graphlib.TopologicalSorter({name: job.after for name, job in later.items()}).static_order():
         if name in later:
-            written = _Written((row for row in rows if not row.dropped), are_all_declared)
+            paths = (os.path.join(row.cwd, path) for row in rows if not row.dropped for path in row.outputs)
+            written = Written(map(os.path.normpath, paths), are_all_declared)
             for subjob, row, reason in _rechecked(session, reports.refresh(session, later[name])):
-                if reason := reason or written.reason_for(subjob, row):
+                if reason := reason or _reason_in(written, subjob, row):
                     rows.append(comparing.to_run(later[name], subjob, row, reason))
                     are_all_declared = are_all_declared and "outputs" in row
     return rows
 
 
-class _Written:
-    """The files that some rows are going to write. A row that names only its streams may write any other file too."""
-
-    def __init__(self, rows: Iterable[RowUpdate], are_all_known: bool) -> None:
-        self._paths = {os.path.normpath(os.path.join(row.cwd, path)) for row in rows for path in row.outputs}
-        self._are_all_known = are_all_known
-        self._directories = {parent for path in self._paths for parent in _with_parents(path)}
-
-    def reason_for(self, subjob: Subjob, row: Row) -> str:
-        for path in json.loads(subjob.files):
-            full = full_path(row, path)
-            if full in self._directories or not self._paths.isdisjoint(_with_parents(full)):
-                return f"{path} is written again, unless it stays the same"
-        return "" if self._are_all_known else "a job before it runs again, unless its inputs stay the same"
-
-
-def _with_parents(path: str) -> Iterator[str]:
-    while path != (parent := os.path.dirname(path)):
-        yield path
-        path = parent
+def _reason_in(written: Written, subjob: Subjob, row: Row) -> str:
+    for path in json.loads(subjob.files):
+        if full_path(row, path) in written:
+            return f"{path} is written again, unless it stays the same"
+    return "" if written.are_all_known else "a job before it runs again, unless its inputs stay the same"

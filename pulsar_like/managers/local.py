@@ -160,7 +160,8 @@ class LocalManager(ManagerInterface):
         try:
             if not self._stopping and is_open(update(self.ledger, [attempt], begin)[0]):
                 outcome = run(job, unwanted)
-                outcome = _SHUT_DOWN if self._stopping and outcome.state != COMPLETE else outcome
+                if self._stopping and outcome.state != COMPLETE:
+                    outcome = _SHUT_DOWN._replace(usage=outcome.usage)
         except Exception as error:
             outcome = JobStatus(FAILED, FAILURE_UNKNOWN, message=f"The job could not be run: {error}")
         with self._changed:

@@ -51,8 +51,8 @@ class JobRecord(NamedTuple):
     #: The names of the jobs that it runs after. While `waiting_for` names any of them, it waits for them all.
     after: Sequence[str] = ()
     waiting_for: Sequence[str] = ()
-    #: Since when a job before it has been running again, or 0. Its own results are checked once the wait is over.
-    recheck: float = 0
+    #: Whether a job before it has run again, so that its own results have to be checked once the wait is over.
+    recheck: bool = False
     #: Whether the store's driver is to send it.
     detached: bool = False
     #: The variables that `getenv` picked in the process that detached it, since the driver has others.

@@ -50,7 +50,8 @@ def ran():
     """What has run since the last call."""
     path = Path(os.environ["RAN"])
     found = sorted(path.read_text().split()) if path.exists() else []
-    path.unlink(missing_ok=True)
+    if found:  # An empty file is one that a job has opened, and is about to write.
+        path.unlink()
     return found
 
 
@@ -194,19 +195,49 @@ def writing(text, go):
     return JobSpec(["sh", "-c", f"{until_file(go)}; echo {text} > a.one"], outputs=["a.one"])
 
 
-def test_an_earlier_stages_new_output_is_not_the_work_of_a_later_one_that_is_running(client, project, tmp_path):
-    client.submit(writing("old", project), name="one")
+@pytest.mark.parametrize("after", ["one", None], ids=["runs after it", "is put after it later"])
+def test_an_earlier_stages_new_output_is_not_the_work_of_a_later_one_that_is_running(client, project, tmp_path, after):
+    client.submit(writing("old", project), name="one").wait()
     script = f'read=$(cat a.one); echo x >> "$RAN"; {until_file(tmp_path / "go")}; echo $read > a.two'
-    later = client.submit(JobSpec(["sh", "-c", script], inputs=["a.one"], outputs=["a.two"]), name="two", after="one")
+    work = JobSpec(["sh", "-c", script], inputs=["a.one"], outputs=["a.two"])
+    later = client.submit(work, name="two", after=after)
     wait_for(ran)
     client.submit(writing("new", project), name="one", update=True).wait()
+    if not after:
+        client.submit(work, name="two", after="one", update=True)
     (tmp_path / "go").touch()
     assert later.wait().state == "complete" and Path("a.two").read_text() == "new\n"
 
 
+def test_a_running_stage_waits_for_an_earlier_one_and_keeps_what_it_writes_itself(client, project, tmp_path):
+    client.submit(writing("old", project), name="one").wait()
+    script = f'{until_file(tmp_path / "write")}; echo more >> b.in; echo x >> "$RAN"; {until_file(tmp_path / "end")}'
+    later = client.submit(JobSpec(["sh", "-c", script], inputs=["b.in"]), name="two", after="one")
+    wait_for(lambda: later.state == "running")
+    earlier = client.submit(writing("new", tmp_path / "go"), name="one", update=True)
+    assert [job.name for job in earlier.dependents()] == ["two"]
+    wait_for(lambda: earlier.state == "running")
+    (tmp_path / "write").touch()
+    wait_for(ran)
+    (tmp_path / "go").touch()
+    (tmp_path / "end").touch()
+    assert later.wait().subjobs[0].attempt == 1 and Path("b.in").read_text() == "b\nmore\n"
+
+
+def test_what_a_local_row_wrote_before_its_client_closed_is_its_own_work(tmp_path):
+    script = f'{until_file(tmp_path / "go")}; echo more >> "$0"; echo x >> "$RAN"; sleep 600'
+    work = [["cat", "a.in"], ["sh", "-c", script, "a.in"]]
+    with Client(LOCAL) as client:
+        client.submit(work, name="one").wait([0])
+        (tmp_path / "go").touch()
+        wait_for(ran)
+    with Client(LOCAL) as client:
+        assert client.dry_run(work, name="one") == []
+
+
 def test_what_a_later_stage_has_changed_itself_does_not_run_it_after_an_earlier_one(client):
     update(client, stage("in", "one"))
-    appending = JobSpec(["sh", "-c", 'echo x >> "$RAN"; echo more >> a.one; sleep 0.1'], inputs=["a.one"])
+    appending = JobSpec(["sh", "-c", 'echo x >> "$RAN"; echo more >> a.one'], inputs=["a.one"])
     update(client, appending, "two", after="one")
     Path("b.in").write_text("B\n")
     assert update(client, stage("in", "one"))[1] == ["b.one"]
@@ -215,7 +246,9 @@ def test_what_a_later_stage_has_changed_itself_does_not_run_it_after_an_earlier_
 @pytest.mark.parametrize("way", ["put before it", "submitted anew"])
 def test_a_finished_stage_and_those_after_it_wait_for_a_new_earlier_one(client, project, tmp_path, way):
     update(client, writing("old", project))
-    update(client, stage("one", "two", "a"), "two", after=[] if way == "put before it" else "one")
+    update(client, stage("one", "two", "a"), "two", after=[])
+    if way == "submitted anew":
+        update(client, stage("one", "two", "a"), "two", after="one")
     update(client, stage("two", "three", "a"), "three", after="two")
     client.forget("one")
     client.submit(writing("new", tmp_path / "go"), name="one")
@@ -286,6 +319,9 @@ def test_a_command_that_stays_for_a_later_stage_exits_with_1_if_that_fails():
     Path("stop").touch()
     assert "two: failed" in cli("run", "--name", "one", "--update", "--", "echo", code=1)[1]
     assert "two: failed" in cli("retry", "one", "--index", "0", "--force", code=1)[1]
+    cli("run", "--name", "bad", "--", "false", code=1)
+    cli("run", "--name", "two", "--update", "--after", "one", "bad", "--", "true", code=1)
+    assert "two: waiting" in cli("retry", "one", "--index", "0", "--force", code=1)[1]
 
 
 def test_a_name_belongs_to_its_project_while_that_exists(project, tmp_path, monkeypatch):
