@@ -45,7 +45,7 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], tim
 
 def finish_dependents(job: Job, common: Common) -> list[Report]:
     """Stay for the jobs that wait for this one and that no driver will send, and return how those have ended."""
-    dependents, reports = job.dependents(), []
+    dependents, reports = job.carried_on, []
     for dependent in dependents:
         if dependent.detached:
             notice(f"{dependent.name} will follow by itself.")

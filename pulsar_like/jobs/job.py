@@ -46,6 +46,8 @@ class Job:
         self.updated: list[RowUpdate] = []
         #: Whether the `submit` that returned this handle found the job finished, and so ran nothing.
         self.ran_nothing = False
+        #: The jobs that waited for this one just after it was updated or retried through this handle.
+        self.carried_on: Sequence[Job] = ()
         self._record, self._loop, self._session = record, loop, loop.session
         self._store = loop.session.store
 
@@ -344,7 +346,7 @@ class Job:
             pipelines.send(self._loop, record)
         else:
             self._loop.follow(record, Interest.RUN)
-        pipelines.send_dependents(self._loop, self.name)
+        self.carried_on = [Job(later, self._loop) for later in pipelines.send_dependents(self._loop, self.name)]
         return again
 
     def forget(self, force: bool = False) -> None:

@@ -28,14 +28,16 @@ def dependents(store: Store, name: str) -> list[Overview]:
     return [job for job in jobs if isinstance(job, Overview) and (job.waiting or job.record.changing)]
 
 
-def send_dependents(loop: Loop, name: str) -> None:
-    """Have the jobs that wait for this one sent: by the driver if they are detached, and otherwise by this client."""
-    free = [job.record for job in dependents(loop.session.store, name) if not job.blocked]
+def send_dependents(loop: Loop, name: str) -> list[JobRecord]:
+    """Return the jobs that wait for this one, and have them sent: by the driver if detached, or else by this client."""
+    waiting = dependents(loop.session.store, name)
+    free = [job.record for job in waiting if not job.blocked]
     for record in free:
         if not record.detached:
             send(loop, record)
     for record in [record for record in free if record.detached][:1]:
         DriverJob(loop.session).ensure_running(record)
+    return [job.record for job in waiting]
 
 
 def check_no_cycle(store: Store, name: str, after: Sequence[str]) -> None:

@@ -55,7 +55,7 @@ def _check_same_job(session: Session, job: Overview, asked: JobRecord, request: 
             f" {problem}. {_WAYS_ON}"
         )
     if not record.recheck and (parents := updates.new_unfinished_parents(session.store, job, record.after)):
-        why = f"since it ran, {parents[0].name!r} has been submitted anew"
+        why = f"since it ran, {parents[0]!r} has been submitted anew"
         raise JobExists(f"The job {record.name!r} is out of date: {why}. {_WAYS_ON}")
     if COMPLETE in job.counts and (stale := comparing.stale_subjobs(session, record, (COMPLETE,), not job.finished)):
         more = f", and {len(stale) - 1:,} more are out of date" if len(stale) > 1 else ""
@@ -89,7 +89,7 @@ def submit_again(
 
     def as_updated(stored: JobRecord) -> JobRecord:
         new = updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
-        return new._replace(waiting_for=new.after, recheck=True) if parents and not new.recheck else new
+        return new._replace(waiting_for=tuple({*new.waiting_for, *parents}), recheck=True) if parents else new
 
     found = None
     if update:
@@ -108,8 +108,6 @@ def submit_again(
             raise
     job = reports.overview(store, record)
     _start_sending(loop, job, asked.detached)
-    if update:
-        pipelines.send_dependents(loop, record.name)
     return job, found
 
 

@@ -47,17 +47,17 @@ def update(
             return found
 
 
-def new_unfinished_parents(store: Store, job: Overview, after: Sequence[str]) -> list[JobRecord]:
-    """Return the jobs in `after` that have yet to complete, and for which this job's sent subjobs have not waited.
+def new_unfinished_parents(store: Store, job: Overview, after: Sequence[str]) -> list[str]:
+    """Name the jobs in `after` that have yet to complete, and for which this job's sent subjobs have not waited.
 
     Such a job has just been put before this one, or has taken the name of one that was forgotten.
     """
     record = job.record
-    if not job.count((*stages.LIVE, *stages.FINISHED)):
+    if not job.count(stages.stages_of(*_SENT)):
         return []
     found = read_overviews(store, after, upstream=False).values()
     unfinished = (parent.record for parent in found if isinstance(parent, Overview) and not parent.complete)
-    return [parent for parent in unfinished if parent.name not in record.after or parent.created > record.created]
+    return [one.name for one in unfinished if one.name not in record.after or one.created > record.created]
 
 
 def _with_pools(record: JobRecord, pools: Iterable[Mapping[str, Any]]) -> JobRecord:

@@ -261,6 +261,28 @@ def test_a_finished_stage_and_those_after_it_wait_for_a_new_earlier_one(client, 
     assert ran() == ["a.three", "a.two"] and update(client, stage("one", "two", "a"), "two", after="one") == ([], [])
 
 
+def test_an_update_waits_for_a_new_earlier_stage_and_not_for_a_forgotten_one(client, tmp_path):
+    for name in ("a", "b"):
+        update(client, ["true"], name)
+    update(client, ["true"], "last", after=["a", "b"])
+    for name in ("a", "b"):
+        client.forget(name)
+    client.submit(["sh", "-c", until_file(tmp_path / "go")], name="b")
+    last = client.submit(["true"], name="last", update=True)
+    assert last.status().subjobs[0].message == "Waiting for 'b'."
+    (tmp_path / "go").touch()
+    assert last.wait().state == "complete"
+
+
+def test_an_update_remembers_the_later_stages_that_it_has_carried_on(client, tmp_path):
+    update(client, ["true"])
+    update(client, ["true"], "two", after="one")
+    job = client.submit(["sh", "-c", until_file(tmp_path / "go")], name="one", update=True)
+    (tmp_path / "go").touch()
+    client.job("two").wait()
+    assert job.dependents() == [] and [later.name for later in job.carried_on] == ["two"]
+
+
 def test_a_stage_that_is_freed_from_a_failed_one_still_has_its_files_checked(client):
     update(client, stage("in", "one", "a"))
     update(client, stage("one", "two", "a"), "two", after="one")

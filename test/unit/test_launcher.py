@@ -109,15 +109,25 @@ def test_an_input_that_is_overwritten_with_another_and_its_time_has_changed(laun
     assert tree(tmp_path / ".pulsar-like-files") == {"m/best one": "new"}
 
 
-def test_var_is_the_jobs_although_the_pool_has_mounted_a_part_of_it(tmp_path):
+@pytest.fixture
+def with_var_tmp(tmp_path):
+    """Runs the launcher as a pool does that mounts a part of the scratch directory as /var/tmp."""
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         unavailable("no user namespaces")
     (tmp_path / "launcher").write_text(SCRIPT)
     (tmp_path / "var/tmp").mkdir(parents=True)
-    job = ["sh", "-c", "mkdir -p var/log; echo 1 > var/log/r; echo 2 > /var/tmp/temporary"]
     mounting = ["unshare", "-rm", "sh", "-c", 'mount --bind var/tmp /var/tmp && exec sh ./launcher "$@"', "sh"]
-    subprocess.run([*mounting, *ALL, "--", *job], cwd=tmp_path, check=True)
+    return lambda *words: subprocess.check_output([*mounting, *words], cwd=tmp_path, text=True)
+
+
+def test_var_is_the_jobs_although_the_pool_has_mounted_a_part_of_it(with_var_tmp, tmp_path):
+    with_var_tmp(*ALL, "--", "sh", "-c", "mkdir -p var/log; echo 1 > var/log/r; echo 2 > /var/tmp/temporary")
     assert tree(tmp_path / ".pulsar-like-files") == {"var/log/r": "1\n"}
+
+
+def test_an_input_in_the_mounted_part_stays_in_its_place(with_var_tmp, tmp_path):
+    (tmp_path / "var/tmp/f").write_text("sent")
+    assert with_var_tmp("--input", "var", *ALL, "--", "cat", "var/tmp/f") == "sent"
 
 
 @pytest.mark.parametrize("script", ["touch o/1 o/2 o/3 o/4 o/5 o/6", "truncate -s 1001 o/large"])

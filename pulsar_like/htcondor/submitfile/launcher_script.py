@@ -199,7 +199,9 @@ if [ -n "$pl_gather" ]; then
         fi
     done
     # A pool may have mounted var/tmp as /var/tmp. The mount follows it to another name, and leaves var to the job.
-    if [ var/tmp -ef /var/tmp ]; then (use_system_tools; mv var/tmp .pulsar-like-var-tmp && rmdir var) 2>/dev/null; fi
+    if [ var/tmp -ef /var/tmp ] && [ "$pl_gather" = "./.$pl_nl" ]; then
+        (use_system_tools; [ "$(find var/tmp)" = var/tmp ] && mv var/tmp .pulsar-like-var-tmp && rmdir var) 2>/dev/null
+    fi
     pl_sent= pl_foreign=
     for_each_in sort_entry .
     pl_stamps=$(use_system_tools; date_inputs_back; stamp_inputs)
