@@ -7,7 +7,7 @@ from pathlib import Path
 from ..htcondor import StoreError
 from ..htcondor.core.status import FINAL_STATES
 from ..stores import Damaged, DamagedRecord, JobRecord
-from . import changes, pipelines, reports
+from . import changes, pipelines, reports, updates
 from .driver_job import delete_ended_runs
 from .errors import JobNotFinished, NoSuchJob
 from .leases import change_record
@@ -37,7 +37,9 @@ def forget_job(session: Session, record: JobRecord, force: bool) -> None:
         if not ours:
             raise JobNotFinished(f"Another process is still at work on the job {record.name!r}")
         with contextlib.suppress(*([DamagedRecord] if force else [])):
-            _tell_dependents(session, _finished(session, reports.refresh(session, record)))
+            job = _finished(session, reports.refresh(session, record))
+            updates.check_later_jobs_now(session, record.name)
+            _tell_dependents(session, job)
         remove_files(session.home, record.directory)
         store.delete_job(record.name, record.uid)
     delete_ended_runs(session.home, 0)

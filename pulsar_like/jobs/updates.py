@@ -1,5 +1,6 @@
 """Has subjobs run again: for an update, for a retry, and after a job before theirs has run again."""
 
+import contextlib
 import graphlib
 import json
 import os
@@ -7,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..htcondor import CANCELLED, COMPLETE, FAILED, HELD, QUEUED, RUNNING, SUBMITTING, overlaid
-from ..stores import JobRecord, Store, Subjob, stages
+from ..stores import DamagedRecord, JobRecord, Store, Subjob, stages
 from . import changes, comparing, reports
 from .comparing import Comparison
 from .describing import RowDescriber
+from .errors import NoSuchJob
 from .fingerprints import Written, full_path
 from .leases import replace_record
 from .overview import Overview, read_overviews
@@ -147,14 +149,28 @@ def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Ro
 
 def give_up_waiting_results(session: Session, record: JobRecord, picked: Sequence[int] | None) -> None:
     """Before a cancel, give the finished subjobs that wait to be checked again an attempt that can be cancelled."""
-    store, finished = session.store, stages.stages_of(COMPLETE, FAILED)
+    finished = stages.stages_of(COMPLETE, FAILED)
+    _rerun_before_the_check(session.store, record, lambda now: session.store.subjobs_in(now.uid, finished, picked))
 
-    def choose(now: JobRecord) -> tuple[JobRecord, list[Subjob]]:
-        return now, list(store.subjobs_in(now.uid, finished, picked)) if now.recheck else []
 
+def check_later_jobs_now(session: Session, name: str) -> None:
+    """Before a job is forgotten, find the later rows that it has outdated. Only its record shows what it wrote."""
+
+    def stale(later: JobRecord) -> Iterator[Subjob]:
+        return reports.subjobs(session.store, later, sorted(comparing.stale_subjobs(session, later, _SENT)))
+
+    for later, _ in changes.later_jobs(session.store, name):
+        with contextlib.suppress(NoSuchJob, DamagedRecord):
+            _rerun_before_the_check(session.store, later, stale)
+
+
+def _rerun_before_the_check(store: Store, record: JobRecord, pick: Callable[[JobRecord], Iterable[Subjob]]) -> None:
+    """Give new attempts to some rows of a job that waits to be checked again. It goes on waiting."""
     while record.recheck:
-        record, waiting = changes.at_one_version(store, record, choose)
-        again = [comparing.run_again(subjob, subjob.fields()) for subjob in waiting]
+        record, picked = changes.at_one_version(
+            store, record, lambda now: (now, list(pick(now)) if now.recheck else [])
+        )
+        again = [comparing.run_again(subjob, subjob.fields()) for subjob in picked]
         if not again or changes.commit(store, record, again, lambda stored: stored if stored.recheck else None):
             return
 

@@ -209,6 +209,23 @@ def test_an_earlier_stages_new_output_is_not_the_work_of_a_later_one_that_is_run
     assert later.wait().state == "complete" and Path("a.two").read_text() == "new\n"
 
 
+def test_that_holds_if_the_earlier_stage_is_forgotten_before_the_later_one_is_checked(client, project, tmp_path):
+    client.submit(writing("old", project), name="one").wait()
+    update(client, ["true"], "other")
+    script = f'read=$(cat a.one); echo x >> "$RAN"; {until_file(tmp_path / "go")}; echo $read > a.two'
+    work = JobSpec(["sh", "-c", script], inputs=["a.one"], outputs=["a.two"])
+    later = client.submit(work, name="two", after=["one", "other"])
+    wait_for(ran)
+    client.submit(
+        JobSpec(["sh", "-c", until_file(tmp_path / "check")], outputs=[os.devnull]), name="other", update=True
+    )
+    client.submit(writing("new", project), name="one", update=True).wait()
+    client.forget("one")
+    for name in ("check", "go"):
+        (tmp_path / name).touch()
+    assert later.wait().state == "complete" and Path("a.two").read_text() == "new\n"
+
+
 def test_a_running_stage_waits_for_an_earlier_one_and_keeps_what_it_writes_itself(client, project, tmp_path):
     client.submit(writing("old", project), name="one").wait()
     script = f'{until_file(tmp_path / "write")}; echo more >> b.in; echo x >> "$RAN"; {until_file(tmp_path / "end")}'
