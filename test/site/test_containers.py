@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support import containers
 from support.containers import MARKER
+from support.layouts import tree
 
 RUN_ALL = """
     import json
@@ -28,6 +29,7 @@ def cases():
     """Give each job's fields, and its failure, exit code, signal and stdout."""
     sent = {"settings": {"container_image": "images/n/"}}
     script = "echo 'one\ntwo'\nulimit -c 0\n"
+    temporary = "mkdir -p tmp scratch && echo 1 > tmp/r && echo 1 > scratch/r && echo 1 > /tmp/t && cat /tmp/t"
     return [
         ({"command": ["cat", "/etc/marker"]}, (None, 0, None, MARKER)),
         ({"command": ["only-here"], "outputs": ["/dev/null"]}, (None, 0, None, MARKER)),
@@ -35,6 +37,7 @@ def cases():
         ({"command": ["absent"]}, ("executable", None, None, "")),
         ({"command": ["cat", "data/in"], "inputs": ["data/in"], **sent}, (None, 0, None, "sent\n")),
         ({"command": ["sh", "-c", "mkdir o; only-here >o/r"], "inputs": ["."], **sent}, (None, 0, None, "")),
+        ({"command": ["sh", "-c", temporary], "inputs": ["data/in"]}, (None, 0, None, "1\n")),
         ({"command": ["sh", "-c", script + "exit 139"]}, ("exit_code", 139, None, "one\ntwo\n")),
         ({"command": ["sh", "-c", script + "kill -11 $$"], "outputs": ["r"]}, ("killed", None, 11, "one\ntwo\n")),
     ]
@@ -55,7 +58,8 @@ def run_cases(host, kind, image):
         with open(result["stdout"]) as stdout:
             assert (result["failure"], result["exit_code"], result["signal"], stdout.read()) == outcome, result
     assert (host.directory / "o/r").read_text() == MARKER
-    assert sorted(path.name for path in host.directory.iterdir()) == ["data", "images", "o"]
+    assert sorted(path.name for path in host.directory.iterdir()) == ["data", "images", "o", "scratch", "tmp"]
+    assert [tree(host.directory / name) for name in ("scratch", "tmp")] == [{"r": "1\n"}] * 2
 
 
 def retry_with_another_image(host):

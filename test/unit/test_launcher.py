@@ -110,24 +110,32 @@ def test_an_input_that_is_overwritten_with_another_and_its_time_has_changed(laun
 
 
 @pytest.fixture
-def with_var_tmp(tmp_path):
-    """Runs the launcher as a pool does that mounts a part of the scratch directory as /var/tmp."""
+def with_mounts(tmp_path):
+    """Runs the launcher as a pool does that mounts parts of the scratch directory as /tmp and /var/tmp."""
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         unavailable("no user namespaces")
     (tmp_path / "launcher").write_text(SCRIPT)
-    (tmp_path / "var/tmp").mkdir(parents=True)
-    mounting = ["unshare", "-rm", "sh", "-c", 'mount --bind var/tmp /var/tmp && exec sh ./launcher "$@"', "sh"]
+    for name in ("tmp", "var/tmp"):
+        (tmp_path / name).mkdir(parents=True)
+    script = 'mount --bind var/tmp /var/tmp && mount --bind tmp /tmp && exec sh ./launcher "$@"'
+    mounting = ["unshare", "-rm", "sh", "-c", script, "sh"]
     return lambda *words: subprocess.check_output([*mounting, *words], cwd=tmp_path, text=True)
 
 
-def test_var_is_the_jobs_although_the_pool_has_mounted_a_part_of_it(with_var_tmp, tmp_path):
-    with_var_tmp(*ALL, "--", "sh", "-c", "mkdir -p var/log; echo 1 > var/log/r; echo 2 > /var/tmp/temporary")
-    assert tree(tmp_path / ".pulsar-like-files") == {"var/log/r": "1\n"}
+@pytest.mark.parametrize("inputs", [(), ("--input", ".")])
+def test_tmp_and_var_are_the_jobs_although_the_pool_has_mounted_them(with_mounts, tmp_path, inputs):
+    script = "mkdir -p tmp var/log; echo 1 | tee tmp/r var/log/r /tmp/temporary /var/tmp/temporary"
+    with_mounts(*inputs, *ALL, "--", "sh", "-c", script)
+    assert tree(tmp_path / ".pulsar-like-files") == {"tmp/r": "1\n", "var/log/r": "1\n"}
 
 
-def test_an_input_in_the_mounted_part_stays_in_its_place(with_var_tmp, tmp_path):
-    (tmp_path / "var/tmp/f").write_text("sent")
-    assert with_var_tmp("--input", "var", *ALL, "--", "cat", "var/tmp/f") == "sent"
+@pytest.mark.parametrize("name", ["tmp", "var/tmp"])
+def test_inputs_in_a_mounted_directory_stay_in_their_place_and_come_back_if_changed(with_mounts, tmp_path, name):
+    for file in ("same", "edited"):
+        (tmp_path / name / file).write_text("sent")
+    script = f"cat {name}/same; echo 1 | tee {name}/edited /{name}/temporary > /dev/null"
+    assert with_mounts("--input", name.partition("/")[0], *ALL, "--", "sh", "-c", script) == "sent"
+    assert tree(tmp_path / ".pulsar-like-files") == {f"{name}/edited": "1\n"}
 
 
 @pytest.mark.parametrize("script", ["touch o/1 o/2 o/3 o/4 o/5 o/6", "truncate -s 1001 o/large"])

@@ -62,19 +62,33 @@ is_htcondors() {
         _condor_* | .condor_* | .docker_* | docker_stderror | .pulsar-like-* | "${0##*/}") return 0 ;;
         .job.ad | .machine.ad | .update.ad | .execution_overlay.ad | .chirp.config) return 0 ;;
     esac
-    [ "$1" -ef /tmp ] || [ "$1/tmp" -ef /var/tmp ]
+    is_mounted "$1"
 }
+
+# A pool or Apptainer may have mounted parts of the scratch directory as /tmp and /var/tmp.
+is_mounted() { [ "$1" -ef /tmp ] || [ "$1" -ef /var/tmp ] || [ "$1/tmp" -ef /tmp ] || [ "$1/tmp" -ef /var/tmp ]; }
+
+# Apptainer makes these and mounts others over them. They cannot be renamed, but the job can write into them.
+is_apptainers() { [ -n "$SINGULARITY_CONTAINER" ] && { [ "$1" = ./tmp ] || [ "$1" = ./var_tmp ]; }; }
 
 # Sort what is here at the start into the job's inputs and the rest, such as credentials and a container's image.
 sort_entry() {
     if is_htcondors "$1"; then return; fi
-    if is_input "$1"; then pl_sent=$pl_sent$1$pl_nl; else pl_foreign=$pl_foreign$1$pl_nl; fi
+    if is_input "$1" || is_apptainers "$1"; then pl_sent=$pl_sent$1$pl_nl; else pl_foreign=$pl_foreign$1$pl_nl; fi
 }
 
 is_input() {
-    case $pl_nl$pl_inputs in *"$pl_nl$1$pl_nl"*) return 0 ;; *"$pl_nl./.$pl_nl"*) ;; *) return 1 ;; esac
-    # Apptainer keeps the container's temporary directories here.
-    case $1 in "./$pl_image") return 1 ;; ./tmp | ./var_tmp | ./scratch) [ -z "$SINGULARITY_CONTAINER" ] ;; esac
+    case $pl_nl$pl_inputs in *"$pl_nl$1$pl_nl"*) ;; *"$pl_nl./.$pl_nl"*) [ "$1" != "./$pl_image" ] ;; *) false ;; esac
+}
+
+# A mount follows its directory to another name, which leaves the old name to the job. Inputs in it are copied back.
+free_mounted_names() {
+    for pl_name in tmp var var_tmp scratch; do
+        case $TMPDIR/ in "$PWD/$pl_name/"*) continue ;; esac
+        if is_mounted $pl_name && mv $pl_name .pulsar-like-mounted-$pl_name 2>/dev/null && is_input ./$pl_name; then
+            cp -pR .pulsar-like-mounted-$pl_name $pl_name
+        fi
+    done
 }
 
 find_in_inputs() {
@@ -134,7 +148,15 @@ is_jobs() {
 prepare_if_jobs() { if is_jobs "$1" && { [ -h "$1" ] || [ ! -f "$1" ]; }; then prepare_entry "$1"; fi; }
 print_file() { if is_jobs "$1" && [ ! -d "$1" ]; then printf '%s\0' "$1"; fi; }
 print_directory() { if is_jobs "$1" && [ -d "$1" ]; then printf '%s\0' "$1"; fi; }
-move_printed() { xargs -0 sh -c '[ $# = 0 ] || mv "$@" .pulsar-like-files' sh; }
+
+# A directory that cannot be renamed is copied, without its empty parts.
+move_printed() {
+    xargs -0 sh -c '
+        [ $# = 0 ] || mv "$@" "$0" 2>/dev/null || for path; do
+            if [ -e "$path" ]; then cp -pR "$path" "$0" || exit; else continue; fi
+            find "$0/$path" -depth -type d -exec rmdir {} + 2>/dev/null || :
+        done' .pulsar-like-files
+}
 
 is_within_limit() {
     for_each_in print_directory . | xargs -0 sh -c '[ $# = 0 ] || find "$@" ! -type d -exec stat -L -c %s {} +' sh | {
@@ -198,10 +220,7 @@ if [ -n "$pl_gather" ]; then
             exit 127
         fi
     done
-    # A pool may have mounted var/tmp as /var/tmp. The mount follows it to another name, and leaves var to the job.
-    if [ var/tmp -ef /var/tmp ] && [ "$pl_gather" = "./.$pl_nl" ]; then
-        (use_system_tools; [ "$(find var/tmp)" = var/tmp ] && mv var/tmp .pulsar-like-var-tmp && rmdir var) 2>/dev/null
-    fi
+    if [ "$pl_gather" = "./.$pl_nl" ]; then (use_system_tools; free_mounted_names); fi
     pl_sent= pl_foreign=
     for_each_in sort_entry .
     pl_stamps=$(use_system_tools; date_inputs_back; stamp_inputs)
