@@ -11,10 +11,9 @@ from ..htcondor.core.values import excerpt
 from ..stores import JobRecord, Store, Subjob, indexed_label, stages
 from . import reports
 from .changes import RowChange, earlier_jobs
-from .describing import settings_of
 from .results import Changes, RowUpdate
 from .session import Session
-from .specs import Request, Row, encode_row, row_hash
+from .specs import Request, Row, encode_row, row_hash, settings_of
 from .staleness import Staleness
 
 _WORK_FIELDS = [name for name in JobSpec._fields if name != "label"]
@@ -158,15 +157,15 @@ def stale_subjobs(
     session: Session, record: JobRecord, states: tuple[str, ...], trusting: bool = False
 ) -> dict[int, str]:
     """Say, by position, why those of the subjobs in these states are out of date that are."""
-    staleness, positions = Staleness(session.home, session.manager(record.manager).durable), {}
+    staleness, positions = Staleness(session.home, session.manager(record.manager).durable, trusting), {}
     for subjob in reports.subjobs(session.store, record):
         positions[subjob.number] = subjob.position
         staleness.add(subjob, subjob.fields() if stages.STATE_OF[subjob.stage] in states else None)
-    reasons = _reasons(staleness, session, record, trusting)
+    reasons = _reasons(staleness, session, record)
     return {positions[number]: reason for number, reason in reasons.items()}
 
 
-def _reasons(staleness: Staleness, session: Session, record: JobRecord, trusting: bool = False) -> dict[int, str]:
+def _reasons(staleness: Staleness, session: Session, record: JobRecord) -> dict[int, str]:
     def present() -> Iterator[Subjob]:
         """Read the rows once the schedd has answered, so that a spooled one is `queued` only if it has not started."""
         reports.as_of(session, record)
@@ -176,7 +175,7 @@ def _reasons(staleness: Staleness, session: Session, record: JobRecord, trusting
         for job in earlier_jobs(session.store, record):
             yield from reports.subjobs(session.store, job)
 
-    return staleness.reasons(present(), earlier(), trusting)
+    return staleness.reasons(present(), earlier())
 
 
 def _differing_fields(old: Row, new: Row) -> list[str]:

@@ -16,7 +16,7 @@ from .earlier_outputs import set_aside_in
 from .environment import picked_variables
 from .overview import state_of
 from .results import WAITING, Requested, Result
-from .specs import Row
+from .specs import Row, setting_text, settings_of
 
 #: A job of more subjobs than this has a subdirectory for the files of each thousand.
 MOST_FLAT = 10_000
@@ -39,12 +39,6 @@ def stem_of(record: JobRecord, number: int) -> str:
     return f"{directory_of(record, number)}/{number}"
 
 
-def settings_of(row: Row) -> Mapping[str, Any]:
-    """Return a subjob's own settings, with those of its retries laid over them."""
-    settings: Mapping[str, Any] = row.get("settings", {})
-    return overlaid(settings, row["overrides"]) if row.get("overrides") else settings
-
-
 def shown_attempt(subjob: Subjob) -> Attempt:
     """Return a subjob's attempt, or the one that is to follow it if it has been replaced."""
     return (subjob.with_successor() if subjob.stage == stages.REPLACED else subjob).attempt()
@@ -56,6 +50,7 @@ class RowDescriber:
     def __init__(self, record: JobRecord, waiting_message: str = "") -> None:
         self._record, self._waiting_message = record, waiting_message
         self._requested: dict[str, Requested] = {}
+        self._images: dict[str, str | None] = {}
         self._variables: dict[str, Mapping[str, str]] = {}
         #: This returns an equal word that it has seen lately, so that the results share their commands' common words.
         self._shared_word = functools.lru_cache(256)(str)
@@ -75,7 +70,7 @@ class RowDescriber:
         command = list(map(self._shared_word, row["command"]))
         settings = row["ran_with"] if "ran_with" in row else settings_of(row)
         earlier, requested = attempt.earlier[: status.attempt - 1], self._requests_in(settings)
-        image = settings.get("container_image") or record.manager["settings"].get("container_image")
+        image = self._image_in(settings)
         set_aside = set_aside_in(stem_of(record, subjob.number), status.attempt) if earlier else None
         origin = (self._shared_word(row["cwd"]), row.get("inputs", ()), row.get("outputs", ()), image)
         details = (stdout, stderr, earlier, row.get("label"), command, requested, set_aside, *origin)
@@ -104,6 +99,13 @@ class RowDescriber:
         if key not in self._requested:
             self._requested[key] = _requested(self._record.manager["settings"], settings)
         return self._requested[key]
+
+    def _image_in(self, settings: Mapping[str, Any]) -> str | None:
+        key = repr(settings)
+        if key not in self._images:
+            image = setting_text(overlaid(self._record.manager["settings"], settings), "container_image")
+            self._images[key] = image or None
+        return self._images[key]
 
     def _variables_for(self, settings: Mapping[str, Any]) -> Mapping[str, str]:
         key, record = repr(settings), self._record

@@ -8,19 +8,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..htcondor import ConfigurationError, overlaid
-from ..htcondor.core.commands import command_value
 from ..htcondor.core.quoting import quote_environment
-from ..htcondor.core.settings import canonical_key
-
-
-def _text(settings: Mapping[str, Any], command: str) -> str:
-    values = [value for key, value in settings.items() if canonical_key(key) == command and value is not None]
-    return command_value(command, values[-1]) if values else ""
+from .specs import setting_text
 
 
 def _patterns(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Return the patterns for the names that `getenv` asks for, and for those that it leaves out."""
-    patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text := _text(settings, "getenv"), text).lower())
+    text = setting_text(settings, "getenv")
+    patterns = re.findall(r"[^\s,;]+", {"true": "*", "false": ""}.get(text, text).lower())
     wanted = [pattern for pattern in patterns if pattern[0] != "!"]
     if patterns and not wanted:
         wanted = ["*"]
@@ -33,7 +28,7 @@ def picked_variables(
     """Return the variables that `getenv` picks in these settings, less those that their `environment` sets."""
     settings = overlaid(manager, own)
     wanted, unwanted = _patterns(settings)
-    given = re.findall(r"""(?:^|[\s;"'])(\w+)=""", _text(settings, "environment"))
+    given = re.findall(r"""(?:^|[\s;"'])(\w+)=""", setting_text(settings, "environment"))
 
     def matches(name: str, among: list[str]) -> bool:
         return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in among)

@@ -6,14 +6,17 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from .specs import Row
+from ..htcondor import overlaid
+from ..htcondor.submitfile.layout import listed
+from .specs import Row, setting_text, settings_of
 
 #: A file up to this size counts by its content, and a larger one by its size and its time of modification.
 LARGEST_READ = 4 * 1024 * 1024
 _NOT_INPUT = ("__pycache__", ".git", ".pulsar-like")
-_SCRIPT = re.compile(r"(?i).*\.(py|sh|bash|r|pl|jl|rb|js|m|awk|lua|tcl|do|sas)")
+_SCRIPT = re.compile(r"(?i).*\.(py|sh|bash|r|pl|jl|rb|js|m|awk|lua|tcl|do|sas|sif)")
 
 
 def declared_outputs(row: Row) -> list[str]:
@@ -59,11 +62,12 @@ class Fingerprints:
         self._calls = os.path.join(home, "functions", "")
         self._known: dict[str, str | None] = {}
         self._programs: dict[str, str | None] = {}
+        self._in_settings: dict[str, list[str]] = {}
 
-    def of_row(self, row: Row, searches_path: bool) -> str:
+    def of_row(self, row: Row, manager: Mapping[str, Any], searches_path: bool) -> str:
         """Return the JSON of the fingerprints of a row's program, inputs and file arguments, by their paths.
 
-        Without `searches_path`, a program with a bare name is one of the job's container.
+        `manager` has its manager's settings. Without `searches_path`, a bare program name is one in a container.
         """
         program, *arguments = row["command"]
         if "/" not in program:
@@ -72,11 +76,13 @@ class Fingerprints:
             program = self._programs[program]
         words = (part for word in arguments for part in {word, word.partition("=")[2]} if part and "\0" not in part)
         named = [word for word in words if os.path.isfile(os.path.join(row["cwd"], word))]
-        image = row.get("settings", {}).get("container_image")
+        if (key := repr(settings := settings_of(row))) not in self._in_settings:
+            self._in_settings[key] = _files_in(overlaid(manager, settings))
         outputs, found = declared_outputs(row), {}
         inputs = row.get("inputs", ())
         is_of_map = bool(inputs) and inputs[0].startswith(self._calls)
-        for path in filter(None, (image,) if is_of_map else (program, image, *inputs, *named)):
+        own = () if is_of_map else (program, *inputs, *named)
+        for path in filter(None, (*own, *self._in_settings[key])):
             full = full_path(row, str(path))
             if full not in outputs and (fingerprint := self.of(full)):
                 found[path] = fingerprint
@@ -115,6 +121,12 @@ class Fingerprints:
             ]
             yield directory
             yield from (os.path.join(directory, name) for name in files)
+
+
+def _files_in(settings: Mapping[str, Any]) -> list[str]:
+    """Return the image and the inputs that settings give a job. To read an image in /cvmfs would download all of it."""
+    image, sent = setting_text(settings, "container_image"), listed(setting_text(settings, "transfer_input_files"))
+    return ["" if image.startswith("/cvmfs/") else image, setting_text(settings, "input"), *sent]
 
 
 def _hash(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Sums a job up from its record and the store's counts. Only `read_overviews` does I/O."""
+"""Sums a job up from its record and the store's counts. Only `read_overviews` and `count_stages` do I/O."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -111,7 +111,8 @@ def report(store: Store, record: JobRecord, picked: Sequence[int] | None, brief:
         if picked is None and len(listed) != record.size:
             raise DamagedRecord(f"{store.label} is damaged: it has lost subjobs of {record.name!r}")
     if not listed:
-        raise ConfigurationError("No subjob was picked")
+        dropped = f"An update has dropped the subjobs that were picked: {record.name!r} now has {record.size:,}"
+        raise ConfigurationError(dropped if picked else "No subjob was picked")
     return Report(record.name, job_state(counts), counts, listed)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 
 from ..htcondor import COMPLETE, ConfigurationError
-from ..stores import JobRecord
+from ..stores import JobRecord, stages
 from . import changes, comparing, pipelines, reports, updates
 from .comparing import Comparison
 from .driver_job import DriverJob
@@ -54,12 +54,15 @@ def _check_same_job(session: Session, job: Overview, asked: JobRecord, request: 
             f"The name {record.name!r} belongs to a job with another command, directory, manager or settings:"
             f" {problem}. {_WAYS_ON}"
         )
-    if not record.recheck and (parents := updates.new_unfinished_parents(session.store, job, record.after)):
+    if record.recheck:  # Its results are checked when the wait is over.
+        return
+    if parents := updates.new_unfinished_parents(session.store, job, record.after):
         why = f"since it ran, {parents[0]!r} has been submitted anew"
         raise JobExists(f"The job {record.name!r} is out of date: {why}. {_WAYS_ON}")
-    if COMPLETE in job.counts and (stale := comparing.stale_subjobs(session, record, (COMPLETE,), not job.finished)):
+    sent = (COMPLETE, *stages.LIVE)
+    if job.counts.keys() & sent and (stale := comparing.stale_subjobs(session, record, sent, not job.finished)):
         more = f", and {len(stale) - 1:,} more are out of date" if len(stale) > 1 else ""
-        first = f"since subjob {min(stale)} ran, {stale[min(stale)]}"
+        first = f"since subjob {min(stale)} was sent, {stale[min(stale)]}"
         raise JobExists(f"The job {record.name!r} is out of date: {first}{more}. {_WAYS_ON}")
 
 

@@ -1,4 +1,4 @@
-"""Gets a job's subjobs into the queue. The caller holds the submitter's lease."""
+"""Gets a job's subjobs into the queue. After `take_over`, the caller holds the submitter's lease."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -57,7 +57,8 @@ def send(session: Session, record: JobRecord, room: int) -> None:
 def with_fingerprints(session: Session, record: JobRecord, batch: Iterable[Subjob]) -> list[Subjob]:
     """Return the rows with what their files are like now."""
     files, is_local = Fingerprints(session.home), not session.manager(record.manager).durable
-    return [subjob._replace(files=files.of_row(subjob.fields(), searches_path=is_local)) for subjob in batch]
+    settings = record.manager["settings"]
+    return [subjob._replace(files=files.of_row(subjob.fields(), settings, searches_path=is_local)) for subjob in batch]
 
 
 def _with_stored_fingerprints(session: Session, record: JobRecord, batch: Sequence[Subjob]) -> list[Subjob]:

@@ -14,7 +14,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..htcondor import ConfigurationError, JobSpec, with_absolute_paths
+from ..htcondor import ConfigurationError, JobSpec, overlaid, with_absolute_paths
+from ..htcondor.core.commands import command_value
 from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.spec import current_directory, normalized
 from ..htcondor.core.values import excerpt, storable
@@ -38,6 +39,21 @@ def _row(spec: JobSpec) -> Row:
     if spec.settings:
         row["settings"] = storable(spec.settings)
     return row
+
+
+def settings_of(row: Row) -> Mapping[str, Any]:
+    """Return a subjob's own settings, with those of its retries laid over them."""
+    settings: Mapping[str, Any] = row.get("settings", {})
+    return overlaid(settings, row["overrides"]) if row.get("overrides") else settings
+
+
+def setting_text(settings: Mapping[str, Any], command: str) -> str:
+    """Return what the settings give a submit command, however its key is spelt."""
+    values = [value for key, value in settings.items() if canonical_key(key) == command and value is not None]
+    try:
+        return command_value(command, values[-1]) if values else ""
+    except ValueError:  # Another package's manager may give the key a meaning of its own.
+        return ""
 
 
 def row_hash(text: str) -> str:

@@ -4,7 +4,8 @@ No record says who has written a file, so its time of change decides. A change i
 subjob that names the file was running or, if it is spooled, being fetched. There are four exceptions:
 
 - A script or a program is never the job's own work.
-- Nor is an input file of a subjob that declares its outputs on a pool, because it works on a copy.
+- Nor is an input of a subjob that declares its outputs on a pool, because it works on a copy. The job's outputs can
+  still land there.
 - Nor is a file that a subjob which started later has left as it was.
 - Nor is a file that a subjob of an earlier job may have written, because that was running at the time too.
 """
@@ -55,6 +56,11 @@ def _may_have_started(status: JobStatus) -> bool:
     return has_left_signs or status.state in (RUNNING, COMPLETE) or status.failure == FAILURE_UNKNOWN
 
 
+def _works_on_a_copy(row: Row, path: str) -> bool:
+    """On a pool, that holds for a row's inputs and for those of its settings, but not for a mere argument."""
+    return "outputs" in row and (path in row.get("inputs", ()) or not any(w.endswith(path) for w in row["command"]))
+
+
 def _changed_at(path: str) -> float:
     """Unlike the time of modification, this is also renewed when an older file is moved or linked into place."""
     with contextlib.suppress(OSError):
@@ -89,13 +95,18 @@ class _Changes(NamedTuple):
 
 
 class Staleness:
-    """`add` is given every subjob of a job, and `reasons` then has the answer."""
+    """`add` is given every subjob of a job, and `reasons` then has the answer.
 
-    def __init__(self, home: str, is_on_pool: bool) -> None:
-        self._files, self._is_on_pool = Fingerprints(home), is_on_pool
+    With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
+    """
+
+    def __init__(self, home: str, is_on_pool: bool, trusting: bool = False) -> None:
+        self._files, self._is_on_pool, self._trusting = Fingerprints(home), is_on_pool, trusting
         self._reasons: dict[int, str] = {}
         #: For each subjob with changed files that the job may have written: its number, when it was sent, those files.
         self._doubtful: list[tuple[int, float, dict[str, str]]] = []
+        #: Those of these files of which a subjob has got a copy.
+        self._copied: set[str] = set()
         self._last_end = 0.0
 
     def add(self, subjob: Subjob, row: Row | None) -> None:
@@ -110,8 +121,7 @@ class Staleness:
             if self._files.of(full := full_path(row, path)) not in (recorded, None):
                 changed[full] = path
         for full, path in changed.items():
-            works_on_a_copy = self._is_on_pool and "outputs" in row and path in row.get("inputs", ())
-            if is_code(full) or (works_on_a_copy and not os.path.isdir(full)):
+            if is_code(full):
                 self._reasons[subjob.number] = f"{path} has changed"
                 return
         if stages.STATE_OF[subjob.stage] == COMPLETE:
@@ -119,41 +129,49 @@ class Staleness:
                 if not os.path.lexists(full) and not _MACRO.search(full):
                     self._reasons[subjob.number] = f"its output {os.path.relpath(full, row['cwd'])} is gone"
                     return
-        if changed:
-            self._doubtful.append((subjob.number, subjob.attempt().began, changed))
+        copied = {full: path for full, path in changed.items() if self._is_on_pool and _works_on_a_copy(row, path)}
+        self._copied.update(copied)
+        if doubtful := copied if self._trusting and subjob.stage in stages.LIVE else changed:
+            self._doubtful.append((subjob.number, subjob.attempt().began, doubtful))
 
-    def reasons(self, subjobs: Iterable[Subjob], earlier: Iterable[Subjob], trusting: bool = False) -> dict[int, str]:
+    def reasons(self, subjobs: Iterable[Subjob], earlier: Iterable[Subjob]) -> dict[int, str]:
         """Say, by number, why subjobs are out of date.
 
-        `subjobs` gives all of them as they are now, and `earlier` those of the jobs before. Each is read only if
-        needed. With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
+        `subjobs` gives them all as they are now, and `earlier` those of the jobs before. Each is read only if needed.
         """
+        trusting, outputs, are_all_known = self._trusting, list[str](), True
         paths = {full for _, _, changed in self._doubtful for full in changed}
         runs: dict[str, list[_Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
         first_change = min((_changed_at(entry) for path in runs for entry in self._files.entries(path)), default=0)
-        for subjob in subjobs if runs and not trusting else ():
+        for subjob in subjobs if runs and (self._copied or not trusting) else ():
             if subjob.ended and subjob.ended + 1 < first_change:  # It has written none of them, and read none since.
                 continue
             row = subjob.fields()
+            if self._copied:
+                outputs += declared_outputs(row)
+                are_all_known = are_all_known and "outputs" in row
             for full in runs.keys() & {full_path(row, path) for path in json.loads(subjob.files or "{}")}:
                 runs[full] += _runs(subjob)
         rivals = _Rivals(earlier if runs and not trusting else (), first_change)
-        whole_job = [_Run(0, self._last_end)]
-        changes = {path: self._changes(path, whole_job if trusting else runs.get(path, []), rivals) for path in paths}
+        whole_job, written = [_Run(0, self._last_end)], Written(outputs, are_all_known)
+        changes = {
+            path: self._changes(path, whole_job if trusting else runs.get(path, []), written, rivals) for path in paths
+        }
         for number, sent, changed in self._doubtful:
             for full, path in changed.items():
                 if changes[full].foreign > sent or changes[full].own < sent - _TICK:
                     self._reasons.setdefault(number, f"{path} has changed")
         return self._reasons
 
-    def _changes(self, path: str, runs: list[_Run], rivals: _Rivals) -> _Changes:
+    def _changes(self, path: str, runs: list[_Run], written: Written, rivals: _Rivals) -> _Changes:
         starts, ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
         is_directory, own, foreign = os.path.isdir(path), 0.0, 0.0
         for entry in self._files.entries(path):
             moment = _changed_at(entry)
             started, ended = bisect.bisect(starts, moment), bisect.bisect_left(ends, moment)
             was_running = started > ended and (is_directory or started == len(starts))
-            if was_running and not is_code(entry) and not rivals.may_have_written(entry, moment):
+            is_output = entry in written if path in self._copied and written.are_all_known else not is_code(entry)
+            if was_running and is_output and not rivals.may_have_written(entry, moment):
                 own = max(own, moment)
             else:
                 foreign = max(foreign, moment)

@@ -195,7 +195,7 @@ class LocalManager(ManagerInterface):
             raise next(iter(damaged.values()))
         live = {a.terms for a in attempts if a.tag and not a.status.final and _is_local(a)}
         dead = {process for process in live if _has_ended(process, restarted)}
-        attempts = update(self.ledger, attempts, lambda a: a.closed(_ORPHANED, remove=False) if a.terms in dead else a)
+        attempts = update(self.ledger, attempts, lambda a: _orphaned(a) if a.terms in dead else a)
         found = {a.job_id: a.status if a.revision else JobStatus(LOST) for a in attempts}
         found.update((key, JobStatus(LOST, FAILURE_UNKNOWN, message=str(error))) for key, error in damaged.items())
         return {job_id: found[job_id] for job_id in job_ids}
@@ -239,6 +239,11 @@ class LocalManager(ManagerInterface):
 def _is_local(attempt: Attempt) -> bool:
     """Say whether an attempt is local. A shared store also has pools' attempts, whose terms are a JSON object."""
     return not attempt.terms.startswith("{")
+
+
+def _orphaned(attempt: Attempt) -> Attempt:
+    """End the attempt of a dead process. `running` is recorded before a job starts, so a queued one has never run."""
+    return attempt.closed(INTERRUPTION if attempt.status.state == QUEUED else _ORPHANED, remove=False)
 
 
 def _cancelled(attempt: Attempt) -> Attempt:

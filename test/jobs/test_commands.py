@@ -180,6 +180,16 @@ def test_after_a_kill_only_the_local_subjobs_that_were_sent_are_unknown(then, re
     assert failures(cli_json("status", "job")) == ["unknown", rest, rest]
 
 
+def test_after_a_kill_the_same_command_runs_the_local_subjobs_that_were_only_queued():
+    runner = local_job()
+    wait_for(lambda: cli_json("status", "job", code=None)["counts"] == {"running": 1, "queued": 2})
+    runner.kill()
+    finish(runner, None)
+    Path("go").touch()
+    finish(local_job(), 1)
+    assert failures(cli_json("status", "job", code=None)) == ["unknown", "complete", "complete"]
+
+
 def test_a_local_jobs_name_is_not_taken_for_a_job_on_the_pool(pool):
     Path("local.yml").write_text("manager: {type: local}")
     cli("run", "-c", "local.yml", "--name", "job", "true")

@@ -122,6 +122,8 @@ def test_a_script_that_is_edited_while_it_runs_is_not_the_jobs_own_work(client, 
     wait_for(ran)
     Path("new").write_text('echo y >> "$RAN"\n')
     os.replace("new", "slow.sh")
+    with pytest.raises(JobExists, match="slow.sh has changed"):
+        client.submit(["sh", "slow.sh"], name="one")
     (tmp_path / "go").touch()
     job.wait()
     assert update(client, ["sh", "slow.sh"])[1] == ["y"]

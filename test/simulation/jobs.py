@@ -226,7 +226,7 @@ class JobsSchedule(ClientsSchedule):
             report = job.wait(indices, timeout=0.5) if rng.random() < 0.7 else job.status(indices)
             return self.checked(report.subjobs)
         except ConfigurationError as error:
-            if indices is None or not str(error).startswith((f"{name!r} has no subjob", "No subjob was picked")):
+            if indices is None or not str(error).startswith((f"{name!r} has no subjob", "An update has dropped")):
                 raise
             return error
 

@@ -79,7 +79,7 @@ def test_it_says_once_what_it_cannot_honour(tmp_path, caplog):
     assert caplog.messages == ["Local jobs cannot honour request_memory.", "Local jobs cannot honour request_gpus."]
 
 
-def test_jobs_end_with_the_process_that_runs_them_and_are_then_unknown(tmp_path):
+def test_jobs_end_with_the_process_that_runs_them_and_are_then_unknown_if_they_had_started(tmp_path):
     host = python(f"""
         manager = manager_of("local", num_concurrent_jobs=1)
         job = shell("sleep 100 & echo $! > pid; wait", {str(tmp_path)!r})
@@ -92,7 +92,8 @@ def test_jobs_end_with_the_process_that_runs_them_and_are_then_unknown(tmp_path)
         host.send_signal(signal.SIGKILL)
         host.wait()
         wait_for(lambda: not is_running(pid), 10)
-        assert outcomes(manager.recover()) == {"running": "unknown", "waiting": "unknown"}
+        assert outcomes(recovered := manager.recover()) == {"running": "unknown", "waiting": "submit"}
+        assert [recovered[job_id].interrupted for job_id in ("running", "waiting")] == [False, True]
 
 
 def test_an_error_in_shutdown_propagates_and_the_jobs_still_stop(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 An attempt is always in one of six phases, which follow from its stored fields:
 
     NEW         Nothing has been sent, and nothing may be until the intent is recorded.
-    INTENDED    It has a tag and a schedd. Any number of clusters with that tag may exist, and none can start.
+    INTENDED    It has a tag and, once one has answered, a schedd. Clusters with that tag may exist, and none can start.
     LIVE        One cluster is recorded. Only that cluster may start.
     REMOVING    It has its outcome, and something of it may still be in the queue.
     DONE        It has its outcome, and nothing is left to do.
