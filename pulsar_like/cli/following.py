@@ -97,7 +97,8 @@ def retry(name: str, picks: tuple[str, ...], force: bool, common: Common, **opti
         if is_abridged(report):
             failed = [job[index] for index in sorted(set(again).intersection(job.indices("failed")))]
         else:
-            failed = [report.subjobs[index] for index in again if report.subjobs[index].state == "failed"]
+            retried = set(again)
+            failed = [result for result in report.subjobs if result.index in retried and result.state == "failed"]
     if common.as_json:
         show_json(report.as_dict())
     if failed:

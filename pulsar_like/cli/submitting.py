@@ -127,7 +127,7 @@ def _submit(client: Client, specs: Sequence[JobSpec], options: dict[str, Any], c
 
 def _dry_run(specs: Sequence[JobSpec], options: dict[str, Any], common: Common) -> None:
     with common.client(recover=False) as client:
-        rows = client.dry_run(specs, name=options["name"], manager=options["manager"])
+        rows = client.dry_run(specs, name=options["name"], manager=options["manager"], after=options["after"] or None)
     print_dry_run(options["name"], rows, common)
 
 

@@ -25,7 +25,7 @@ def wait_with_progress(job: Job, common: Common, wait: Callable[[], Report], tim
                 job.wait(timeout=None if timeout is None else max(0, began + timeout - time.monotonic()), brief=True)
                 if is_abridged(report):
                     return job.status(brief=True)
-                return job.status(result.index for result in report.subjobs)
+                return job.status([result.index for result in report.subjobs if result.index < job.size] or None)
             return report
     except KeyboardInterrupt:
         if job.runs_here:

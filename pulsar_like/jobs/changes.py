@@ -167,6 +167,14 @@ def earlier_jobs(store: Store, record: JobRecord) -> list[JobRecord]:
     return found
 
 
+def waiting_again(store: Store, record: JobRecord, parents: Sequence[str]) -> JobRecord:
+    """Return the record of a job that is to wait for these jobs, if any, and then to have its results checked."""
+    if not parents:
+        return record
+    since = record.recheck_since if record.recheck else store.timer.now()
+    return record._replace(waiting_for=tuple({*record.waiting_for, *parents}), recheck=True, recheck_since=since)
+
+
 def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
     """None of them can stop waiting while this job is changing, so a client that is late here changes nothing."""
     marked: set[str] = set()
@@ -175,8 +183,7 @@ def _make_later_jobs_wait(store: Store, record: JobRecord) -> None:
         if (now.version, now.changing) != (record.version, True):
             return
         for job, parent in later:
-            waiting = job._replace(waiting_for=tuple({*job.waiting_for, parent}), recheck=True)
-            if not replace_record(store, with_work_to_do(waiting)):
+            if not replace_record(store, with_work_to_do(waiting_again(store, job, [parent]))):
                 break
             marked.add(job.uid)
 

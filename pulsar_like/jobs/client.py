@@ -18,6 +18,7 @@ from ..stores import NOBODY, Damaged, DamagedRecord, JobRecord, Subjob, indexed_
 from . import closing, comparing, describing, pipelines, recovery, reports, resubmitting, sending, updates
 from .callbacks import Callbacks
 from .driver_job import DriverJob
+from .dry_run import dry_run
 from .environment import environment_to_keep
 from .errors import NoSuchJob
 from .forgetting import remove_files
@@ -34,6 +35,7 @@ from .specs import Request, Work
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+After = Job | str | Iterable[Job | str] | None
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 
@@ -96,7 +98,7 @@ class Client:
         max_in_flight: int | None = None,
         batch_size: int = BATCH_SIZE,
         update: bool = False,
-        after: Job | str | Iterable[Job | str] | None = None,
+        after: After = None,
         detach: bool = False,
     ) -> Job:
         """Record a job, and send it in the background. `work` is a command or a JobSpec, or one for each subjob.
@@ -185,19 +187,19 @@ class Client:
             self._loop.follow(record, Interest.LOOK)
         return stored
 
-    def dry_run(self, work: Work, *, name: str, manager: str | None = None) -> list[RowUpdate]:
+    def dry_run(self, work: Work, *, name: str, manager: str | None = None, after: After = None) -> list[RowUpdate]:
         """Say which rows `submit` with `update` would run or drop, and why, in later jobs too. It changes nothing."""
         session = self._session
         session.check_open()
         _check_name(name)
         described, chosen = self._manager(manager)
-        request, record = Request(work, chosen), session.store.job(name)
+        parents, request, record = self._parents(name, after), Request(work, chosen), session.store.job(name)
         if record is None:
             return [comparing.new_row(name, index, json.loads(row)) for index, row in enumerate(request.rows)]
         resubmitting.check_update(session, record, self._new_record(name, described, request), request)
-        return updates.dry_run(session, reports.refresh(session, record), request)
+        return dry_run(session, reports.refresh(session, record), request, record.after if parents is None else parents)
 
-    def _parents(self, name: str | None, after: Job | str | Iterable[Job | str] | None) -> tuple[str, ...] | None:
+    def _parents(self, name: str | None, after: After) -> tuple[str, ...] | None:
         """Check `after`, and return its names."""
         if after is None:
             return None

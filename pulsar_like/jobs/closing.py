@@ -41,14 +41,18 @@ def keep_process_until_sent(loop: Loop) -> None:
 
 
 def _is_sending(loop: Loop) -> bool:
-    """Say whether there is any point in waiting longer for the jobs to be sent."""
+    """Say whether there is any point in waiting longer for the jobs to be sent, or for local later ones to end."""
 
     def is_stuck(job: FollowedJob) -> bool:
         view = job.current_view
         return bool(loop.error_of(job) or (view and view.facts.job.blocked and not view.plan.sending))
 
+    def has_to_end(job: FollowedJob) -> bool:
+        uid = job.record.uid
+        return uid in loop.carried_on and uid in loop.runs_here and bool(job.view and job.view.plan.poll)
+
     newest_first = reversed(loop.jobs.values())
-    return any(job.has_unsent_work and not is_stuck(job) for job in newest_first)
+    return any((job.has_unsent_work or has_to_end(job)) and not is_stuck(job) for job in newest_first)
 
 
 def _is_delivering(loop: Loop) -> bool:

@@ -11,6 +11,8 @@ from ..htcondor.core.values import excerpt
 from ..stores import JobRecord, Store, Subjob, indexed_label, stages
 from . import reports
 from .changes import RowChange, earlier_jobs
+from .describing import stem_of
+from .earlier_outputs import former_paths
 from .results import Changes, RowUpdate
 from .session import Session
 from .specs import Request, Row, encode_row, row_hash, settings_of
@@ -59,7 +61,7 @@ class _Comparer:
 
     def __init__(self, session: Session, record: JobRecord, request: Request) -> None:
         self._session, self._record, self._request = session, record, request
-        self._staleness = Staleness(session.home, session.manager(record.manager).durable)
+        self._staleness = Staleness(record, session.home, session.manager(record.manager).durable)
         self._changes: dict[int, RowChange] = {}
         self._rows: list[RowUpdate] = []
         self._counts = Counter[str]()
@@ -157,7 +159,7 @@ def stale_subjobs(
     session: Session, record: JobRecord, states: tuple[str, ...], trusting: bool = False
 ) -> dict[int, str]:
     """Say, by position, why those of the subjobs in these states are out of date that are."""
-    staleness, positions = Staleness(session.home, session.manager(record.manager).durable, trusting), {}
+    staleness, positions = Staleness(record, session.home, session.manager(record.manager).durable, trusting), {}
     for subjob in reports.subjobs(session.store, record):
         positions[subjob.number] = subjob.position
         staleness.add(subjob, subjob.fields() if stages.STATE_OF[subjob.stage] in states else None)
@@ -175,6 +177,13 @@ def _reasons(staleness: Staleness, session: Session, record: JobRecord) -> dict[
         for job in earlier_jobs(session.store, record):
             yield from reports.subjobs(session.store, job)
 
+    def set_aside() -> Iterator[str]:
+        for job in earlier_jobs(session.store, record):
+            for subjob in reports.subjobs(session.store, job):
+                if subjob.attempt().began >= record.recheck_since:
+                    yield from former_paths(stem_of(job, subjob.number), subjob.fields()["cwd"])
+
+    staleness.note_set_aside(set_aside())
     return staleness.reasons(present(), earlier())
 
 

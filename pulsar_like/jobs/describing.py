@@ -74,7 +74,8 @@ class RowDescriber:
         set_aside = set_aside_in(stem_of(record, subjob.number), status.attempt) if earlier else None
         origin = (self._shared_word(row["cwd"]), row.get("inputs", ()), row.get("outputs", ()), image)
         details = (stdout, stderr, earlier, row.get("label"), command, requested, set_aside, *origin)
-        return Result._make((record.name, subjob.position, *_status_fields(status), *details, status.failure_detail))
+        last = (status.failure_detail, subjob.key)
+        return Result._make((record.name, subjob.position, *_status_fields(status), *details, *last))
 
     def spec(self, subjob: Subjob) -> JobSpec:
         """Return what the manager is to run for a subjob's present attempt."""

@@ -12,6 +12,8 @@ import fcntl
 import os
 import shutil
 import zlib
+from collections.abc import Iterator
+from pathlib import Path
 
 from ..htcondor import JobSpec, StoreError
 from ..htcondor.submitfile.paths import contains, is_url
@@ -25,6 +27,12 @@ def _manifest(spec: JobSpec, stem: str, attempt: int) -> str:
 def set_aside_in(stem: str, attempt: int) -> str | None:
     """Return the directory that has the outputs of the attempts before this one, each under its number, if any."""
     return f"{stem}.earlier" if attempt > 1 and os.path.isdir(f"{stem}.earlier") else None
+
+
+def former_paths(stem: str, cwd: str) -> Iterator[str]:
+    """Yield the paths from which a subjob's outputs have been set aside."""
+    for attempt in Path(f"{stem}.earlier").glob("*"):
+        yield from (os.path.join(cwd, path.relative_to(attempt)) for path in attempt.rglob("*") if not path.is_dir())
 
 
 def set_aside(spec: JobSpec, stem: str, attempt: int) -> JobSpec:

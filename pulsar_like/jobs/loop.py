@@ -46,6 +46,8 @@ class Loop:
         self.jobs: dict[str, FollowedJob] = {}
         #: The uids of the jobs of which this client has launched subjobs that cannot outlive it.
         self.runs_here: set[str] = set()
+        #: The uids of the later jobs that it has carried on after an update or a retry. Closing does not cancel them.
+        self.carried_on: set[str] = set()
         self._timer = session.timer
         self._rounds = 0
         self._due: set[FollowedJob] = set()

@@ -34,6 +34,7 @@ def send_dependents(loop: Loop, name: str) -> list[JobRecord]:
     free = [job.record for job in waiting if not job.blocked]
     for record in free:
         if not record.detached:
+            loop.carried_on.add(record.uid)
             send(loop, record)
     for record in [record for record in free if record.detached][:1]:
         DriverJob(loop.session).ensure_running(record)

@@ -92,7 +92,7 @@ def submit_again(
 
     def as_updated(stored: JobRecord) -> JobRecord:
         new = updates.with_manager(with_options(stored), asked.manager)._replace(project=asked.project)
-        return new._replace(waiting_for=tuple({*new.waiting_for, *parents}), recheck=True) if parents else new
+        return changes.waiting_again(store, new, parents)
 
     found = None
     if update:

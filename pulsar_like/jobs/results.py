@@ -92,6 +92,8 @@ class Result(NamedTuple):
     outputs: Sequence[str] = ()
     image: str | None = None
     failure_detail: str | None = None
+    #: No other subjob has this, and it stays the same through every retry and update, whereas the index can change.
+    subjob_id: str = ""
 
     @property
     def final(self) -> bool:

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..htcondor import SUBMITTING, Attempt, Change, Ledger, PulsarLikeError
+from ..htcondor import COMPLETE, SUBMITTING, Attempt, Change, Ledger, PulsarLikeError
 from ..htcondor.core.values import storable
 from ..managers import ManagerConfig, ManagerInterface
-from ..stores import Damaged, Store, stages
+from ..stores import Damaged, DamagedRecord, Store, pages, stages, subjob_key
+from .fingerprints import Fingerprints
 from .leases import Leases
+from .staleness import with_edits_noted
 
 #: The id in the ledger of the record about the store's driver. The ids of the driver's runs start with it.
 DRIVER_ID = "pulsar-like-driver"
@@ -20,15 +22,26 @@ DRIVER_ID = "pulsar-like-driver"
 class ManagerLedger(Ledger):
     """The store as one manager sees it. The subjobs of other managers' jobs are not listed as its own."""
 
-    def __init__(self, store: Store, name: str, kind: str | None) -> None:
+    def __init__(self, store: Store, home: str, name: str, kind: str | None) -> None:
         self.owner, self.patience, self.timer = store.owner, store.patience, store.timer
-        self._store, self._manager = store, (name, kind)
+        self._store, self._home, self._manager = store, home, (name, kind)
 
     def read(self, job_ids: Sequence[str]) -> dict[str, Attempt]:
         return self._store.read(job_ids)
 
     def write(self, changes: Sequence[Change]) -> bool:
+        self._note_edits([new for old, new in changes if new.status.state == COMPLETE and not old.status.final])
         return self._store.write(changes)
+
+    def _note_edits(self, completed: Sequence[Attempt]) -> None:
+        files = Fingerprints(self._home)
+        for page in pages(completed):
+            by_id, pairs = {attempt.job_id: attempt for attempt in page}, []
+            for subjob in self._store.subjobs_by_key(list(filter(None, map(subjob_key, by_id)))):
+                with contextlib.suppress(DamagedRecord):
+                    if subjob.id in by_id and (noted := with_edits_noted(subjob, by_id[subjob.id], files)) != subjob:
+                        pairs.append((subjob, noted))
+            self._store.replace_subjobs(pairs)
 
     def unsettled(self) -> list[str]:
         jobs = self._store.jobs(damaged=Damaged())
@@ -72,7 +85,7 @@ class Session:
         """Return the JSON data from which any process can build a configuration's manager, and that manager."""
         self.check_open()
         config = config.resolved()
-        ledger = ManagerLedger(self.store, config.name, config.type)
+        ledger = ManagerLedger(self.store, self.home, config.name, config.type)
         manager = config.build(ledger, os.path.join(self.home, "managers", config.name))
         self._built.append(manager)
         key = _key({"name": config.name, "type": config.type, "settings": manager.settings})

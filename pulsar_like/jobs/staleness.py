@@ -12,6 +12,7 @@ subjob that names the file was running or, if it is spooled, being fetched. Ther
 
 import bisect
 import contextlib
+import functools
 import json
 import math
 import os
@@ -19,8 +20,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..htcondor import COMPLETE, FAILURE_UNKNOWN, QUEUED, RUNNING, JobStatus
-from ..stores import Subjob, stages
+from ..htcondor import COMPLETE, FAILURE_UNKNOWN, QUEUED, RUNNING, Attempt, JobStatus
+from ..stores import JobRecord, Subjob, stages
 from .fingerprints import Fingerprints, Written, declared_outputs, full_path, is_code
 from .specs import Row
 
@@ -43,11 +44,15 @@ def _runs(subjob: Subjob) -> list[_Run]:
     # A spooled subjob, which has no log, writes here only while its output is fetched.
     if not attempt.tag or not _may_have_started(attempt.status) or (not attempt.log and attempt.status.state == QUEUED):
         return runs
-    usage, end = attempt.status.usage, subjob.ended or math.inf
-    if attempt.log and usage.ended_at and usage.ended_at + 1 >= attempt.began:
-        end = min(end, usage.ended_at + 1)
+    usage, end = attempt.status.usage, _end_of(attempt, subjob.ended)
     start = usage.started_at if usage.started_at and usage.started_at <= end else 0
     return [*runs, _Run(max(attempt.fetch_began or start, attempt.began) - _TICK, end)]
+
+
+def _end_of(attempt: Attempt, recorded_at: float | None) -> float:
+    ended_at = attempt.status.usage.ended_at
+    by_the_log = ended_at + 1 if attempt.log and ended_at and ended_at + 1 >= attempt.began else math.inf
+    return min(recorded_at or math.inf, by_the_log)
 
 
 def _may_have_started(status: JobStatus) -> bool:
@@ -66,6 +71,18 @@ def _changed_at(path: str) -> float:
     with contextlib.suppress(OSError):
         return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)
     return 0
+
+
+def with_edits_noted(subjob: Subjob, ended: Attempt, files: Fingerprints) -> Subjob:
+    """Void the fingerprints of the files that a completed attempt has outlived, in case the edit is undone later."""
+    row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
+
+    def is_edited(path: str) -> bool:
+        in_time = ended.began - _TICK <= _changed_at(full := full_path(row, path)) <= _end_of(ended, None)
+        return in_time and os.path.isfile(full) and files.of(full) not in (recorded[path], None)
+
+    edited = dict.fromkeys(filter(is_edited, recorded), "edited")
+    return subjob._replace(files=json.dumps({**recorded, **edited})) if edited else subjob
 
 
 class _Rivals:
@@ -100,8 +117,13 @@ class Staleness:
     With `trusting`, any doubtful change before the job's last run ended counts as the job's own.
     """
 
-    def __init__(self, home: str, is_on_pool: bool, trusting: bool = False) -> None:
+    def __init__(self, record: JobRecord, home: str, is_on_pool: bool, trusting: bool = False) -> None:
         self._files, self._is_on_pool, self._trusting = Fingerprints(home), is_on_pool, trusting
+        #: Since when the jobs before this one have been writing their outputs again, if they have.
+        self._rerun_since = record.recheck_since if record.recheck else None
+        #: Each file that has gone since then, with the number of a subjob and its name for it.
+        self._gone: list[tuple[str, int, str]] = []
+        self._last_change = functools.cache(lambda path: max(map(_changed_at, self._files.entries(path)), default=0))
         self._reasons: dict[int, str] = {}
         #: For each subjob with changed files that the job may have written: its number, when it was sent, those files.
         self._doubtful: list[tuple[int, float, dict[str, str]]] = []
@@ -117,8 +139,11 @@ class Staleness:
             return
         changed = {}
         for path, recorded in json.loads(subjob.files).items():
-            # A file that is gone is no reason to run: the job may have used it up, and could only fail without it.
-            if self._files.of(full := full_path(row, path)) not in (recorded, None):
+            present = self._files.of(full := full_path(row, path))
+            # As a rule a file that is gone is no reason to run: the job may have used it up, and could only fail.
+            if present is None and self._rerun_since is not None:
+                self._gone.append((full, subjob.number, path))
+            elif present and (present != recorded or self._may_have_read_a_part(subjob, row, path)):
                 changed[full] = path
         for full, path in changed.items():
             if is_code(full):
@@ -133,6 +158,23 @@ class Staleness:
         self._copied.update(copied)
         if doubtful := copied if self._trusting and subjob.stage in stages.LIVE else changed:
             self._doubtful.append((subjob.number, subjob.attempt().began, doubtful))
+
+    def _may_have_read_a_part(self, subjob: Subjob, row: Row, path: str) -> bool:
+        """Say whether a file was written again by an earlier job's rerun, while the subjob could still read it."""
+        if self._rerun_since is None:
+            return False
+        attempt = subjob.attempt()
+        until, started_at = _end_of(attempt, subjob.ended), attempt.status.usage.started_at
+        if self._is_on_pool and _works_on_a_copy(row, path) and started_at and attempt.status.state != QUEUED:
+            until = min(until, started_at + 1)
+        return until >= self._rerun_since and self._last_change(full_path(row, path)) >= self._rerun_since - _TICK
+
+    def note_set_aside(self, paths: Iterable[str]) -> None:
+        """Take the paths from which outputs of earlier jobs have been set aside. They are read only if needed."""
+        withdrawn = Written(paths if self._gone else (), are_all_known=True)
+        for full, number, path in self._gone:
+            if full in withdrawn:
+                self._reasons.setdefault(number, f"a job before it no longer writes {path}")
 
     def reasons(self, subjobs: Iterable[Subjob], earlier: Iterable[Subjob]) -> dict[int, str]:
         """Say, by number, why subjobs are out of date.

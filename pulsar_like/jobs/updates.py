@@ -1,9 +1,6 @@
 """Has subjobs run again: for an update, for a retry, and after a job before theirs has run again."""
 
 import contextlib
-import graphlib
-import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +10,8 @@ from . import changes, comparing, reports
 from .comparing import Comparison
 from .describing import RowDescriber
 from .errors import NoSuchJob
-from .fingerprints import Written, full_path
 from .leases import replace_record
 from .overview import Overview, read_overviews
-from .results import RowUpdate
 from .session import Session
 from .specs import Request, Row, pool_settings
 
@@ -57,9 +52,14 @@ def new_unfinished_parents(store: Store, job: Overview, after: Sequence[str]) ->
     record = job.record
     if not job.count(stages.stages_of(*_SENT)):
         return []
-    found = read_overviews(store, after, upstream=False).values()
-    unfinished = (parent.record for parent in found if isinstance(parent, Overview) and not parent.complete)
-    return [one.name for one in unfinished if one.name not in record.after or one.created > record.created]
+    return [
+        one.name for one in _unfinished(store, after) if one.name not in record.after or one.created > record.created
+    ]
+
+
+def _unfinished(store: Store, names: Sequence[str]) -> list[JobRecord]:
+    found = read_overviews(store, names, upstream=False).values()
+    return [job.record for job in found if isinstance(job, Overview) and not job.complete]
 
 
 def _with_pools(record: JobRecord, pools: Iterable[Mapping[str, Any]]) -> JobRecord:
@@ -99,13 +99,17 @@ def retry(
     specs = map(RowDescriber(record).spec, chosen)
     session.manager(record.manager).prepare([s._replace(settings=overlaid(s.settings, settings)) for s in specs])
     seen = {subjob.id for subjob in chosen}
+
+    def amend(stored: JobRecord) -> JobRecord:
+        # A job that does not wait has an unfinished parent only if that has taken the name of a forgotten one.
+        parents = [] if stored.waiting_for else [parent.name for parent in _unfinished(store, stored.after)]
+        return _claimed(session, changes.waiting_again(store, _with_pools(stored, [pool_settings(settings)]), parents))
+
     while chosen:
         record, chosen = changes.at_one_version(store, record, choose)
         chosen = [subjob for subjob in chosen if subjob.id in seen]
         again = (comparing.run_again(subjob, _retried(subjob.fields(), settings)) for subjob in chosen)
-        if chosen and changes.commit(
-            store, record, again, lambda stored: _claimed(session, _with_pools(stored, [pool_settings(settings)]))
-        ):
+        if chosen and changes.commit(store, record, again, amend):
             break
     return [subjob.position for subjob in chosen]
 
@@ -125,14 +129,14 @@ def stop_waiting(session: Session, record: JobRecord) -> None:
     again = []
     if record.recheck:
         reports.refresh(session, record)
-        again = [comparing.run_again(subjob, row) for subjob, row, reason in _rechecked(session, record) if reason]
+        again = [comparing.run_again(subjob, row) for subjob, row, reason in rechecked(session, record) if reason]
     if again:
         changes.commit(session.store, record, again, started)
     elif new := started(record):
         replace_record(session.store, new)
 
 
-def _rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Row, str]]:
+def rechecked(session: Session, record: JobRecord) -> Iterator[tuple[Subjob, Row, str]]:
     """Yield each subjob that has been sent, and why it has to run again after an earlier job has, if it has to."""
     stale = comparing.stale_subjobs(session, record, _SENT)
     for subjob in reports.subjobs(session.store, record):
@@ -173,34 +177,3 @@ def _rerun_before_the_check(store: Store, record: JobRecord, pick: Callable[[Job
         again = [comparing.run_again(subjob, subjob.fields()) for subjob in picked]
         if not again or changes.commit(store, record, again, lambda stored: stored if stored.recheck else None):
             return
-
-
-def dry_run(session: Session, record: JobRecord, request: Request) -> list[RowUpdate]:
-    """Say which rows an update would run or drop, and which rows of later jobs would follow."""
-    store = session.store
-    record, found = changes.at_one_version(store, record, lambda now: (now, comparing.compare(session, now, request)))
-    rows = list(found.rows)
-    if record.recheck or new_unfinished_parents(store, reports.overview(store, record), record.after):
-        taken = {change.number for change in found.changes if change.runs or change.position < 0}
-        due = ((s, row, reason) for s, row, reason in _rechecked(session, record) if reason and s.number not in taken)
-        rows += [comparing.to_run(record, subjob, row, reason) for subjob, row, reason in due]
-    if all(row.dropped for row in rows):
-        return rows
-    later = {job.name: job for job, _ in changes.later_jobs(store, record.name)}
-    are_all_declared = bool(later) and all("outputs" in json.loads(text) for text in request.rows)
-    for name in graphlib.TopologicalSorter({name: job.after for name, job in later.items()}).static_order():
-        if name in later:
-            paths = (os.path.join(row.cwd, path) for row in rows if not row.dropped for path in row.outputs)
-            written = Written(map(os.path.normpath, paths), are_all_declared)
-            for subjob, row, reason in _rechecked(session, reports.refresh(session, later[name])):
-                if reason := reason or _reason_in(written, subjob, row):
-                    rows.append(comparing.to_run(later[name], subjob, row, reason))
-                    are_all_declared = are_all_declared and "outputs" in row
-    return rows
-
-
-def _reason_in(written: Written, subjob: Subjob, row: Row) -> str:
-    for path in json.loads(subjob.files):
-        if full_path(row, path) in written:
-            return f"{path} is written again, unless it stays the same"
-    return "" if written.are_all_known else "a job before it runs again, unless its inputs stay the same"

@@ -5,7 +5,7 @@ from typing import Any
 
 from . import stages
 from .base import LITTER_SECONDS, PAGE, Damaged, Store, StoreGone, check_mongo, pages
-from .records import NO_POSITION, NOBODY, DamagedRecord, Entry, JobRecord, Subjob, indexed_label
+from .records import NO_POSITION, NOBODY, DamagedRecord, Entry, JobRecord, Subjob, indexed_label, subjob_key
 from .sqlite import SQLiteStore
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "open_store",
     "pages",
     "stages",
+    "subjob_key",
 ]
 
 

@@ -53,6 +53,8 @@ class JobRecord(NamedTuple):
     waiting_for: Sequence[str] = ()
     #: Whether a job before it has run again, so that its own results have to be checked once the wait is over.
     recheck: bool = False
+    #: When that began. A subjob that was in the queue then may have read a file that was being written again.
+    recheck_since: float = 0.0
     #: Whether the store's driver is to send it.
     detached: bool = False
     #: The variables that `getenv` picked in the process that detached it, since the driver has others.

@@ -102,7 +102,7 @@ def test_format_3(store, tmp_path):
     config, delivered = {"manager": {"type": "queued_htcondor", "htcondor_config": os.devnull}}, []
 
     def due():
-        return [row.label for row in client.dry_run(work_3(tmp_path), name="sample")]
+        return [row.label for row in client.dry_run(work_3(tmp_path), name="sample") if row.job == "sample"]
 
     with FakeSchedd(), Client(config, store=store, on_outcome=delivered.append) as client:
         expected = json.loads(text_of(f"{sample}.expected.json", tmp_path))

@@ -190,6 +190,20 @@ def test_after_a_kill_the_same_command_runs_the_local_subjobs_that_were_only_que
     assert failures(cli_json("status", "job", code=None)) == ["unknown", "complete", "complete"]
 
 
+def test_a_retry_ends_with_a_report_although_an_update_drops_its_row():
+    Path("local.yml").write_text("manager: {type: local}")
+    Path("each").write_text("a\nb\n")
+    script = f"test {{}} = a && exit; test -e mended || exit 1; touch began; {until_file('never')}"
+    command = ["run", "-c", "local.yml", "--name", "job", "--each", "each", "--update", "--", "sh", "-c", script]
+    cli(*command, code=1)
+    Path("mended").touch()
+    retrying = start("retry", "job")
+    wait_for(Path("began").exists)
+    Path("each").write_text("a\n")
+    cli(*command)
+    finish(retrying)
+
+
 def test_a_local_jobs_name_is_not_taken_for_a_job_on_the_pool(pool):
     Path("local.yml").write_text("manager: {type: local}")
     cli("run", "-c", "local.yml", "--name", "job", "true")

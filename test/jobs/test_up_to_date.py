@@ -13,7 +13,7 @@ from support.commands import cli, cli_json
 
 from pulsar_like import Client, JobExists, JobSpec
 from pulsar_like.home import default_home
-from pulsar_like.htcondor import Attempt, JobStatus
+from pulsar_like.htcondor import Attempt, ConfigurationError, JobStatus
 from pulsar_like.jobs import fingerprints
 from pulsar_like.stores import open_store
 
@@ -57,7 +57,7 @@ def ran():
 
 def update(client, work, name="one", **options):
     """Update a job and wait for its pipeline. Return what the dry run named, and what has run."""
-    named = [(row.job, row.label, row.reason) for row in client.dry_run(work, name=name)]
+    named = [(row.job, row.label, row.reason) for row in client.dry_run(work, name=name, after=options.get("after"))]
     assert ran() == []
     client.submit(work, name=name, update=True, **options)
     assert [client.job(each).wait().state for each in client.names()] == ["complete"] * len(client.names())
@@ -226,6 +226,94 @@ def test_that_holds_if_the_earlier_stage_is_forgotten_before_the_later_one_is_ch
     for name in ("check", "go"):
         (tmp_path / name).touch()
     assert later.wait().state == "complete" and Path("a.two").read_text() == "new\n"
+
+
+def test_a_row_that_ran_while_its_input_was_set_aside_runs_again_although_the_bytes_are_the_same(client, tmp_path):
+    (tmp_path / "write").touch()
+    earlier = client.submit(writing("same", tmp_path / "write"), name="one")
+    script = f'echo x >> "$RAN"; {until_file(tmp_path / "read")}; echo "read $(cat a.one)" > a.two'
+    later = client.submit(JobSpec(["sh", "-c", script], inputs=["a.one"], outputs=["a.two"]), name="two", after="one")
+    wait_for(ran)
+    (tmp_path / "write").unlink()
+    earlier.retry([0], force=True)
+    wait_for(lambda: not Path("a.one").exists())
+    (tmp_path / "read").touch()
+    wait_for(lambda: later.counts == {"waiting": 1})
+    (tmp_path / "write").touch()
+    assert later.wait().state == "complete" and Path("a.two").read_text() == "read same\n"
+
+
+def test_a_later_row_fails_if_an_earlier_stage_no_longer_writes_its_input_but_not_if_the_user_deleted_one(client):
+    Path("o").mkdir()
+
+    def making(*names):
+        return [JobSpec(["sh", "-c", f"cd o; touch {' '.join(names)}"], outputs=["o/"]), stage("in", "one", "a")[0]]
+
+    update(client, making("x.one", "y.one"))
+    work = [JobSpec(["test", "-e", path], inputs=[path]) for path in ("o/x.one", "o/y.one", "b.in")]
+    update(client, work, "two", after="one")
+    os.unlink("b.in")
+    client.submit(making("x.one"), name="one", update=True)
+    assert [(r.failure, r.attempt) for r in client.job("two").wait().subjobs] == [(None, 1), ("files", 2), (None, 1)]
+
+
+def test_a_retry_waits_for_a_job_that_has_taken_the_name_of_its_earlier_one(client, project, tmp_path):
+    update(client, writing("bad", project))
+    later = client.submit(JobSpec(["grep", "good", "a.one"], inputs=["a.one"]), name="two", after="one")
+    assert later.wait().state == "failed"
+    client.forget("one")
+    client.submit(writing("good", tmp_path / "go"), name="one")
+    assert later.retry() == [0] and later.status().subjobs[0].message == "Waiting for 'one'."
+    (tmp_path / "go").touch()
+    assert [(result.state, result.attempt) for result in later.wait().subjobs] == [("complete", 2)]
+
+
+def test_a_row_that_ran_with_an_edit_is_out_of_date_when_that_is_undone(tmp_path):
+    original, work = Path("first.sh").read_text(), [["sh", "-c", until_file(tmp_path / "go")], *stage("in", "one", "a")]
+    with Client({"manager": {"type": "local", "num_concurrent_jobs": 1}}) as client:
+        job = client.submit(work, name="one")
+        job.wait_submitted()
+        Path("first.sh").write_text('#!/bin/sh\necho experiment > "$2"\n')
+        (tmp_path / "go").touch()
+        job.wait()
+        Path("first.sh").write_text(original)
+        assert update(client, work)[1] == ["a.one"] and Path("a.one").read_text() == "a\n"
+
+
+def test_closing_does_not_cancel_a_local_stage_that_an_update_has_carried_on(store):
+    with Client(LOCAL, store=store) as client:
+        update(client, stage("in", "one", "a"))
+        slow = JobSpec(["sh", "-c", "sleep 1; cp a.one a.two"], inputs=["a.one"], outputs=["a.two"])
+        update(client, slow, "two", after="one")
+        Path("a.in").write_text("A\n")
+        later = client.job("two")
+        client.submit(stage("in", "one", "a"), name="one", update=True).wait()
+    assert later.state == "complete" and Path("a.two").read_text() == "A\n"
+
+
+def test_a_dry_run_follows_after_and_names_the_rows_that_have_yet_to_be_sent(client, tmp_path):
+    update(client, ["true"], "two")
+    slow = ["sh", "-c", until_file(tmp_path / "go")]
+    client.submit(slow, name="one").wait_submitted()
+    client.submit(["true"], name="three", after="one")
+    assert not client.dry_run(["true"], name="two")
+    assert [row.job for row in client.dry_run(["true"], name="two", after="one")] == ["two"]
+    for name, work in {"one": slow, "three": ["true"]}.items():
+        [row] = client.dry_run(work, name=name)
+        assert (row.job, row.reason) == ("three", "it is sent once the jobs before it are complete")
+    with pytest.raises(ConfigurationError, match="cycle"):
+        client.dry_run(slow, name="one", after="three")
+    (tmp_path / "go").touch()
+
+
+def test_an_outcome_is_identified_although_an_update_gives_its_index_to_another_row(store):
+    outcomes = []
+    with Client(LOCAL, store=store, on_outcome=outcomes.append) as client:
+        for samples in ("a", "ca", "a", "ca"):
+            update(client, stage("in", "one", samples))
+        assert client.job("one")["a"].subjob_id == outcomes[0].subjob_id
+    assert [(result.index, result.label, result.attempt) for result in outcomes] == [(0, "a", 1), *[(0, "c", 1)] * 2]
+    assert len({result.subjob_id for result in outcomes}) == 3
 
 
 def test_a_running_stage_waits_for_an_earlier_one_and_keeps_what_it_writes_itself(client, project, tmp_path):
