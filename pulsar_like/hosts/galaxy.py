@@ -165,7 +165,7 @@ class HTCondorJobRunner(AsynchronousJobRunner):  # type: ignore[misc]
         state.job_id = job.get_job_runner_external_id()
         if state.job_id is not None:
             self._take_over(state)
-        # A job that was resubmitted keeps the id of its earlier run until it has been sent again.
+        # An id can be left from an earlier run, so the ledger has to say whether this one has been sent.
         if state.job_id is None or self._is_unsent(state):
             self.put(wrapper)
             return

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..htcondor import CANCELLED, COMPLETE, FAILED, RUNNING, JobSpec
 from ..htcondor.core.settings import canonical_key
 from ..htcondor.core.values import excerpt
-from ..stores import JobRecord, Store, Subjob, indexed_label, stages
+from ..stores import NO_POSITION, JobRecord, Store, Subjob, indexed_label, stages
 from . import reports
 from .changes import RowChange, earlier_jobs
 from .describing import stem_of
@@ -172,6 +172,7 @@ def _reasons(staleness: Staleness, session: Session, record: JobRecord) -> dict[
         """Read the rows once the schedd has answered, so that a spooled one is `queued` only if it has not started."""
         reports.as_of(session, record)
         yield from reports.subjobs(session.store, record)
+        yield from session.store.subjobs(record.uid, [NO_POSITION])  # What a dropped row has written stays.
 
     def earlier() -> Iterator[Subjob]:
         for job in earlier_jobs(session.store, record):

@@ -124,9 +124,12 @@ class Fingerprints:
 
 
 def _files_in(settings: Mapping[str, Any]) -> list[str]:
-    """Return the image and the inputs that settings give a job. To read an image in /cvmfs would download all of it."""
+    """Return the image and the inputs that settings give a job."""
     image, sent = setting_text(settings, "container_image"), listed(setting_text(settings, "transfer_input_files"))
-    return ["" if image.startswith("/cvmfs/") else image, setting_text(settings, "input"), *sent]
+    stays = image.startswith("/cvmfs/") or setting_text(settings, "transfer_container") == "false"
+    if stays and os.path.isdir(image):
+        image = os.path.join(image, ".singularity.d/labels.json")  # The whole tree is too much to read for each batch.
+    return [image, setting_text(settings, "input"), *sent]
 
 
 def _hash(data: bytes) -> str:

@@ -17,6 +17,7 @@ from .plan import Interest
 
 def send(loop: Loop, record: JobRecord) -> None:
     """Undertake to send a job before the client closes or the process ends."""
+    loop.carried_on.discard(record.uid)
     loop.follow(record, Interest.SEND)
     closing.keep_process_until_sent(loop)
 
@@ -34,8 +35,8 @@ def send_dependents(loop: Loop, name: str) -> list[JobRecord]:
     free = [job.record for job in waiting if not job.blocked]
     for record in free:
         if not record.detached:
-            loop.carried_on.add(record.uid)
             send(loop, record)
+            loop.carried_on.add(record.uid)
     for record in [record for record in free if record.detached][:1]:
         DriverJob(loop.session).ensure_running(record)
     return [job.record for job in waiting]

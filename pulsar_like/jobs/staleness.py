@@ -8,6 +8,8 @@ subjob that names the file was running or, if it is spooled, being fetched. Ther
   still land there.
 - Nor is a file that a subjob which started later has left as it was.
 - Nor is a file that a subjob of an earlier job may have written, because that was running at the time too.
+
+While earlier jobs run again, equal bytes prove nothing to a subjob that was in the queue: it may have read a part.
 """
 
 import bisect
@@ -20,50 +22,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..htcondor import COMPLETE, FAILURE_UNKNOWN, QUEUED, RUNNING, Attempt, JobStatus
+from ..htcondor import COMPLETE, QUEUED, Attempt, overlaid
+from ..htcondor.core.settings import canonical_key
 from ..stores import JobRecord, Subjob, stages
 from .fingerprints import Fingerprints, Written, declared_outputs, full_path, is_code
-from .specs import Row
+from .runs import TICK, Rivals, Run, end_of, runs_of
+from .specs import Row, setting_text, settings_of
 
-#: The clock that stamps files runs up to this many seconds behind the one that a program reads.
-_TICK = 0.02
 #: A submit file can name an output with a macro that only HTCondor works out, as in `$INT(Cluster)`.
 _MACRO = re.compile(r"\$\w*\(")
-
-
-class _Run(NamedTuple):
-    start: float
-    end: float
-
-
-def _runs(subjob: Subjob) -> list[_Run]:
-    """Return the times during which a subjob's attempts may have written. An event log has only whole seconds."""
-    attempt = subjob.attempt()
-    earlier = (status.usage for status in attempt.earlier)
-    runs = [_Run(usage.started_at, usage.ended_at + 1) for usage in earlier if usage.started_at and usage.ended_at]
-    # A spooled subjob, which has no log, writes here only while its output is fetched.
-    if not attempt.tag or not _may_have_started(attempt.status) or (not attempt.log and attempt.status.state == QUEUED):
-        return runs
-    usage, end = attempt.status.usage, _end_of(attempt, subjob.ended)
-    start = usage.started_at if usage.started_at and usage.started_at <= end else 0
-    return [*runs, _Run(max(attempt.fetch_began or start, attempt.began) - _TICK, end)]
-
-
-def _end_of(attempt: Attempt, recorded_at: float | None) -> float:
-    ended_at = attempt.status.usage.ended_at
-    by_the_log = ended_at + 1 if attempt.log and ended_at and ended_at + 1 >= attempt.began else math.inf
-    return min(recorded_at or math.inf, by_the_log)
-
-
-def _may_have_started(status: JobStatus) -> bool:
-    signs = (status.usage.started_at, status.usage.host, status.exit_code, status.signal)
-    has_left_signs = any(sign is not None for sign in signs)
-    return has_left_signs or status.state in (RUNNING, COMPLETE) or status.failure == FAILURE_UNKNOWN
-
-
-def _works_on_a_copy(row: Row, path: str) -> bool:
-    """On a pool, that holds for a row's inputs and for those of its settings, but not for a mere argument."""
-    return "outputs" in row and (path in row.get("inputs", ()) or not any(w.endswith(path) for w in row["command"]))
 
 
 def _changed_at(path: str) -> float:
@@ -78,30 +45,11 @@ def with_edits_noted(subjob: Subjob, ended: Attempt, files: Fingerprints) -> Sub
     row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
 
     def is_edited(path: str) -> bool:
-        in_time = ended.began - _TICK <= _changed_at(full := full_path(row, path)) <= _end_of(ended, None)
+        in_time = ended.began - TICK <= _changed_at(full := full_path(row, path)) <= end_of(ended, None)
         return in_time and os.path.isfile(full) and files.of(full) not in (recorded[path], None)
 
     edited = dict.fromkeys(filter(is_edited, recorded), "edited")
     return subjob._replace(files=json.dumps({**recorded, **edited})) if edited else subjob
-
-
-class _Rivals:
-    """The latest runs of earlier jobs' subjobs that had not ended by a given moment."""
-
-    def __init__(self, subjobs: Iterable[Subjob], since: float) -> None:
-        runs, paths, are_all_known = [], [], True
-        for subjob in subjobs:
-            # A row that an earlier release has finished does not say when it ended.
-            if subjob.stage in stages.LIVE or (subjob.ended or 0) >= since:
-                runs += _runs(subjob)[-1:]
-                paths += declared_outputs(row := subjob.fields())
-                are_all_known = are_all_known and "outputs" in row
-        self._starts, self._ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
-        self._written = Written(paths, are_all_known)
-
-    def may_have_written(self, path: str, moment: float) -> bool:
-        was_running = bisect.bisect(self._starts, moment) > bisect.bisect_left(self._ends, moment)
-        return was_running and (path in self._written or not self._written.are_all_known)
 
 
 class _Changes(NamedTuple):
@@ -119,8 +67,9 @@ class Staleness:
 
     def __init__(self, record: JobRecord, home: str, is_on_pool: bool, trusting: bool = False) -> None:
         self._files, self._is_on_pool, self._trusting = Fingerprints(home), is_on_pool, trusting
+        self._settings = record.manager["settings"]
         #: Since when the jobs before this one have been writing their outputs again, if they have.
-        self._rerun_since = record.recheck_since if record.recheck else None
+        self._rerun_since = record.recheck_since if record.recheck and record.recheck_since else None
         #: Each file that has gone since then, with the number of a subjob and its name for it.
         self._gone: list[tuple[str, int, str]] = []
         self._last_change = functools.cache(lambda path: max(map(_changed_at, self._files.entries(path)), default=0))
@@ -154,20 +103,37 @@ class Staleness:
                 if not os.path.lexists(full) and not _MACRO.search(full):
                     self._reasons[subjob.number] = f"its output {os.path.relpath(full, row['cwd'])} is gone"
                     return
-        copied = {full: path for full, path in changed.items() if self._is_on_pool and _works_on_a_copy(row, path)}
+        copied = {full: path for full, path in changed.items() if self._works_on_a_copy(row, path)}
         self._copied.update(copied)
-        if doubtful := copied if self._trusting and subjob.stage in stages.LIVE else changed:
-            self._doubtful.append((subjob.number, subjob.attempt().began, doubtful))
+        if self._trusting and subjob.stage in stages.LIVE:
+            changed = {full: path for full, path in copied.items() if not os.path.isdir(full)}
+        if changed:
+            self._doubtful.append((subjob.number, subjob.attempt().began, changed))
+
+    def _works_on_a_copy(self, row: Row, path: str) -> bool:
+        """On a pool, that holds for a row's inputs and for those of its settings, but not for a mere argument."""
+        if not self._is_on_pool or "outputs" not in row:
+            return False
+        settings = overlaid(self._settings, settings_of(row))
+        is_shared = os.path.isabs(path) and "shared_paths" in map(canonical_key, settings)
+        is_input = path in row.get("inputs", ()) or not any(word.endswith(path) for word in row["command"])
+        return is_input and not is_shared and setting_text(settings, "should_transfer_files").upper() != "NO"
+
+    def _declares_all_outputs(self, row: Row) -> bool:
+        """A submit file has a log and names with macros, and settings can add outputs or move them."""
+        settings = overlaid(self._settings, settings_of(row))
+        has_others = "submit_commands" in row or any("output_" in key.lower() for key in settings)
+        return "outputs" in row and not has_others
 
     def _may_have_read_a_part(self, subjob: Subjob, row: Row, path: str) -> bool:
         """Say whether a file was written again by an earlier job's rerun, while the subjob could still read it."""
         if self._rerun_since is None:
             return False
         attempt = subjob.attempt()
-        until, started_at = _end_of(attempt, subjob.ended), attempt.status.usage.started_at
-        if self._is_on_pool and _works_on_a_copy(row, path) and started_at and attempt.status.state != QUEUED:
+        until, started_at = end_of(attempt, subjob.ended), attempt.status.usage.started_at
+        if self._works_on_a_copy(row, path) and started_at and attempt.status.state != QUEUED:
             until = min(until, started_at + 1)
-        return until >= self._rerun_since and self._last_change(full_path(row, path)) >= self._rerun_since - _TICK
+        return until >= self._rerun_since and self._last_change(full_path(row, path)) >= self._rerun_since - TICK
 
     def note_set_aside(self, paths: Iterable[str]) -> None:
         """Take the paths from which outputs of earlier jobs have been set aside. They are read only if needed."""
@@ -183,7 +149,7 @@ class Staleness:
         """
         trusting, outputs, are_all_known = self._trusting, list[str](), True
         paths = {full for _, _, changed in self._doubtful for full in changed}
-        runs: dict[str, list[_Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
+        runs: dict[str, list[Run]] = {path: [] for path in paths if _changed_at(path) <= self._last_end}
         first_change = min((_changed_at(entry) for path in runs for entry in self._files.entries(path)), default=0)
         for subjob in subjobs if runs and (self._copied or not trusting) else ():
             if subjob.ended and subjob.ended + 1 < first_change:  # It has written none of them, and read none since.
@@ -191,30 +157,37 @@ class Staleness:
             row = subjob.fields()
             if self._copied:
                 outputs += declared_outputs(row)
-                are_all_known = are_all_known and "outputs" in row
+                are_all_known = are_all_known and self._declares_all_outputs(row)
             for full in runs.keys() & {full_path(row, path) for path in json.loads(subjob.files or "{}")}:
-                runs[full] += _runs(subjob)
-        rivals = _Rivals(earlier if runs and not trusting else (), first_change)
-        whole_job, written = [_Run(0, self._last_end)], Written(outputs, are_all_known)
+                runs[full] += runs_of(subjob)
+        rivals = Rivals(earlier if runs and not trusting else (), first_change)
+        whole_job, written = [Run(0, self._last_end)], Written(outputs, are_all_known)
         changes = {
             path: self._changes(path, whole_job if trusting else runs.get(path, []), written, rivals) for path in paths
         }
         for number, sent, changed in self._doubtful:
             for full, path in changed.items():
-                if changes[full].foreign > sent or changes[full].own < sent - _TICK:
+                if changes[full].foreign > sent or changes[full].own < sent - TICK:
                     self._reasons.setdefault(number, f"{path} has changed")
         return self._reasons
 
-    def _changes(self, path: str, runs: list[_Run], written: Written, rivals: _Rivals) -> _Changes:
+    def _changes(self, path: str, runs: list[Run], written: Written, rivals: Rivals) -> _Changes:
         starts, ends = sorted(run.start for run in runs), sorted(run.end for run in runs)
         is_directory, own, foreign = os.path.isdir(path), 0.0, 0.0
+        only_outputs = path in self._copied and self._allows_only_outputs(is_directory, written)
         for entry in self._files.entries(path):
             moment = _changed_at(entry)
             started, ended = bisect.bisect(starts, moment), bisect.bisect_left(ends, moment)
             was_running = started > ended and (is_directory or started == len(starts))
-            is_output = entry in written if path in self._copied and written.are_all_known else not is_code(entry)
+            is_output = entry in written if only_outputs else not is_code(entry)
             if was_running and is_output and not rivals.may_have_written(entry, moment):
                 own = max(own, moment)
             else:
                 foreign = max(foreign, moment)
         return _Changes(own, foreign)
+
+    def _allows_only_outputs(self, is_directory: bool, written: Written) -> bool:
+        """Say whether a change to a copied input is the job's own only if it is among the declared outputs."""
+        if is_directory:  # Much else can land in a directory, such as what the waiting command prints.
+            return written.are_all_known and not self._trusting
+        return written.are_all_known or not self._trusting
