@@ -49,8 +49,7 @@ class RowDescriber:
 
     def __init__(self, record: JobRecord, waiting_message: str = "") -> None:
         self._record, self._waiting_message = record, waiting_message
-        self._requested: dict[str, Requested] = {}
-        self._images: dict[str, str | None] = {}
+        self._needs: dict[str, tuple[Requested, str | None]] = {}
         self._variables: dict[str, Mapping[str, str]] = {}
         #: This returns an equal word that it has seen lately, so that the results share their commands' common words.
         self._shared_word = functools.lru_cache(256)(str)
@@ -69,8 +68,8 @@ class RowDescriber:
             stdout, stderr = _with_ids(stdout, status.external_id), _with_ids(stderr, status.external_id)
         command = list(map(self._shared_word, row["command"]))
         settings = row["ran_with"] if "ran_with" in row else settings_of(row)
-        earlier, requested = attempt.earlier[: status.attempt - 1], self._requests_in(settings)
-        image = self._image_in(settings)
+        earlier = attempt.earlier[: status.attempt - 1]
+        requested, image = self._requests_and_image(settings)
         set_aside = set_aside_in(stem_of(record, subjob.number), status.attempt) if earlier else None
         origin = (self._shared_word(row["cwd"]), row.get("inputs", ()), row.get("outputs", ()), image)
         details = (stdout, stderr, earlier, row.get("label"), command, requested, set_aside, *origin)
@@ -95,18 +94,12 @@ class RowDescriber:
             stem += f".{attempt}"
         return row.get("stdout") or f"{stem}.out", row.get("stderr") or f"{stem}.err"
 
-    def _requests_in(self, settings: Mapping[str, Any]) -> Requested:
-        key = repr(settings)
-        if key not in self._requested:
-            self._requested[key] = _requested(self._record.manager["settings"], settings)
-        return self._requested[key]
-
-    def _image_in(self, settings: Mapping[str, Any]) -> str | None:
-        key = repr(settings)
-        if key not in self._images:
-            image = setting_text(overlaid(self._record.manager["settings"], settings), "container_image")
-            self._images[key] = image or None
-        return self._images[key]
+    def _requests_and_image(self, settings: Mapping[str, Any]) -> tuple[Requested, str | None]:
+        key, of_manager = repr(settings), self._record.manager["settings"]
+        if key not in self._needs:
+            image = setting_text(overlaid(of_manager, settings), "container_image")
+            self._needs[key] = _requested(of_manager, settings), image or None
+        return self._needs[key]
 
     def _variables_for(self, settings: Mapping[str, Any]) -> Mapping[str, str]:
         key, record = repr(settings), self._record

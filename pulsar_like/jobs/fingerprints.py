@@ -49,7 +49,7 @@ def _with_parents(path: str) -> Iterator[str]:
 
 
 def is_code(path: str) -> bool:
-    """Say whether a file is a script or a program, which no job is taken to write while it runs."""
+    """Say whether a file is a script, a program or an image, which no job is taken to write while it runs."""
     return bool(_SCRIPT.fullmatch(path)) or (os.path.isfile(path) and os.access(path, os.X_OK))
 
 

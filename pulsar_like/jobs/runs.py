@@ -32,6 +32,7 @@ def runs_of(subjob: Subjob) -> list[Run]:
 
 
 def end_of(attempt: Attempt, recorded_at: float | None) -> float:
+    """Return the time by which an attempt had ended, as its log or its record shows, or infinity."""
     ended_at = attempt.status.usage.ended_at
     by_the_log = ended_at + 1 if attempt.log and ended_at and ended_at + 1 >= attempt.began else math.inf
     return min(recorded_at or math.inf, by_the_log)

@@ -41,7 +41,7 @@ def _changed_at(path: str) -> float:
 
 
 def with_edits_noted(subjob: Subjob, ended: Attempt, files: Fingerprints) -> Subjob:
-    """Void the fingerprints of the files that a completed attempt has outlived, in case the edit is undone later."""
+    """Void the fingerprint of each file that changed while an attempt was in the queue, in case that is undone."""
     row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
 
     def is_edited(path: str) -> bool:
@@ -68,8 +68,8 @@ class Staleness:
     def __init__(self, record: JobRecord, home: str, is_on_pool: bool, trusting: bool = False) -> None:
         self._files, self._is_on_pool, self._trusting = Fingerprints(home), is_on_pool, trusting
         self._settings = record.manager["settings"]
-        #: Since when the jobs before this one have been writing their outputs again, if they have.
-        self._rerun_since = record.recheck_since if record.recheck and record.recheck_since else None
+        #: Since when the jobs before this one have been writing their outputs again, or 0.
+        self._rerun_since = record.recheck_since if record.recheck else 0.0
         #: Each file that has gone since then, with the number of a subjob and its name for it.
         self._gone: list[tuple[str, int, str]] = []
         self._last_change = functools.cache(lambda path: max(map(_changed_at, self._files.entries(path)), default=0))
@@ -90,7 +90,7 @@ class Staleness:
         for path, recorded in json.loads(subjob.files).items():
             present = self._files.of(full := full_path(row, path))
             # As a rule a file that is gone is no reason to run: the job may have used it up, and could only fail.
-            if present is None and self._rerun_since is not None:
+            if present is None and self._rerun_since:
                 self._gone.append((full, subjob.number, path))
             elif present and (present != recorded or self._may_have_read_a_part(subjob, row, path)):
                 changed[full] = path
@@ -127,7 +127,7 @@ class Staleness:
 
     def _may_have_read_a_part(self, subjob: Subjob, row: Row, path: str) -> bool:
         """Say whether a file was written again by an earlier job's rerun, while the subjob could still read it."""
-        if self._rerun_since is None:
+        if not self._rerun_since:
             return False
         attempt = subjob.attempt()
         until, started_at = end_of(attempt, subjob.ended), attempt.status.usage.started_at

@@ -153,7 +153,8 @@ print_directory() { if is_jobs "$1" && [ -d "$1" ]; then printf '%s\0' "$1"; fi;
 move_printed() {
     xargs -0 sh -c '
         [ $# = 0 ] || mv "$@" "$0" 2>/dev/null || for path; do
-            if [ -e "$path" ]; then cp -pR "$path" "$0" || exit; else continue; fi
+            [ -e "$path" ] || continue
+            cp -pR "$path" "$0" || exit
             find "$0/$path" -depth -type d -exec rmdir {} + 2>/dev/null || :
         done' .pulsar-like-files
 }
