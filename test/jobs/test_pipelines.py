@@ -254,6 +254,7 @@ def test_a_job_waits_again_for_one_that_was_complete_and_has_been_updated(client
     client.submit(step("left2", "test -e repaired"), name="left", update=True).wait()
     Path("mended").touch()
     right.retry()
+    assert right.wait().state == "complete"
     assert "'left', which has failed" in merge.wait().subjobs[0].message
     Path("repaired").touch()
     left.retry()
