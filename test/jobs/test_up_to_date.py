@@ -291,6 +291,21 @@ def test_closing_does_not_cancel_a_local_stage_that_an_update_has_carried_on(sto
     assert later.state == "complete" and Path("a.two").read_text() == "A\n"
 
 
+def test_closing_cancels_a_stage_that_was_carried_on_and_then_retried_by_itself(store, tmp_path):
+    (tmp_path / "go").touch()
+    with Client(LOCAL, store=store) as client:
+        update(client, stage("in", "one", "a"))
+        update(client, ["sh", "-c", until_file(tmp_path / "go")], "two", after="one")
+        Path("a.in").write_text("A\n")
+        update(client, stage("in", "one", "a"))
+        (tmp_path / "go").unlink()
+        later = client.job("two")
+        later.retry([0], force=True)
+        wait_for(lambda: later.state == "running")
+    with Client(LOCAL, store=store) as client:
+        assert [(result.state, result.attempt) for result in client.job("two").status().subjobs] == [("cancelled", 3)]
+
+
 def test_a_dry_run_follows_after_and_names_the_rows_that_have_yet_to_be_sent(client, tmp_path):
     update(client, ["true"], "two")
     slow = ["sh", "-c", until_file(tmp_path / "go")]
