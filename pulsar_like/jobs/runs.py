@@ -22,7 +22,7 @@ def runs_of(subjob: Subjob) -> list[Run]:
     """Return the times during which a subjob's attempts may have written. An event log has only whole seconds."""
     attempt = subjob.attempt()
     earlier = (status.usage for status in attempt.earlier)
-    runs = [Run(usage.started_at, usage.ended_at + 1) for usage in earlier if usage.started_at and usage.ended_at]
+    runs = [Run(used.started_at - TICK, used.ended_at + 1) for used in earlier if used.started_at and used.ended_at]
     # A spooled subjob, which has no log, writes here only while its output is fetched.
     if not attempt.tag or not _may_have_started(attempt.status) or (not attempt.log and attempt.status.state == QUEUED):
         return runs
