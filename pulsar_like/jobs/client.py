@@ -146,7 +146,7 @@ class Client:
             record, handle = job.record, Job(job.record, self._loop)
             if found:
                 handle.changes, handle.updated = found.counts, found.rows
-                dependents = pipelines.send_dependents(self._loop, record.name)
+                dependents = pipelines.send_dependents(self._loop, record.name, found.counts.to_run > 0)
                 handle.carried_on = [Job(later, self._loop) for later in dependents]
             handle.ran_nothing = job.finished and not (found and found.counts.to_run)
         if detach and record.submitter:

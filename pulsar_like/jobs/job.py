@@ -346,7 +346,8 @@ class Job:
             pipelines.send(self._loop, record)
         else:
             self._loop.follow(record, Interest.RUN)
-        self.carried_on = [Job(later, self._loop) for later in pipelines.send_dependents(self._loop, self.name)]
+        dependents = pipelines.send_dependents(self._loop, self.name, has_new_work=bool(again))
+        self.carried_on = [Job(later, self._loop) for later in dependents]
         return again
 
     def forget(self, force: bool = False) -> None:

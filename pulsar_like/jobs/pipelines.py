@@ -22,16 +22,19 @@ def send(loop: Loop, record: JobRecord) -> None:
     closing.keep_process_until_sent(loop)
 
 
-def dependents(store: Store, name: str) -> list[Overview]:
-    """Return the jobs that still wait for this one, directly or not, each after a job through which it does."""
-    names = [record.name for record, _ in changes.later_jobs(store, name) if record.waiting_for]
-    jobs = map(read_overviews(store, names).get, names)
-    return [job for job in jobs if isinstance(job, Overview) and (job.waiting or job.record.changing)]
+def dependents(store: Store, name: str, has_new_work: bool = False) -> list[Overview]:
+    """Return the jobs that still wait for this one, directly or not, each after a job through which it does.
+
+    New work has made all the later jobs wait. If it was short, some are past that already, and they count too.
+    """
+    names = [record.name for record, _ in changes.later_jobs(store, name) if record.waiting_for or has_new_work]
+    jobs = [job for job in map(read_overviews(store, names).get, names) if isinstance(job, Overview)]
+    return [job for job in jobs if job.waiting or job.record.changing or (has_new_work and not job.finished)]
 
 
-def send_dependents(loop: Loop, name: str) -> list[JobRecord]:
+def send_dependents(loop: Loop, name: str, has_new_work: bool) -> list[JobRecord]:
     """Return the jobs that wait for this one, and have them sent: by the driver if detached, or else by this client."""
-    waiting = dependents(loop.session.store, name)
+    waiting = dependents(loop.session.store, name, has_new_work)
     free = [job.record for job in waiting if not job.blocked]
     for record in free:
         if not record.detached:

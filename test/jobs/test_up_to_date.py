@@ -14,7 +14,7 @@ from support.commands import cli, cli_json
 from pulsar_like import Client, JobExists, JobSpec
 from pulsar_like.home import default_home
 from pulsar_like.htcondor import Attempt, ConfigurationError, JobStatus
-from pulsar_like.jobs import fingerprints
+from pulsar_like.jobs import fingerprints, pipelines, runs, staleness
 from pulsar_like.stores import open_store
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
@@ -114,6 +114,23 @@ def test_what_a_job_changes_itself_never_runs_it_again(client):
     assert ran() == ["a"] and update(client, work) == ([], [])
     Path("shared.log").write_text("edited")
     assert update(client, work)[1] == ["a", "b"]
+
+
+def test_what_an_earlier_attempt_wrote_as_it_started_is_the_jobs_own_work(client, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 0.2)  # The clock that stamps files lags, by less than a tick.
+    for module in (runs, staleness):
+        monkeypatch.setattr(module, "TICK", 0.4)
+    work = [JobSpec(["sh", "-c", f'echo {s} >> "$RAN"; echo > {s}.new'], inputs=["."], label=s) for s in "ab"]
+    update(client, work[:1])
+    after_the_first = time.time()
+    wait_for(lambda: real() > after_the_first + 0.1)
+    assert update(client, work)[1] == ["b"]
+    after_the_second = time.time()
+    wait_for(lambda: real() > after_the_second + 0.4)
+    client.job("one").retry([1], force=True)
+    assert client.job("one").wait().state == "complete" and ran() == ["b"]
+    assert update(client, work) == ([], [])
 
 
 def test_a_script_that_is_edited_while_it_runs_is_not_the_jobs_own_work(client, tmp_path):
@@ -289,6 +306,33 @@ def test_closing_does_not_cancel_a_local_stage_that_an_update_has_carried_on(sto
         later = client.job("two")
         client.submit(stage("in", "one", "a"), name="one", update=True).wait()
     assert later.state == "complete" and Path("a.two").read_text() == "A\n"
+
+
+@pytest.mark.parametrize("how", ["update", "retry"])
+def test_a_later_stage_is_carried_on_although_it_has_started_before_the_call_returns(store, how, tmp_path, monkeypatch):
+    send_dependents, go = pipelines.send_dependents, tmp_path / "go"
+
+    def once_the_later_stage_runs(*arguments, **options):
+        with contextlib.suppress(TimeoutError):
+            later.wait(timeout=0)  # The client now follows it, as it may still do after an earlier wait.
+        wait_for(lambda: later.state == "running")
+        return send_dependents(*arguments, **options)
+
+    go.touch()
+    with Client(LOCAL, store=store) as client:
+        earlier = client.submit(["true"], name="one")
+        later = client.submit(["sh", "-c", f"{until_file(go)}; sleep 0.5"], name="two", after="one")
+        later.wait()
+        go.unlink()
+        monkeypatch.setattr(pipelines, "send_dependents", once_the_later_stage_runs)
+        if how == "update":
+            earlier = client.submit(["echo"], name="one", update=True)
+        else:
+            earlier.retry([0], force=True)
+        go.touch()
+    assert [job.name for job in earlier.carried_on] == ["two"]
+    with Client(LOCAL, store=store) as client:
+        assert [(result.state, result.attempt) for result in client.job("two").status().subjobs] == [("complete", 2)]
 
 
 def test_closing_cancels_a_stage_that_was_carried_on_and_then_retried_by_itself(store, tmp_path):
