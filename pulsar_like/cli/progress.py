@@ -22,7 +22,7 @@ _IDLE_SECONDS = 15.0
 
 def _narrate(job: Job, common: Common, over: threading.Event, lines: bool) -> None:
     shown, shown_at, reasons = None, -math.inf, set()
-    idle, idle_since, patience = job.counts, time.monotonic(), _IDLE_SECONDS
+    idle, idle_since, patience = None, time.monotonic(), _IDLE_SECONDS
     while not over.wait(0.25):
         try:
             counts, now = job.counts, time.monotonic()

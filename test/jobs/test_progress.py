@@ -28,6 +28,19 @@ def test_a_job_that_is_forgotten_meanwhile_gives_no_traceback(terminal, monkeypa
     assert crashes == []
 
 
+def test_a_job_that_is_forgotten_before_the_first_line_gives_no_traceback(monkeypatch):
+    crashes, readers, counts = [], [], Job.counts.fget
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    with Client({"manager": {"type": "local"}}) as client:
+        job = client.submit(["true"])
+        job.wait()
+        job.forget()
+        monkeypatch.setattr(Job, "counts", property(lambda job: readers.append(None) or counts(job)))
+        with progress(job, None):
+            wait_for(lambda: crashes or len(readers) > 1)
+    assert crashes == []
+
+
 def test_a_local_job_that_ends_just_after_a_report_is_reported_as_ended():
     with Client({"manager": {"type": "local"}}) as client:
         job = client.submit(["false"])
