@@ -9,6 +9,7 @@ from ..managers import ManagerInterface
 from ..stores import Entry, stages
 from . import reports
 from .followed import FollowedJob, Lane, View
+from .plan import Step
 from .session import Session
 
 #: A job is polled only this often if nobody needs its news, or while it is being sent, which polls would slow down.
@@ -75,6 +76,7 @@ class Poller:
             if job.record.size <= _MOST_POLLED_WHILE_SENDING:
                 small.append(job.record.uid)
             else:
-                most = _MOST_POLLED_WHILE_SENDING if Lane.SEND in job.busy else None
+                is_sending = Lane.SEND in job.busy or (job.view and job.view.plan.sending is Step.SEND)
+                most = _MOST_POLLED_WHILE_SENDING if is_sending else None
                 yield from itertools.islice(store.each(job.record.uid, stages.IN_FLIGHT), most)
         yield from store.find(small, stages.IN_FLIGHT)
