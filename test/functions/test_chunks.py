@@ -46,7 +46,8 @@ def by_value(function):
     return type(function)(function.__code__, {"os": os, "__builtins__": __builtins__})
 
 
-def test_short_calls_share_jobs_and_a_death_or_an_exception_fails_its_own_item(config):
+def test_short_calls_share_jobs_and_a_death_or_an_exception_fails_its_own_item(config, monkeypatch):
+    monkeypatch.setattr("pulsar_like.functions.dispatcher.SLOW_JOB_SECONDS", 600)  # A slow start is no slow call.
     record = by_value(note)
 
     def call(n):
@@ -87,7 +88,7 @@ def test_a_chunk_of_calls_that_turn_out_slow_hands_the_rest_back():
 
 
 def test_the_time_limit_of_a_chunk_spares_the_calls_that_had_ended(config):
-    with Executor(config, request_walltime=4) as executor:
+    with Executor(config, request_walltime=12) as executor:
         values = executor.map(time.sleep, [0, 600, 0], chunksize=3)
     assert next(values) is None
     with pytest.raises(JobFailed, match="request_walltime"):

@@ -229,12 +229,14 @@ def test_many_short_calls_are_told_a_chunksize(caplog):
 
 def test_ctrl_c_says_how_to_go_on_or_cancel(pool):
     script = """
-import pulsar_like
+import pulsar_like.functions.durable_map
+pulsar_like.functions.durable_map.IDLE_SECONDS = 0.2
 with pulsar_like.Client() as client:
     list(client.map(abs, [1, 2], name="my map", settings={"requirements": "false"}))
 """
     process = commands.start("-c", script, program=[sys.executable])
     wait_for(lambda: len(pools.queue(pool)) == 2 and not pools.closed(pool))
+    assert any("Calls are waiting" in line for line in process.stderr)
     process.send_signal(signal.SIGINT)
     errors = process.communicate(timeout=60)[1]
     assert "the same call with name='my map'" in errors and "pulsar-like cancel 'my map'" in errors

@@ -14,6 +14,7 @@ from support.commands import finish, start
 
 from pulsar_like import Client, ConfigurationError, JobExists, JobNotFinished, JobSpec, NoSuchJob, ScheddError
 from pulsar_like.jobs import leases, loop, sending, specs
+from pulsar_like.managers import local_run
 from pulsar_like.stores import open_store
 
 SCRIPTED = {"manager": {"type": "scripted", "num_concurrent_jobs": 4, "reject": "bad"}}
@@ -98,7 +99,7 @@ def test_a_local_subjob_is_stopped_even_if_it_is_forgotten_at_once(client, store
 def test_max_in_flight(client, tmp_path):
     count = f"touch {tmp_path}/in.$$; ls {tmp_path} | grep -c '^in'; {until_file(tmp_path / 'go')}; rm {tmp_path}/in.$$"
     job = client.submit([["sh", "-c", count]] * 6, max_in_flight=2)
-    wait_for(lambda: len(list(tmp_path.glob("in.*"))) == 2)
+    wait_for(lambda: len(list(job.logs())) == 2)
     assert job.status().counts == {"submitting": 4, "running": 2}
     (tmp_path / "go").touch()
     assert max(int(Path(result.stdout).read_text()) for result in job.results()) == 2
@@ -116,7 +117,14 @@ def test_a_name_is_an_idempotency_key(client, store):
         assert other.manager().submitted == []
 
 
-def test_retry_keeps_earlier_attempts_and_their_output(client, tmp_path):
+def test_retry_keeps_earlier_attempts_and_their_output(client, tmp_path, monkeypatch):
+    supervise = local_run._supervise
+
+    def once_it_has_printed(child, job, *rest):  # The time limit counts from this call.
+        wait_for(lambda: not job.walltime or Path(job.spec.stdout).read_text())
+        return supervise(child, job, *rest)
+
+    monkeypatch.setattr(local_run, "_supervise", once_it_has_printed)
     slow = JobSpec(["sh", "-c", f"echo ran; {until_file(tmp_path / 'go')}"], settings={"submit_Request_Walltime": 1})
     job = client.submit([slow, ["true"]])
     first = job.wait().subjobs[0]

@@ -69,8 +69,8 @@ def test_wrong_usage_exits_with_2(arguments, words):
 
 
 def test_failures_are_grouped_by_cause_and_the_remedy_works():
-    Path("each").write_text("exit 0\nexit 1\nexit 1\ntest -e go || sleep 100\n")
-    err = cli("run", "--name", "job", "--each", "each", "--walltime", "1", "sh", "-c", "{}", code=1)[1]
+    Path("rows.csv").write_text("line,time\nexit 0,1h\nexit 1,1h\nexit 1,1h\ntest -e go || sleep 100,1\n")
+    err = cli("run", "--name", "job", "--table", "rows.csv", "--walltime", "{time}", "sh", "-c", "{line}", code=1)[1]
     assert "2 failed (exit_code): subjobs 1-2" in err and "1 failed (walltime): subjob 3" in err
     remedy = re.search("more time: pulsar-like (.*)", err)[1]
     Path("go").touch()

@@ -78,10 +78,12 @@ def test_a_failure_holds_up_the_rest_until_one_retry_carries_it_on(store, caplog
         wait_for(lambda: ran() == ["a", "b", "c"])
 
 
-def test_an_update_of_a_pipeline_runs_its_stages_in_order_again(client):
+def test_an_update_of_a_pipeline_runs_its_stages_in_order_again(client, tmp_path):
     for version in "12":
-        client.submit(step(f"a{version}", "sleep 0.5"), name="a", update=True)
-        assert client.submit(step(f"b{version}"), name="b", after="a", update=True).wait().state == "complete"
+        client.submit(step(f"a{version}", f"({until_file(tmp_path / version)}) && sleep 0.5"), name="a", update=True)
+        later = client.submit(step(f"b{version}"), name="b", after="a", update=True)
+        (tmp_path / version).touch()
+        assert later.wait().state == "complete"
     assert ran() == ["a1", "b1", "a2", "b2"]
 
 
@@ -291,7 +293,7 @@ def test_an_update_leaves_a_waiting_detached_job_to_the_driver(client, monkeypat
         (tmp_path / "go").touch()
         assert (asked, state) == (["b", "b"], "waiting")
         if not driver_starts:
-            wait_for(lambda: "b2" in ran())
+            wait_for(lambda: job.state == "complete")
     assert client.job("b").wait().state == "complete" and ran() == ["a", "b2"]
 
 

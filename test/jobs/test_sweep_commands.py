@@ -82,6 +82,7 @@ def test_forgetting_several_jobs_and_old_ones(monkeypatch):
             long_ago.setattr(Timer, "now", lambda self: 1e9)
             client.submit(["true"], name="old").wait()
             client.submit(["sleep", "1000"], name="busy").wait_submitted()
+        wait_for(lambda: not client._session.store.job("old").claimed)
         done = cli_json("forget", "--older-than", "30d")
         assert {job["name"]: job["forgotten"] for job in done} == {"old": True, "busy": False}
         assert "no job 'x'" in cli("forget", "a", "x", "b", code=2)[1]

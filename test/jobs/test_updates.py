@@ -254,6 +254,7 @@ def test_no_attempt_or_output_is_lost_when_an_update_is_cancelled_while_it_waits
 
     with Client(LOCAL, store=store) as client:
         job = client.submit(rows(a="1", b="slow"), name="job")
+        job.wait_submitted()
         first = job.wait([0]).subjobs[0]
         with monkeypatch.context() as patch:
             patch.setattr(client.manager(), "kill", not_yet)

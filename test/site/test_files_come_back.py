@@ -77,7 +77,7 @@ def test_all_that_a_job_wrote_comes_back_with_its_true_outcome(host, client):
         "there-before": ({"r": "old"}, "true", {"outputs": ["r"]}),
         "directory-before": ({"o/r": "old"}, "true", {"outputs": ["o"]}),
         "input-as-output": (old, "true", {**named, "outputs": ["in"]}),
-        "slow": (old, "echo progress; echo 1 > part; sleep 100", {**named, "settings": {"request_walltime": 3}}),
+        "slow": (old, "echo progress; echo 1 > part; sleep 100", {**named, "settings": {"request_walltime": 9}}),
         "signal": (old, "echo 1 > part; kill -9 $$", named),
         "exit-137": (old, "exit 137", named),
         "other-success": (old, "echo why >&2; echo 1 > part", {**named, "settings": {"success_exit_code": 4}}),
@@ -104,7 +104,7 @@ def test_all_that_a_job_wrote_comes_back_with_its_true_outcome(host, client):
     for name, (files, _, _) in cases.items():
         assert tree(host.directory / name) == {**files, **written.get(name, {})}, name
         assert "lost" not in results[name].message and ".pulsar-like" not in results[name].message
-    assert Path(results["slow"].stdout).read_text() == "progress\n" and "limit of 3s" in results["slow"].message
+    assert Path(results["slow"].stdout).read_text() == "progress\n" and "limit of 9s" in results["slow"].message
     assert {Path(results[name].stderr).read_text() for name in ("missing", "other-success")} == {"why\n"}
     assert (results["missing"].exit_code, results["signal"].signal, results["exit-137"].exit_code) == (3, 9, 137)
     assert "d/r" in results["missing-in-input"].message

@@ -37,7 +37,8 @@ def start_jobs(site, users, *options):
     """Start a job for each user, and return the files that count their starts and that let them end."""
     starts, go = users[0].shared / "starts", users[0].shared / "go"
     line = f"echo >> {starts}; {until_file(go)}; echo done"
-    on_all(users, "submit", "--name", "job", *options, "--", "sh", "-c", line)
+    on_all(users, "submit", "--name", "job", "--set", "requirements=MY.Go =?= true", *options, "--", "sh", "-c", line)
+    site.pool.run("condor_qedit", "-constraint", "true", "Go", "true")  # So no `submit` has seen its job running.
     wait_for(lambda: starts.exists() and len(starts.read_text()) == len(users), what="the jobs to start")
     wait_for(lambda: len(pools.queue(site.pool, "JobStatus == 2 && NumJobStarts == 1")) == len(users))
     return starts, go

@@ -83,7 +83,7 @@ def test_a_program_that_cannot_start_leaves_no_marker(launch, tmp_path, text):
 
 def test_the_time_limit(launch, tmp_path):
     assert ended(launch("--walltime", "100", "--", "true")) == (0, "", "") and "in-time" in markers(tmp_path)
-    assert ended(launch("--walltime", "1", "--", "sh", "-c", "echo so far; exec sleep 100")) == (-15, "so far\n", "")
+    assert ended(launch("--walltime", "4", "--", "sh", "-c", "echo so far; exec sleep 100")) == (-15, "so far\n", "")
     assert markers(tmp_path) == {"started"}
 
 

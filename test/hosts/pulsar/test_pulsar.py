@@ -84,7 +84,7 @@ def test_pulsars_own_check_passes(pulsar):
 
 
 def test_a_failure_as_an_exit_code_with_the_reason_after_the_tools_own_words(pulsar, name):
-    told = pulsar.run(name, "printf working >&2; sleep 60", {"request_walltime": 2}, manager="by_code")
+    told = pulsar.run(name, "printf working >&2; sleep 60", {"request_walltime": 15}, manager="by_code")
     assert (pulsar.state(name), told.exit_code) == ("complete", 199)
     assert told.message.startswith("working") and "\nThe job ran longer" in told.message
     assert told.message.count("Raise") == 1

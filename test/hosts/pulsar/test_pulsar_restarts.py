@@ -96,7 +96,7 @@ def test_a_removal_outlives_the_jobs_directory_and_the_server(pulsar):
     pulsar.start(managers)
     trial = add(pulsar, "job", "exit_0", {"requirements": "false"})
     pulsar.submit("job")
-    trial.external_id()
+    wait_for(lambda: trial.queue() and not pools.closed(pulsar.pool))
     with pools.paused(pulsar.pool.pid("schedd")):
         pulsar.clean("job")
         pulsar.kill()

@@ -97,5 +97,6 @@ def test_a_failing_rule_and_a_resume(access_point):
         (here / "data/a.in").write_text("six\nseven\n")
         workflow.run("--until", "split", *options)
         assert sorted(path.name for path in here.glob("parts/a/a*")) == ["aa", "ab"]
+    pools.assert_empty(pool, f'Iwd == "{here}"')
     names = [ad["JobBatchName"] for ad in pools.history(pool, f'Iwd == "{here}"', "JobBatchName")]
     assert names.count("split name=a") == 2
