@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 from ..htcondor import COMPLETE, QUEUED, Attempt, overlaid
 from ..htcondor.core.settings import canonical_key
+from ..htcondor.submitfile.paths import contains
 from ..stores import JobRecord, Subjob, stages
 from .fingerprints import Fingerprints, Written, declared_outputs, full_path, is_code
 from .runs import TICK, Rivals, Run, end_of, runs_of
@@ -43,10 +44,15 @@ def _changed_at(path: str) -> float:
 def with_edits_noted(subjob: Subjob, ended: Attempt, files: Fingerprints) -> Subjob:
     """Void the fingerprint of each file that changed while an attempt was in the queue, in case that is undone."""
     row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
+    began, end = ended.began - TICK, end_of(ended, None)
 
     def is_edited(path: str) -> bool:
-        in_time = ended.began - TICK <= _changed_at(full := full_path(row, path)) <= end_of(ended, None)
-        return in_time and os.path.isfile(full) and files.of(full) not in (recorded[path], None)
+        full = full_path(row, path)
+        # A directory in which the row writes would be read after every row, so only a change of code counts there.
+        is_written_in = any(contains(full, written) for written in (row["cwd"], *declared_outputs(row)))
+        watched = (entry for entry in files.entries(full) if not is_written_in or is_code(entry))
+        is_touched = any(began <= _changed_at(entry) <= end for entry in watched)
+        return is_touched and files.of(full) not in (recorded[path], None)
 
     edited = dict.fromkeys(filter(is_edited, recorded), "edited")
     return subjob._replace(files=json.dumps({**recorded, **edited})) if edited else subjob

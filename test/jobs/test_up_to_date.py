@@ -297,6 +297,24 @@ def test_a_row_that_ran_with_an_edit_is_out_of_date_when_that_is_undone(tmp_path
         assert update(client, work)[1] == ["a.one"] and Path("a.one").read_text() == "a\n"
 
 
+@pytest.mark.parametrize("directory, name", [("lib", "settings"), (".", "helper.py")])
+@pytest.mark.parametrize("edit", ["experiment", "original"])
+def test_an_edit_inside_an_input_directory_counts_although_it_is_undone(tmp_path, directory, name, edit):
+    path = Path(directory, name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("original")
+    work = [["sh", "-c", until_file(tmp_path / "go")], JobSpec(["sh", "-c", f"cat {path}"], inputs=[directory])]
+    with Client({"manager": {"type": "local", "num_concurrent_jobs": 1}}) as client:
+        job = client.submit(work, name="one")
+        job.wait_submitted()
+        path.write_text(edit)
+        (tmp_path / "go").touch()
+        job.wait()
+        path.write_text("original")
+        result = client.submit(work, name="one", update=True).wait().subjobs[1]
+    assert (Path(result.stdout).read_text(), result.attempt) == ("original", 1 if edit == "original" else 2)
+
+
 def test_closing_does_not_cancel_a_local_stage_that_an_update_has_carried_on(store):
     with Client(LOCAL, store=store) as client:
         update(client, stage("in", "one", "a"))
