@@ -139,11 +139,15 @@ def test_neither_an_outage_nor_a_passing_empty_answer_fails_a_running_job(rig, t
     def down(real, *arguments):
         raise ScheddError("down")
 
+    def is_asked_about():
+        assert rig.poll([job], after=3600) == {"running"}
+        return rig.tap.count()["query"]
+
     [job] = rig.launch(1, until_file(tmp_path / "go"))
     reaches(rig.engine, job, "running")
     for query in (lambda *arguments: [], lambda real, *arguments: real(*arguments), down, down, down):
         rig.tap.hooks["query"] = query
-        assert rig.poll([job], after=3600) == {"running"} and rig.tap.count()["query"]
+        wait_for(is_asked_about)  # A poll that finds a new event in the log, as of the job's memory, asks nothing.
     (tmp_path / "go").touch()
     assert outcomes(finish(rig.engine, [job])) == {job: "complete"}
 
