@@ -217,7 +217,7 @@ def test_a_write_that_lands_after_the_caller_has_given_up_removes_no_cluster(ser
     patient = service.resolver(service.db)
     calls = ways_to_record(service, service.resolver(service.database("resolver", socketTimeoutMS=2500)))
     monkeypatch.setattr(Ledger, "patience", 0)
-    with failing(mongod, "resolver", blockConnection=True, blockTimeMS=4000), ThreadPoolExecutor() as threads:
+    with failing(mongod, "resolver", blockConnection=True, blockTimeMS=9000), ThreadPoolExecutor() as threads:
         outcomes = [threads.submit(record) for record in calls.values()]
         assert all(isinstance(outcome.exception(), StoreUnavailable) for outcome in outcomes)
     wait_for(lambda: all(service.story(job_id)[1] for job_id in calls), what="the writes to land")

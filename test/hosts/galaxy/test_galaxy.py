@@ -87,8 +87,9 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
         for name, scenario in IN_FLIGHT.items():
             add(name, scenario, {"getenv": "PATH", "request_walltime": "ignored then"}, "switched")
         add("set_back", "removed", line=once(server.directory / "set_back.tried"))
+        # A limit may strike before the job's first line, so the first run cannot be relied on to leave a marker.
+        second_time = 'if [ -z "$RESUBMITTED" ]; then {}; else echo again; fi'
         for name, condition in LIMITS.items():
-            second_time = once(server.directory / f"{name}.tried")
             add(
                 f"resubmit_{name}",
                 name,
@@ -96,6 +97,7 @@ def galaxy(htcondor_pool, other_pool, tmp_path_factory):
                 line=second_time,
             )
         server.destinations["big"] = {"runner": "htcondor", "request_memory": 900, "request_walltime": "1h"}
+        server.destinations["big"]["env"] = [{"name": "RESUBMITTED", "value": "yes"}]
         add("cancelled", "sigkill")
         add("cancelled_early", "sigkill")
         add("stopped", "sigkill")

@@ -137,10 +137,14 @@ def test_kill_one_subjob_and_then_the_master(ganga, pool):
 
 def test_resubmit_runs_only_the_failed_and_takes_new_settings(ganga, tmp_path):
     note = f"echo $_CONDOR_JOB_AD >> {tmp_path}/starts"
-    submit(ganga, f"{note}0", f"{note}1; grep -q '^Level = 2' $_CONDOR_JOB_AD")
+    go = tmp_path / "go"
+    go.touch()
+    submit(ganga, f"{note}0", f"{note}1; {until_file(go)}; grep -q '^Level = 2' $_CONDOR_JOB_AD")
     assert ganga.ends("j")["status"] == "failed"
+    go.unlink()
     ganga.run("j.subjobs(1).resubmit()")
     assert ganga.value("j.status") in ("submitted", "running")
+    go.touch()
     assert ganga.ends("j")["status"] == "failed"
     for job in ("j", "j.subjobs(1)"):
         with pytest.raises(GangaError, match="request_walltime"):

@@ -115,7 +115,7 @@ def test_the_metrics_agree_with_htcondors_history(pulsar, table):
 def test_queue_shows_pulsars_job_and_why_it_waits(pulsar, monkeypatch):
     trial = add(pulsar, "too_large", "exit_0", request_memory="1T")
     pulsar.submit("too_large")
-    wait_for(lambda: metrics(pulsar)("jobs", state="queued") == 1)
+    wait_for(lambda: metrics(pulsar)("jobs", state="queued") == 1 and not pools.closed(pulsar.pool))
     monkeypatch.setenv("CONDOR_CONFIG", str(pulsar.pool.config_file))
     [job] = [job for schedd in cli_json("queue", "-c", pulsar.directory / "app.yml") for job in schedd["jobs"]]
     assert (job["job_id"], job["state"], job["external_id"]) == ("too_large", "queued", trial.external_id())
@@ -152,10 +152,13 @@ def test_an_outage_fails_no_job_that_may_wait_and_blocks_no_other_manager(pulsar
     add(pulsar, "hasty", "exit_0", "hasty", maintained)
     pulsar.submit("running")
     wait_for(running.starts)
+    schedd = f"(the )?schedd (maintained@localhost|of {maintained.config_file})"
 
     with pools.schedd_down(maintained):
         began = time.monotonic()
-        for name in ("first", "unwanted", "second", "hasty", "on_default_", "oneither"):
+        pulsar.submit("first")  # The warning names all the jobs that are waiting when a try fails.
+        wait_for(lambda: pulsar.has_logged(f"Manager patient: job first on {schedd} cannot be submitted yet"))
+        for name in ("unwanted", "second", "hasty", "on_default_", "oneither"):
             pulsar.submit(name)
         # The last of the manager's three jobs has been taken, so its one consumer of setup messages is free.
         wait_for(lambda: pulsar.ask("second") == "queued")
@@ -181,6 +184,4 @@ def test_an_outage_fails_no_job_that_may_wait_and_blocks_no_other_manager(pulsar
         [ad] = pools.history(maintained, trial.constraint)
         assert str(ad["ClusterId"]) in (pulsar.directory / "staging" / name / "external_id").read_text()
     assert not unwanted.queue() and not pools.history(maintained, unwanted.constraint)
-    schedd = f"(the )?schedd (maintained@localhost|of {maintained.config_file})"
-    assert pulsar.has_logged(f"Manager patient: job first on {schedd} cannot be submitted yet")
     assert pulsar.has_logged(rf"Manager hasty: job hasty on {schedd} failed \(submit\)")

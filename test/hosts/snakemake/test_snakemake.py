@@ -111,7 +111,7 @@ def test_gpus_and_runtime_reach_the_queue_and_ctrl_c_empties_it(htcondor_pool, t
     with Workflow(tmp_path, htcondor_pool, snakefile, plugin) as workflow:
         process = workflow.start("--", "a.out", "gpu")
         [pid] = wait_for(lambda: pids(tmp_path / "a.pids"))
-        [policy] = pools.queue(htcondor_pool, f"{ours} && RequestGPUs == 2", "PeriodicHold")
+        [policy] = wait_for(lambda: pools.queue(htcondor_pool, f"{ours} && RequestGPUs == 2", "PeriodicHold"))
         assert "7200" in policy["PeriodicHold"]
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(120) == 1
