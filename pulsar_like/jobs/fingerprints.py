@@ -94,12 +94,16 @@ class Fingerprints:
             self._known[path] = self._read(path)
         return self._known[path]
 
+    def of_directory(self, path: str, entries: Iterable[str]) -> str:
+        """Return the fingerprint that a directory has with just these of its entries."""
+        files = sorted(entry for entry in entries if not os.path.isdir(entry))
+        return _hash(ascii([(entry[len(path) :], self.of(entry)) for entry in files]).encode())
+
     def _read(self, path: str) -> str | None:
         try:
             found = os.stat(path)
             if stat.S_ISDIR(found.st_mode):
-                files = sorted(entry for entry in self.entries(path) if not os.path.isdir(entry))
-                return _hash(ascii([(entry[len(path) :], self.of(entry)) for entry in files]).encode())
+                return self.of_directory(path, self.entries(path))
             if not stat.S_ISREG(found.st_mode):
                 return None
             if found.st_size > LARGEST_READ:

@@ -11,9 +11,8 @@ from ..htcondor import COMPLETE, SUBMITTING, Attempt, Change, Ledger, PulsarLike
 from ..htcondor.core.values import storable
 from ..managers import ManagerConfig, ManagerInterface
 from ..stores import Damaged, DamagedRecord, Store, pages, stages, subjob_key
-from .fingerprints import Fingerprints
 from .leases import Leases
-from .staleness import with_edits_noted
+from .staleness import Edits
 
 #: The id in the ledger of the record about the store's driver. The ids of the driver's runs start with it.
 DRIVER_ID = "pulsar-like-driver"
@@ -34,12 +33,12 @@ class ManagerLedger(Ledger):
         return self._store.write(changes)
 
     def _note_edits(self, completed: Sequence[Attempt]) -> None:
-        files = Fingerprints(self._home)
+        edits = Edits(self._home)
         for page in pages(completed):
             by_id, pairs = {attempt.job_id: attempt for attempt in page}, []
             for subjob in self._store.subjobs_by_key(list(filter(None, map(subjob_key, by_id)))):
                 with contextlib.suppress(DamagedRecord):
-                    if subjob.id in by_id and (noted := with_edits_noted(subjob, by_id[subjob.id], files)) != subjob:
+                    if subjob.id in by_id and (noted := edits.noted(subjob, by_id[subjob.id])) != subjob:
                         pairs.append((subjob, noted))
             self._store.replace_subjobs(pairs)
 

@@ -15,6 +15,7 @@ While earlier jobs run again, equal bytes prove nothing to a subjob that was in 
 import bisect
 import contextlib
 import functools
+import itertools
 import json
 import math
 import os
@@ -32,6 +33,8 @@ from .specs import Row, setting_text, settings_of
 
 #: A submit file can name an output with a macro that only HTCondor works out, as in `$INT(Cluster)`.
 _MACRO = re.compile(r"\$\w*\(")
+#: A directory with more entries than this takes too long to look through at the end of every row.
+_MOST_WATCHED = 500
 
 
 def _changed_at(path: str) -> float:
@@ -41,21 +44,36 @@ def _changed_at(path: str) -> float:
     return 0
 
 
-def with_edits_noted(subjob: Subjob, ended: Attempt, files: Fingerprints) -> Subjob:
-    """Void the fingerprint of each file that changed while an attempt was in the queue, in case that is undone."""
-    row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
-    began, end = ended.began - TICK, end_of(ended, None)
+class Edits:
+    """Voids the fingerprint of each file that changed while an attempt was in the queue, in case that is undone.
 
-    def is_edited(path: str) -> bool:
-        full = full_path(row, path)
-        # A directory in which the row writes would be read after every row, so only a change of code counts there.
-        is_written_in = any(contains(full, written) for written in (row["cwd"], *declared_outputs(row)))
-        watched = (entry for entry in files.entries(full) if not is_written_in or is_code(entry))
-        is_touched = any(began <= _changed_at(entry) <= end for entry in watched)
-        return is_touched and files.of(full) not in (recorded[path], None)
+    It looks at each file once, however many rows name it, so it is for one moment only.
+    """
 
-    edited = dict.fromkeys(filter(is_edited, recorded), "edited")
-    return subjob._replace(files=json.dumps({**recorded, **edited})) if edited else subjob
+    def __init__(self, home: str) -> None:
+        self._files = Fingerprints(home)
+        self._change_times = functools.cache(self._read_change_times)
+
+    def noted(self, subjob: Subjob, ended: Attempt) -> Subjob:
+        row, recorded = subjob.fields(), json.loads(subjob.files or "{}")
+        edited = {path: "edited" for path in recorded if self._is_edited(row, path, recorded[path], ended)}
+        return subjob._replace(files=json.dumps({**recorded, **edited})) if edited else subjob
+
+    def _is_edited(self, row: Row, path: str, recorded: str, ended: Attempt) -> bool:
+        full, end = full_path(row, path), end_of(ended, None)
+        times = self._change_times(full)
+        touched = [entry for entry, moment in times.items() if ended.began - TICK <= moment <= end]
+        if any(contains(full, written) for written in (row["cwd"], *declared_outputs(row))):
+            touched = list(filter(is_code, touched))  # Otherwise its own outputs would have every row read it all.
+        if not touched or self._files.of(full) in (recorded, None):
+            return False
+        # A file that was only added, such as an index or an editor's swap file, is no edit.
+        older = [entry for entry, moment in times.items() if moment < ended.began]
+        return not os.path.isdir(full) or self._files.of_directory(full, older) != recorded
+
+    def _read_change_times(self, path: str) -> dict[str, float]:
+        entries = list(itertools.islice(self._files.entries(path), _MOST_WATCHED + 1))
+        return {entry: _changed_at(entry) for entry in entries} if len(entries) <= _MOST_WATCHED else {}
 
 
 class _Changes(NamedTuple):

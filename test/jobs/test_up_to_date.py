@@ -15,7 +15,7 @@ from pulsar_like import Client, JobExists, JobSpec
 from pulsar_like.home import default_home
 from pulsar_like.htcondor import Attempt, ConfigurationError, JobStatus
 from pulsar_like.jobs import fingerprints, pipelines, runs, staleness
-from pulsar_like.stores import open_store
+from pulsar_like.stores import Subjob, open_store
 
 LOCAL = {"manager": {"type": "local", "num_concurrent_jobs": 4}}
 
@@ -313,6 +313,29 @@ def test_an_edit_inside_an_input_directory_counts_although_it_is_undone(tmp_path
         path.write_text("original")
         result = client.submit(work, name="one", update=True).wait().subjobs[1]
     assert (Path(result.stdout).read_text(), result.attempt) == ("original", 1 if edit == "original" else 2)
+
+
+def test_a_file_that_was_in_an_input_directory_for_a_while_runs_nothing_again(client):
+    Path("data").mkdir()
+    Path("data/ref").write_text("1")
+    work = JobSpec(["cp", "data/ref", "data/ref.index"], inputs=["data"])
+    update(client, work)
+    Path("data/ref.index").unlink()
+    assert not client.dry_run(work, name="one") and client.submit(work, name="one").ran_nothing
+
+
+@pytest.mark.parametrize("files, looks", [(3, 4), (600, 0)])
+def test_rows_that_end_together_look_at_a_small_input_directory_once_and_at_no_large_one(files, looks, monkeypatch):
+    Path("data").mkdir()
+    for number in range(files):
+        Path(f"data/{number}").touch()
+    seen, edits = [], staleness.Edits("home")
+    monkeypatch.setattr(staleness, "_changed_at", lambda path: seen.append(path) or 0)
+    spec = json.dumps({"command": ["true"], "cwd": os.getcwd()})
+    subjob = Subjob("j.0", "j", "j.0", 0, None, spec, files='{"data": "as it was"}')
+    for _ in range(3):
+        assert edits.noted(subjob, Attempt("j.0", began=time.time())) == subjob
+    assert len(seen) == looks
 
 
 def test_closing_does_not_cancel_a_local_stage_that_an_update_has_carried_on(store):
