@@ -20,7 +20,7 @@ RUN_ALL = """
     import json, sys
     from pulsar_like import Client, JobSpec
 
-    with Client({config!r}) as client:
+    with Client({config!r}, recover=False) as client:  # The killed job is left to the command that runs it again.
         specs = [JobSpec(["sh", "-c", line], settings=settings) for line, settings in {jobs!r}]
         print(json.dumps(client.submit(specs, name="all").wait().as_dict()))
 """
