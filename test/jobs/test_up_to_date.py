@@ -318,7 +318,8 @@ def test_an_edit_inside_an_input_directory_counts_although_it_is_undone(tmp_path
 def test_a_file_that_was_in_an_input_directory_for_a_while_runs_nothing_again(client):
     Path("data").mkdir()
     Path("data/ref").write_text("1")
-    work = JobSpec(["cp", "data/ref", "data/ref.index"], inputs=["data"])
+    # The clock that stamps files lags, so one that is written at once could seem older than its attempt.
+    work = JobSpec(["sh", "-c", "sleep 0.1; cp data/ref data/ref.index"], inputs=["data"])
     update(client, work)
     Path("data/ref.index").unlink()
     assert not client.dry_run(work, name="one") and client.submit(work, name="one").ran_nothing
